@@ -1,0 +1,58 @@
+"""Transformers in JAX and Flax for researchers.
+
+Names load on first use, so that configs and `jaxformer --help` do not wait for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxformer import decoding, nn
+    from jaxformer.config import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig, load_config
+    from jaxformer.data.tokenizers import Tokenizer
+    from jaxformer.data.vocabularies import load_tokenizer
+    from jaxformer.decoding import generate
+    from jaxformer.errors import InputError, Interrupted, RunError
+    from jaxformer.interpret import capture, patch
+    from jaxformer.loading import load
+    from jaxformer.nn.models import GPT, Classifier, Decoder, Encoder, EncoderDecoder, MaskedLM
+    from jaxformer.presets import preset
+    from jaxformer.tasks import Classification, LanguageModeling, MaskedLanguageModeling, Task, Translation
+    from jaxformer.training import TrainResult, train
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GPT", "Classification", "Classifier", "Config", "DataConfig", "Decoder", "Encoder", "EncoderDecoder", "InputError",
+    "Interrupted", "LanguageModeling", "MaskedLM", "MaskedLanguageModeling", "ModelConfig", "OptimizerConfig",
+    "RunError", "Task", "Tokenizer", "TrainConfig", "TrainResult", "Translation", "capture", "decoding", "generate",
+    "load", "load_config", "load_tokenizer", "nn", "patch", "preset", "train",
+]  # fmt: skip
+
+_SUBPACKAGES = ("decoding", "nn")
+_HOMES = {
+    "config": ("Config", "DataConfig", "ModelConfig", "OptimizerConfig", "TrainConfig", "load_config"),
+    "data.tokenizers": ("Tokenizer",),
+    "data.vocabularies": ("load_tokenizer",),
+    "decoding": ("generate",),
+    "errors": ("InputError", "Interrupted", "RunError"),
+    "interpret": ("capture", "patch"),
+    "loading": ("load",),
+    "nn.models": ("GPT", "Classifier", "Decoder", "Encoder", "EncoderDecoder", "MaskedLM"),
+    "presets": ("preset",),
+    "tasks": ("Classification", "LanguageModeling", "MaskedLanguageModeling", "Task", "Translation"),
+    "training": ("TrainResult", "train"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"jaxformer.{name}")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"jaxformer.{module}"), name)
+    raise AttributeError(f"module 'jaxformer' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

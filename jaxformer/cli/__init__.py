@@ -1,0 +1,70 @@
+"""Flags in, exit codes out. Results go to standard output, progress and errors to standard error."""
+
+import functools
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import tyro
+
+from jaxformer.cli import commands, process
+from jaxformer.console import show_progress
+from jaxformer.errors import InputError, Interrupted, RunError, suggest
+
+
+def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Take out each `--config.FIELD=VALUE` or `--config.FIELD VALUE`."""
+    rest, overrides, queue = [], {}, iter(arguments)
+    for argument in queue:
+        if not argument.startswith("--config."):
+            rest.append(argument)
+            continue
+        name, equals, value = argument.removeprefix("--config.").partition("=")
+        if not equals and (value := next(queue, "--")).startswith("--"):
+            raise InputError(f"{argument} needs a value, as in {argument}=VALUE.")
+        overrides[name.replace("-", "_")] = value
+    return rest, overrides
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    name, *flags = arguments or ["--help"]
+    if name in ("-h", "--help"):
+        lines = (f"  {name:<10} {(command.__doc__ or '').splitlines()[0]}" for name, command in commands.ALL.items())
+        print("usage: jaxformer COMMAND [--help]\n\n" + "\n".join(lines))
+        return
+    if name not in commands.ALL:
+        raise InputError(f"there is no command {name}; {suggest(name, commands.ALL)}")
+    kind: Any = commands.ALL[name]
+    parse = functools.partial(tyro.cli, kind, prog=f"jaxformer {name}", config=(tyro.conf.FlagCreatePairsOff,))
+    if issubclass(kind, commands.TakesConfig):
+        flags, overrides = _split_overrides(flags)
+        parse(args=flags).run(overrides)
+    else:
+        parse(args=flags).run()
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit code."""
+    show_progress()
+    try:
+        _dispatch(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt as stop:
+        return 128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT)
+    except SystemExit as parser_exit:
+        return int(parser_exit.code or 0)
+    return 0
+
+
+def run(arguments: Sequence[str] | None = None) -> NoReturn:
+    """The entry point of a process of its own, which it may tune."""
+    process.tune()
+    sys.exit(main(sys.argv[1:] if arguments is None else arguments))

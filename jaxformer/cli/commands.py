@@ -1,0 +1,244 @@
+"""Each command as a dataclass of its flags. JAX is imported only in `run`, once the flags are known to be right."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tyro
+
+from jaxformer.config import Config, DataConfig, load_config, override
+from jaxformer.errors import InputError
+
+
+
+
+def _at_least_one(flags: Any, *names: str) -> None:
+    for name in names:
+        if (value := getattr(flags, name)) is not None and value < 1:
+            raise InputError(f"--{name.replace('_', '-')}={value} is not allowed; use at least 1.")
+
+
+def _read_input(name: str, encoding: str | None) -> list[str]:
+    from jaxformer.data.examples import read_lines
+
+    return read_lines("/dev/stdin" if name == "-" else name, encoding)
+
+
+class TakesConfig:
+    """A command that takes `--config.FIELD=VALUE`."""
+
+    def resolve(self, source: str, overrides: dict[str, str]) -> Config:
+        """The config with the flags applied."""
+        return override(load_config(source), overrides)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Train(TakesConfig):
+    """Train a model, or resume its run.
+
+    Any field of the config can be changed with --config.FIELD=VALUE, as in --config.train.steps=500.
+    docs/config.md lists the fields.
+    """
+
+    config: str
+    """A Python file that defines get_config(), or a bundled config's name, such as gpt_small."""
+    workdir: str | None = None
+    """The run folder. By default runs/<config name>."""
+
+    def run(self, overrides: dict[str, str]) -> None:
+        config = self.resolve(self.config, overrides)
+        from jaxformer.training import train
+
+        result = train(config, self.workdir or Path("runs", Path(self.config).stem))
+        if result.sample is not None:
+            print(result.sample)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UsesModel:
+    model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
+    """A run folder."""
+    checkpoint: str = "latest"
+    """Of a run: latest, best, or a saved step."""
+
+    def load(self) -> Any:
+        from jaxformer.loading import open_model
+
+        return open_model(self.model, self.checkpoint)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadsFiles:
+    encoding: str | None = None
+    """Of the files, if the guess is wrong."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadsTables(ReadsFiles):
+    text_column: str | None = None
+    """A table's column of texts, if the guess is wrong."""
+    delimiter: str | None = None
+    """Of a table, if the guess is wrong."""
+    header: bool | None = None
+    """Whether a table has a header, if the guess is wrong."""
+    parse_special: bool = False
+    """Let text that spells a special token become that token."""
+
+    def data_config(self, **fields: Any) -> DataConfig:
+        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(ReadsTables)}
+        return DataConfig(**shared, **fields)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generate(UsesModel):
+    """Print a prompt and a language model's continuation of it."""
+
+    prompt: str = ""
+    """The text to continue."""
+    max_new_tokens: int = 200
+    """The end token may stop it sooner."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int | None = None
+    """Sample from this many of the likeliest tokens."""
+    top_p: float | None = None
+    """Sample from the likeliest tokens that together have this probability."""
+    min_p: float | None = None
+    """Sample from tokens that are at least this share as likely as the likeliest."""
+    repetition_penalty: float = 1.0
+    """Above 1, discourages tokens that are already in the text."""
+    beams: int | None = None
+    """Search with this many beams, instead of sampling."""
+    seed: int = 0
+    """The same seed gives the same text."""
+
+    def run(self) -> None:
+        from jaxformer.inference import continue_text
+
+        names = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "beams")
+        options = {name: getattr(self, name) for name in names}
+        pieces = continue_text(self.load(), self.prompt, self.seed % 2**32, **options)
+        print(self.prompt, end="", flush=True)
+        for piece in pieces:
+            print(piece, end="", flush=True)
+        print()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Translate(ReadsFiles, UsesModel):
+    """Print an encoder-decoder's output for each line of a file."""
+
+    input: str
+    """One text a line; - is standard input."""
+    beams: int = 4
+    """1 is greedy."""
+    length_penalty: float = 1.0
+    """Beams are ranked by log p / length ** this."""
+    max_new_tokens: int | None = None
+    """By default the model's max_length."""
+    batch_size: int = 32
+    """Changes speed and memory, not the result."""
+
+    def run(self) -> None:
+        _at_least_one(self, "beams", "max_new_tokens", "batch_size")
+        lines = _read_input(self.input, self.encoding)
+        from jaxformer.inference import translate
+
+        options = {"beams": self.beams, "length_penalty": self.length_penalty}
+        outputs = translate(self.load(), lines, self.batch_size, self.max_new_tokens, **options)
+        sys.stdout.writelines(f"{line}\n" for line in outputs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Predict(ReadsFiles, UsesModel):
+    """Print a classifier's label for each line of a file, or each line with its [MASK] filled in."""
+
+    input: str
+    """One text a line; - is standard input."""
+    batch_size: int = 64
+    """Changes speed and memory, not the result."""
+
+    def run(self) -> None:
+        _at_least_one(self, "batch_size")
+        lines = _read_input(self.input, self.encoding)
+        from jaxformer.inference import classify, fill_masks
+        from jaxformer.nn.models import Classifier, MaskedLM
+
+        loaded = self.load()
+        loaded.require("predict", Classifier, MaskedLM)
+        predict = classify if isinstance(loaded.model, Classifier) else fill_masks
+        sys.stdout.writelines(f"{line}\n" for line in predict(loaded, lines, self.batch_size))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Eval(ReadsTables, UsesModel):
+    """Score a model on a data set."""
+
+    metric: Literal["perplexity", "bleu", "accuracy"]
+    """Perplexity is per token, BLEU from 0 to 100, accuracy a fraction."""
+    data: str
+    """Text, token files, sources to translate, or a table."""
+    references: str | None = None
+    """The target of each line of --data."""
+    limit: int | None = None
+    """Score only this many of the first examples or windows."""
+    json: bool = False
+    """Print one JSON object, whose value is the metric."""
+    stride: int | None = None
+    """For perplexity: start a window every so many tokens, so that windows overlap."""
+    beams: int = 4
+    """For BLEU."""
+    length_penalty: float = 1.0
+    """For BLEU."""
+    batch_size: int | None = None
+    """Changes speed and memory, not the result."""
+    label_column: str | None = None
+    """A table's column of labels, if the guess is wrong."""
+    target_column: str | None = None
+    """A table's column of targets, if the guess is wrong."""
+
+    def run(self) -> None:
+        _at_least_one(self, "limit", "stride", "beams", "batch_size")
+        from jaxformer.evaluation import METRICS, Request
+
+        data = self.data_config(
+            path=self.data, target_path=self.references, label_column=self.label_column, target_column=self.target_column
+        )
+        request = Request(data, self.limit, self.batch_size, self.beams, self.length_penalty, self.stride)
+        result = METRICS[self.metric](self.load(), request)
+        if self.json:
+            print(json.dumps({"metric": self.metric, **result}))
+        else:
+            shown = {name: f"{value:.4f}" if isinstance(value, float) else value for name, value in result.items()}
+            print(self.metric, shown.pop("value"), f"({', '.join(f'{name} {v}' for name, v in shown.items())})")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prepare(ReadsTables):
+    """Tokenise text into train.bin, val.bin and their description."""
+
+    path: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="PATH")]
+    """A text file, a folder, JSON Lines, a table, or a data set's name."""
+    tokenizer: str
+    """char, byte, bpe, one of tiktoken's encodings, or a folder that holds a tokenizer."""
+    out: str
+    """A new folder."""
+    valid_path: str | None = None
+    """Validation text. By default a tenth of PATH is held out."""
+    bpe_vocab_size: int = 4096
+    """For --tokenizer=bpe."""
+
+    def run(self) -> None:
+        from jaxformer.data.token_files import prepare
+
+        data = self.data_config(
+            path=self.path, valid_path=self.valid_path, tokenizer=self.tokenizer, bpe_vocab_size=self.bpe_vocab_size
+        )
+        description = prepare(data, Path(self.out).expanduser())
+        for name, count in description["tokens"].items():
+            print(f"{Path(self.out, name)}: {count:,} tokens, {description['dtype']}")
+
+
+ALL: dict[str, type] = {kind.__name__.lower(): kind for kind in (Train, Generate, Translate, Predict, Eval, Prepare)}

@@ -1,0 +1,31 @@
+"""Settings of the whole process, which only the command line may change."""
+
+import os
+import platform
+import signal
+import sys
+from typing import Any, NoReturn
+
+from jaxformer.errors import Interrupted
+
+HUGE_PAGES = "glibc.malloc.hugetlb=1"
+
+
+def tune() -> None:
+    """Ask the allocator for huge pages, and let SIGTERM end the process in good order."""
+    _restart_with_huge_pages()
+    signal.signal(signal.SIGTERM, _interrupt)
+
+
+def _interrupt(number: int, _: Any) -> NoReturn:
+    raise Interrupted(number)
+
+
+def _restart_with_huge_pages() -> None:
+    """XLA's CPU runtime maps fresh scratch memory for every call, and faulting it in by 4 kB can take half a step.
+
+    glibc reads the setting only at start-up. Setting GLIBC_TUNABLES to anything, even to nothing, turns this off.
+    """
+    embedded = "jax" in sys.modules or sys.gettrace() is not None or sys.argv[0] in ("", "-", "-c")
+    if "GLIBC_TUNABLES" not in os.environ and sys.platform == "linux" and platform.libc_ver()[0] == "glibc" and not embedded:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": HUGE_PAGES})

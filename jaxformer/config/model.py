@@ -1,0 +1,104 @@
+"""The switches of the one Transformer block. docs/config.md describes each."""
+
+import dataclasses
+from typing import ClassVar, Literal
+
+from jaxformer.config.checks import Checked, Count, Index, Positive, Rate
+from jaxformer.errors import InputError
+
+DropoutSite = Literal["embedding", "attention", "hidden", "residual"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig(Checked):
+    """An architecture. The defaults give a small model of GPT-2's form."""
+
+    prefix: ClassVar[str] = "model."
+
+    vocab_size: Count | None = None
+    d_model: Count = 256
+    num_heads: Count = 4
+    num_layers: Count = 4
+    max_length: Count = 256
+    d_ff: Count | None = None
+    head_dim: Count | None = None
+    value_dim: Count | None = None
+    num_kv_heads: Count | None = None
+    num_decoder_layers: Count | None = None
+    num_classes: Count | None = None
+    num_token_types: Count | None = None
+    share_layers: bool = False
+
+    positions: Literal["learned", "sinusoidal", "rotary", "sinusoidal+rotary", "none"] = "learned"
+    position_base: Positive = 10_000.0
+
+    norm: Literal["layernorm", "rmsnorm"] = "layernorm"
+    norm_position: Literal["pre", "post"] = "pre"
+    norm_epsilon: Positive = 1e-5
+    norm_gain: bool = True
+    norm_bias: bool = True
+    final_norm: bool = True
+    qk_norm: bool = False
+
+    activation: Literal["relu", "gelu", "gelu_tanh", "relu_squared", "swiglu"] = "gelu_tanh"
+    attention_bias: bool = True
+    feed_forward_bias: bool = True
+    head_bias: bool = False
+    tie_embeddings: bool = True
+    scale_embeddings: bool = False
+    pooling: Literal["mean", "first"] = "mean"
+    start_id: Index = 0
+
+    dropout: Rate = 0.0
+    embedding_dropout: Rate | None = None
+    attention_dropout: Rate | None = None
+    hidden_dropout: Rate | None = None
+    residual_dropout: Rate | None = None
+
+    init: Literal["gpt2", "xavier", "zero_output", "scaled_feed_forward"] = "gpt2"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.head_dim is None and self.d_model % self.num_heads:
+            raise InputError(
+                f"model.d_model={self.d_model} does not divide into model.num_heads={self.num_heads}; "
+                "change one of them, or set model.head_dim."
+            )
+        if self.num_heads % self.kv_heads:
+            raise InputError(
+                f"model.num_kv_heads={self.kv_heads} does not divide model.num_heads={self.num_heads}; use a divisor."
+            )
+        if "rotary" in self.positions and self.key_size % 2:
+            raise InputError(f"rotary positions need an even head size, not {self.key_size}; set model.head_dim.")
+        if self.vocab_size is not None and self.start_id >= self.vocab_size:
+            raise InputError(f"model.start_id={self.start_id} must be below model.vocab_size={self.vocab_size}.")
+
+    @property
+    def hidden_size(self) -> int:
+        """Width of the feed-forward's hidden layer."""
+        return self.d_ff or 4 * self.d_model
+
+    @property
+    def key_size(self) -> int:
+        """Features of one head's queries and keys."""
+        return self.head_dim or self.d_model // self.num_heads
+
+    @property
+    def value_size(self) -> int:
+        """Features of one head's values."""
+        return self.value_dim or self.key_size
+
+    @property
+    def kv_heads(self) -> int:
+        """Heads that have keys and values of their own."""
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def decoder_layers(self) -> int:
+        """Depth of a decoder that reads an encoder's output."""
+        return self.num_decoder_layers or self.num_layers
+
+    def dropout_at(self, site: DropoutSite) -> float:
+        """A site's own dropout rate if it has one, else the common rate."""
+        rate = getattr(self, f"{site}_dropout")
+        return self.dropout if rate is None else rate

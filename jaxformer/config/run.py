@@ -1,0 +1,97 @@
+"""What to train on and how. docs/config.md describes each field."""
+
+import dataclasses
+from typing import ClassVar, Literal
+
+from jaxformer.config.checks import Checked, Count, Fraction, Index, NonNegative, Positive, Rate
+from jaxformer.config.model import ModelConfig
+from jaxformer.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataConfig(Checked):
+    """Files, or the name of a data set, and the tokenizer."""
+
+    prefix: ClassVar[str] = "data."
+
+    path: str = "python_stdlib"
+    valid_path: str | None = None
+    target_path: str | None = None
+    valid_target_path: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+    target_column: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    parse_special: bool = False
+    tokenizer: str = "bpe"
+    bpe_vocab_size: Count = 4096
+    length_buckets: Count = 4
+    mask_rate: Fraction = 0.15
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig(Checked):
+    """The length of a run, its batches, and how often it reports and saves."""
+
+    prefix: ClassVar[str] = "train."
+
+    steps: Count = 1000
+    batch_size: Count = 16
+    accumulation: Count = 1
+    label_smoothing: Rate = 0.0
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    parallel: Literal["pmap"] = "pmap"
+    deterministic: bool = False
+    log_every: Count = 20
+    eval_every: Count = 250
+    eval_tokens: Count | None = 1_048_576
+    checkpoint_every: Count = 250
+    keep_checkpoints: Count = 3
+    sample_tokens: Index = 200
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.batch_size % self.accumulation:
+            raise InputError(
+                f"train.batch_size={self.batch_size} does not divide into train.accumulation={self.accumulation} "
+                "micro-batches; make the batch a multiple of that, or lower train.accumulation."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Checked):
+    """The update rule and its learning-rate schedule."""
+
+    prefix: ClassVar[str] = "optimizer."
+
+    name: Literal["adamw", "muon"] = "adamw"
+    learning_rate: NonNegative = 1e-3
+    embedding_rate_scale: NonNegative = 1.0
+    head_rate_scale: NonNegative = 1.0
+    vector_rate_scale: NonNegative = 1.0
+    schedule: Literal["cosine", "linear", "inverse_sqrt"] = "cosine"
+    warmup: Fraction = 0.05
+    decay: Fraction = 1.0
+    final_rate_scale: Fraction = 0.1
+    beta1: Rate = 0.9
+    beta2: Rate = 0.95
+    epsilon: Positive = 1e-8
+    momentum: Rate = 0.9
+    weight_decay: NonNegative = 0.1
+    decay_embeddings: bool = True
+    clip_norm: Positive | None = 1.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(Checked):
+    """One experiment."""
+
+    task: Literal["lm", "translation", "masked_lm", "classification"] = "lm"
+    seed: Index = 0
+    init_from: str | None = None
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)

@@ -1,0 +1,204 @@
+"""`generate` and `stream`: check the request, then run one compiled program for each shape."""
+
+import functools
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
+
+from jaxformer.decoding import sampling
+from jaxformer.decoding.beams import beam_search
+from jaxformer.decoding.sampling import Rules, Sample
+from jaxformer.decoding.steppers import State, Stepper
+from jaxformer.errors import InputError
+from jaxformer.nn.inputs import check_length, checked_ids, checked_mask, concrete
+from jaxformer.nn.models import GPT, EncoderDecoder, Transformer
+
+
+def generate(
+    model: Any,
+    variables: Any,
+    prompts: ArrayLike | Sequence[int] | Sequence[Sequence[int]],
+    mask: ArrayLike | None = None,
+    *,
+    max_new_tokens: int = 64,
+    key: PRNGKeyArray | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
+    beams: int | None = None,
+    length_penalty: float = 1.0,
+    banned_ids: Sequence[int] | None = None,
+    eos_id: int | None = None,
+    cache: bool = True,
+) -> Int[Array, "*batch max_new_tokens"]:
+    """The ids that a GPT adds to `prompts`, or that an encoder-decoder gives for them as its source.
+
+    Args:
+        prompts: ids with any leading batch axes, or a list of lists of unequal length.
+        mask: True at real tokens. Padding may be on either side.
+        key: the source of randomness. Needed unless `temperature` is 0 or `beams` is given.
+        temperature: 0 is greedy. Otherwise it, `top_k`, `top_p` and `min_p` shape the draw, in that order.
+        repetition_penalty: above 1, makes tokens less likely that the output, or a GPT's prompt, already holds.
+        beams: search with this many beams for the best log p / length ** `length_penalty`, instead of sampling.
+        banned_ids: never chosen.
+        eos_id: ends a row, and fills the rest of it.
+        cache: False recomputes each step, for attention layers that cannot use a cache.
+    """
+    prompts, mask = _checked_prompts(model, prompts, mask)
+    _require(_whole(max_new_tokens, 0), "max_new_tokens", max_new_tokens, "a whole number of at least 0")
+    if beams is not None:
+        _require(_whole(beams, 1), "beams", beams, "a whole number of at least 1")
+        _require(math.isfinite(length_penalty), "length_penalty", length_penalty, "a finite number")
+        if temperature not in (0, 1) or (top_k, top_p, min_p) != (None, None, None):
+            raise InputError("beam search does not sample; leave out beams, or temperature, top_k, top_p and min_p.")
+        temperature = 0.0
+    rules = _rules(model, key, temperature, top_k, top_p, min_p, repetition_penalty, banned_ids, eos_id)
+    if max_new_tokens == 0:
+        return jnp.zeros((*prompts.shape[:-1], 0), jnp.int32)
+    flat = [x.reshape(-1, x.shape[-1]) for x in (prompts, mask)]
+    tokens = _generate(model, max_new_tokens, cache, beams, variables, *flat, rules, key, float(length_penalty))
+    return tokens.reshape(*prompts.shape[:-1], max_new_tokens)
+
+
+def stream(
+    model: Any,
+    variables: Any,
+    prompt: ArrayLike | Sequence[int],
+    *,
+    max_new_tokens: int = 64,
+    key: PRNGKeyArray | None = None,
+    cache: bool = True,
+    **options: Any,
+) -> Iterator[int]:
+    """The ids that `generate` gives for one prompt, each as soon as it is chosen, without the end token."""
+    prompt, mask = _checked_prompts(model, prompt, None)
+    _require(prompt.ndim == 1, "the prompt's shape", prompt.shape, "a single sequence")
+    _require(_whole(max_new_tokens, 0), "max_new_tokens", max_new_tokens, "a whole number of at least 0")
+    rules = _rules(model, key, **options)
+
+    def tokens() -> Iterator[int]:
+        for count in range(max_new_tokens):
+            if count == 0:
+                sample = _begin(model, max_new_tokens, cache, variables, prompt[None], mask[None], rules, key)
+            else:
+                sample = _advance(model, max_new_tokens, cache, variables, sample, count + 1, rules, key)
+            if np.array(sample.done)[0]:
+                return
+            yield int(np.array(sample.tokens)[0, count])
+
+    return tokens()
+
+
+def _start(stepper: Stepper, prompts: Array, mask: Array, rules: Rules) -> tuple[State, Array, Array | None]:
+    order = jnp.argsort(mask, axis=-1, stable=True)  # all padding to the left, so that every row ends in a real token
+    prompts, mask = jnp.take_along_axis(prompts, order, axis=-1), jnp.take_along_axis(mask, order, axis=-1)
+    state, logits = stepper.start(prompts, mask)
+    if rules.repetition_penalty is None:
+        return state, logits, None
+    counted = mask & (state.source is None)
+    return state, logits, jnp.zeros(logits.shape, bool).at[jnp.arange(len(mask))[:, None], prompts].max(counted)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _begin(
+    model: Any, length: int, cache: bool, variables: Any, prompts: Array, mask: Array, rules: Rules, key: Any
+) -> Sample:
+    return sampling.begin(*_start(Stepper(model, variables, length, cache), prompts, mask, rules), length, rules, key)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="sample")
+def _advance(
+    model: Any, length: int, cache: bool, variables: Any, sample: Sample, until: int, rules: Rules, key: Any
+) -> Sample:
+    return sampling.advance(Stepper(model, variables, length, cache), sample, until, rules, key)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _generate(
+    model: Any,
+    length: int,
+    cache: bool,
+    beams: int | None,
+    variables: Any,
+    prompts: Array,
+    mask: Array,
+    rules: Rules,
+    key: Any,
+    length_penalty: float,
+) -> Array:
+    stepper = Stepper(model, variables, length, cache)
+    start = _start(stepper, prompts, mask, rules)
+    if beams is not None:
+        return beam_search(stepper, *start, length, rules, beams, length_penalty)
+    return sampling.advance(stepper, sampling.begin(*start, length, rules, key), length, rules, key).tokens
+
+
+def _require(holds: Any, name: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise InputError(f"{name}={value!r} is not allowed; use {wanted}.")
+
+
+def _whole(value: Any, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) >= least
+
+
+def _checked_prompts(model: Any, prompts: Any, mask: Any) -> tuple[Array, Array]:
+    if isinstance(model, Transformer) and not isinstance(model, GPT | EncoderDecoder):
+        raise InputError(f"a {type(model).__name__} does not generate; use a GPT or an EncoderDecoder.")
+    if isinstance(prompts, list | tuple) and mask is None and len(prompts) and np.ndim(prompts[0]) == 1:
+        rows, width = prompts, max(map(len, prompts))
+        mask = np.arange(width) < np.array([len(row) for row in rows])[:, None]
+        prompts = np.array([[*np.asarray(row).tolist(), *[0] * (width - len(row))] for row in rows])
+    prompts = np.asarray(prompts) if isinstance(prompts, list | tuple) else prompts
+    empty = InputError("a prompt is empty; give at least one token, such as the tokenizer's eos_id.")
+    if prompts.size == 0:
+        raise empty
+    mask = checked_mask(np.ones(prompts.shape, bool) if mask is None else mask, prompts.shape)
+    prompts = checked_ids(prompts, mask, model.config.vocab_size, "prompts")
+    if isinstance(model, EncoderDecoder):
+        check_length(model.config, prompts.shape[-1], mask)
+    elif concrete(mask) and not np.asarray(mask).any(axis=-1).all():
+        raise empty
+    return prompts.astype(jnp.int32), mask
+
+
+def _rules(
+    model: Any,
+    key: PRNGKeyArray | None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
+    banned_ids: Sequence[int] | None = None,
+    eos_id: int | None = None,
+) -> Rules:
+    vocab = model.config.vocab_size
+    banned = np.unique(np.asarray([] if banned_ids is None else list(banned_ids), np.int32))
+    _require(0 <= temperature < math.inf, "temperature", temperature, "a number of at least 0")
+    _require(top_k is None or _whole(top_k, 1), "top_k", top_k, "a whole number of at least 1")
+    _require(top_p is None or 0 < top_p <= 1, "top_p", top_p, "a number above 0 and at most 1")
+    _require(min_p is None or 0 <= min_p <= 1, "min_p", min_p, "a number from 0 to 1")
+    _require(0 < repetition_penalty < math.inf, "repetition_penalty", repetition_penalty, "a number above 0")
+    _require(eos_id is None or 0 <= eos_id < vocab, "eos_id", eos_id, f"an id from 0 to {vocab - 1}")
+    allowed = len(banned) < vocab and np.all((banned >= 0) & (banned < vocab))
+    _require(allowed, "banned_ids", banned, f"ids from 0 to {vocab - 1}, and not all of them")
+    if temperature and key is None:
+        raise InputError("sampling needs a key; pass key=jax.random.key(0), or temperature=0.0 for greedy decoding.")
+    return Rules(
+        temperature=max(float(temperature), 1e-30) if temperature else None,
+        top_k=top_k,
+        top_p=None if top_p in (None, 1) else top_p,
+        min_p=min_p,
+        repetition_penalty=None if repetition_penalty == 1 else float(repetition_penalty),
+        banned_ids=jnp.asarray(banned) if len(banned) else None,
+        eos_id=None if eos_id is None else int(eos_id),
+    )

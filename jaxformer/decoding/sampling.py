@@ -1,0 +1,87 @@
+"""Choosing one token after another, greedily or at random, in a compiled loop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxformer.decoding import filters
+
+Step = Callable[[Any, Int[Array, " batch"]], tuple[Any, Float[Array, "batch vocab"]]]
+
+
+@flax.struct.dataclass
+class Rules:
+    """How a token is chosen. None turns a rule off. Only `top_k` is static, so new values do not recompile."""
+
+    temperature: float | None = None
+    top_k: int | None = flax.struct.field(pytree_node=False, default=None)
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    banned_ids: Int[Array, " banned"] | None = None
+    eos_id: int | None = None
+
+    def restrict(self, logits: Array, seen: Bool[Array, "batch vocab"] | None) -> Array:
+        """The rules that hold whether the choice is random or not."""
+        if self.repetition_penalty is not None and seen is not None:
+            logits = filters.repetition_penalty(logits, seen, self.repetition_penalty)
+        return logits if self.banned_ids is None else filters.ban(logits, self.banned_ids)
+
+    def choose(self, logits: Array, key: PRNGKeyArray | None) -> Int[Array, " batch"]:
+        """The likeliest token, or a draw after temperature, top-k, top-p and min-p, in that order."""
+        if self.temperature is None or key is None:
+            return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+        logits = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
+        logits = logits if self.top_k is None else filters.top_k(logits, self.top_k)
+        logits = logits if self.top_p is None else filters.top_p(logits, self.top_p)
+        logits = logits if self.min_p is None else filters.min_p(logits, self.min_p)
+        # A key for each row, so that a row's draws do not depend on how many rows follow it.
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(logits)))
+        return jax.vmap(jax.random.categorical)(keys, logits).astype(jnp.int32)
+
+    def ends(self, tokens: Array) -> Array:
+        """Which of `tokens` finish their row."""
+        return jnp.zeros(tokens.shape, bool) if self.eos_id is None else tokens == self.eos_id
+
+
+def mark_seen(seen: Bool[Array, "batch vocab"] | None, tokens: Int[Array, " batch"]) -> Array | None:
+    """Record each row's new token, if the repetition penalty needs the record."""
+    return None if seen is None else seen.at[jnp.arange(len(tokens)), tokens].set(True)
+
+
+class Sample(NamedTuple):
+    """The tokens chosen so far: `count` in each row. The model's `state` has not read the last of them yet."""
+
+    count: Int[Array, ""]  # type: ignore[assignment]
+    tokens: Int[Array, "batch new_tokens"]
+    done: Bool[Array, " batch"]
+    seen: Bool[Array, "batch vocab"] | None
+    state: Any
+
+
+def _append(sample: Sample, logits: Array, rules: Rules, key: PRNGKeyArray | None) -> Sample:
+    key = None if key is None else jax.random.fold_in(key, sample.count)
+    chosen = rules.choose(rules.restrict(logits, sample.seen), key)
+    chosen = jnp.where(sample.done, sample.tokens[:, sample.count], chosen)
+    tokens = sample.tokens.at[:, sample.count].set(chosen)
+    return Sample(sample.count + 1, tokens, rules.ends(chosen), mark_seen(sample.seen, chosen), sample.state)
+
+
+def begin(state: Any, logits: Array, seen: Array | None, length: int, rules: Rules, key: PRNGKeyArray | None) -> Sample:
+    """Choose the first token. Rows start filled with the end token, so that a finished row needs no more work."""
+    tokens = jnp.full((len(logits), length), 0 if rules.eos_id is None else rules.eos_id, jnp.int32)
+    return _append(Sample(jnp.int32(0), tokens, jnp.zeros(len(logits), bool), seen, state), logits, rules, key)
+
+
+def advance(step: Step, sample: Sample, until: int | Array, rules: Rules, key: PRNGKeyArray | None) -> Sample:
+    """Go on until each row has `until` tokens, or has ended."""
+
+    def one_more(sample: Sample) -> Sample:
+        state, logits = step(sample.state, sample.tokens[:, sample.count - 1])
+        return _append(sample._replace(state=state), logits, rules, key)
+
+    return jax.lax.while_loop(lambda sample: (sample.count < until) & ~sample.done.all(), one_more, sample)

@@ -1,0 +1,129 @@
+"""The metrics of `jaxformer eval`. Each scores every example once, so the batch size does not change the result."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxformer import inference
+from jaxformer.config import DataConfig
+from jaxformer.data import windows
+from jaxformer.data.corpus import Corpus
+from jaxformer.data.examples import read_aligned, read_pairs, read_table
+from jaxformer.data.tables import class_ids
+from jaxformer.data.token_files import encode_stream, is_token_path, open_token_file
+from jaxformer.errors import InputError
+from jaxformer.loading import Loaded
+from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM
+from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
+from jaxformer.tasks.base import Batch
+from jaxformer.tasks.examples import each_once
+from jaxformer.tasks.language import next_token_batch
+from jaxformer.tasks.masked import Masker
+from jaxformer.tasks.translation import Pairs
+
+BATCH_TOKENS = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to score: `data.path`, with `data.target_path` as references. `limit` counts examples or windows."""
+
+    data: DataConfig
+    limit: int | None = None
+    batch_size: int | None = None
+    beams: int = 4
+    length_penalty: float = 1.0
+    stride: int | None = None
+
+
+def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """exp of the mean loss per token: of a text, of its masked tokens, or of targets given their sources."""
+    loaded.require("--metric=perplexity", GPT, MaskedLM, EncoderDecoder)
+    model, data, length = loaded.model, request.data, loaded.model.config.max_length
+    if isinstance(model, EncoderDecoder):
+        pairs = Pairs(read_pairs(data.path, data.target_path, data)[: request.limit], loaded.tokenizer, model.config, "")
+        return _score(loaded, Translation(), each_once(pairs, request.batch_size or 32, 3))
+
+    tokens = _read_tokens(loaded, data)
+    length = min(length, len(tokens))
+    size = request.batch_size or max(BATCH_TOKENS // length, 1)
+    if isinstance(model, MaskedLM):
+        masker = Masker(loaded.tokenizer, loaded.config.data.mask_rate)
+        starts = np.arange(0, len(tokens), length)[: request.limit]
+        return _score(loaded, MaskedLanguageModeling(), masker.fixed_batches(tokens, starts, length, size))
+
+    stride = request.stride or length
+    if stride > model.config.max_length:
+        raise InputError(f"--stride={stride} would skip tokens; use at most model.max_length={model.config.max_length}.")
+    overlap = max(length - stride, 0)
+    starts = np.arange(0, max(len(tokens) - 1 - overlap, 1), stride)[: request.limit]
+
+    def batch(starts: np.ndarray) -> Batch:
+        batch = next_token_batch(tokens, starts, length)
+        return batch | {"weights": batch["weights"] & ((np.arange(length) >= overlap) | (starts == 0)[:, None])}
+
+    groups = windows.in_batches(starts, min(size, len(starts)), len(tokens))
+    result = _score(loaded, LanguageModeling(), map(batch, groups))
+    text_bytes = loaded.tokenizer.count_bytes(tokens[1 : 1 + result["tokens"]])
+    return result | {"bits_per_byte": result["loss"] * result["tokens"] / math.log(2) / max(text_bytes, 1)}
+
+
+def _read_tokens(loaded: Loaded, data: DataConfig) -> np.ndarray:
+    if is_token_path(data.path):
+        tokens = open_token_file(data.path, loaded.tokenizer)
+    else:
+        stream = Corpus(data.path, data).stream()
+        tokens = np.concatenate(list(encode_stream(stream, loaded.tokenizer, data.parse_special)))
+    if len(tokens) < 2:
+        raise InputError(f"{data.path} is a single token; there is nothing to predict.")
+    return tokens
+
+
+def _score(loaded: Loaded, task: Task, batches: Iterable[Batch]) -> dict[str, Any]:
+    @jax.jit
+    def sums(variables: Any, batch: Batch) -> Any:
+        return loaded.model.apply(variables, method=lambda model: task.loss(model, batch, False))
+
+    total, count = 0.0, 0
+    for batch in batches:
+        result = sums(loaded.variables, batch)
+        total, count = total + float(result["loss"]), count + int(result["weight"])
+    if not count:
+        raise InputError("the data has nothing to predict.")
+    return {"value": float(np.exp(total / count)), "loss": total / count, "tokens": count}
+
+
+def bleu(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """Cased corpus BLEU by sacreBLEU, from 0 to 100."""
+    import sacrebleu
+
+    loaded.require("--metric=bleu", EncoderDecoder)
+    data = request.data
+    # Aligned files keep their blank lines here, so that the score is sacreBLEU's on the output of `translate`.
+    rows = read_aligned(data.path, data.target_path, data.encoding) if data.target_path else read_pairs(data.path, None, data)
+    if not rows:
+        raise InputError(f"{data.path} is empty.")
+    sources, references = map(list, zip(*rows[: request.limit], strict=True))
+    options: dict[str, Any] = {"beams": request.beams, "length_penalty": request.length_penalty}
+    outputs = inference.translate(loaded, sources, request.batch_size or 32, **options)
+    metric = sacrebleu.BLEU()
+    score = metric.corpus_score(outputs, [references])
+    return {"value": score.score, "examples": len(sources), **options, "signature": str(metric.get_signature())}
+
+
+def accuracy(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """The fraction of a table's rows whose label the classifier predicts."""
+    loaded.require("--metric=accuracy", Classifier)
+    path, labels = request.data.path, loaded.class_names
+    rows = read_table(path, ["text", "label"], request.data)[: request.limit]
+    wanted = class_ids((label for _, label in rows), labels, path)
+    predicted = inference.classify(loaded, [text for text, _ in rows], request.batch_size or 64)
+    correct = sum(label == labels[index] for label, index in zip(predicted, wanted, strict=True))
+    return {"value": correct / len(rows), "correct": correct, "examples": len(rows)}
+
+
+METRICS = {"perplexity": perplexity, "bleu": bleu, "accuracy": accuracy}

@@ -1,0 +1,61 @@
+"""Writing files so that a crash leaves the old version or the new one, and reading our own descriptions."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxformer.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a hidden path beside `path`; the file or folder made there becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file's content in one step."""
+    with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_description(path: Path, content: dict[str, Any]) -> None:
+    """Write a JSON object with the format's version in it."""
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """Read what `write_description` wrote, in this release or an earlier one."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    version = content.pop("format_version", None) if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format_version, so jaxformer did not write it; use another folder.")
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format_version {version}, newer than {FORMAT_VERSION}; upgrade jaxformer.")
+    return content
+
+
+def cache_folder() -> Path:
+    """Where downloads and tokenised text are kept. All of it can be deleted between runs."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxformer"
+    return Path(os.environ.get("JAXFORMER_CACHE") or default).expanduser()

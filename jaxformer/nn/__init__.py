@@ -1,0 +1,33 @@
+"""The mathematics: building blocks as functions and as `flax.linen` modules."""
+
+from jaxformer.nn.multihead import Attention, Context, attention
+from jaxformer.nn.cache import Cache
+from jaxformer.nn.compute import Compute
+from jaxformer.nn.functions import dropout, layer_norm, rms_norm, softmax
+from jaxformer.nn.layers import FeedForward, Layer, Norm
+from jaxformer.nn.losses import chunked_cross_entropy, cross_entropy
+from jaxformer.nn.positions import causal_mask, padding_mask, rotary, sinusoidal_positions, token_positions
+from jaxformer.nn.stack import Block
+
+__all__ = [
+    "Attention",
+    "Block",
+    "Cache",
+    "Compute",
+    "Context",
+    "FeedForward",
+    "Layer",
+    "Norm",
+    "attention",
+    "causal_mask",
+    "chunked_cross_entropy",
+    "cross_entropy",
+    "dropout",
+    "layer_norm",
+    "padding_mask",
+    "rms_norm",
+    "rotary",
+    "sinusoidal_positions",
+    "softmax",
+    "token_positions",
+]

@@ -1,0 +1,33 @@
+"""Starting values of the weights, by `ModelConfig.init` and the weight's place in the model."""
+
+import math
+from typing import Literal
+
+from jax.nn import initializers
+
+from jaxformer.config import ModelConfig
+
+Place = Literal["tokens", "positions", "inner", "attention_output", "feed_forward_output", "head"]
+
+
+def initializer(config: ModelConfig, place: Place) -> initializers.Initializer:
+    """Biases always start at zero and gains at one; this covers tables and matrices."""
+    table = place in ("tokens", "positions")
+    output = place in ("attention_output", "feed_forward_output")
+    # Each layer adds to the residual stream twice (Radford et al., 2019, section 2.3).
+    scaled = initializers.normal(0.02 / math.sqrt(2 * config.num_layers))
+    match config.init:
+        case "gpt2":
+            return scaled if output else initializers.normal(0.02)
+        case "scaled_feed_forward" if place == "positions":
+            return initializers.zeros
+        case "scaled_feed_forward":
+            return scaled if place == "feed_forward_output" else initializers.normal(0.02)
+        case _ if table:
+            # Unit variance, unless the table is scaled up on the way in or also has to give unit-variance logits.
+            small = config.tie_embeddings or config.scale_embeddings
+            return initializers.normal(config.d_model**-0.5 if small else 1.0)
+        case "xavier":
+            return initializers.xavier_uniform()
+        case "zero_output":
+            return initializers.zeros if output or place == "head" else initializers.lecun_uniform()

@@ -1,0 +1,67 @@
+"""Checks of what callers hand to a model. JAX itself clamps, wraps or broadcasts where it should refuse."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from jaxformer.config import ModelConfig
+from jaxformer.errors import InputError
+from jaxformer.nn.cache import Cache
+
+
+def concrete(*arrays: ArrayLike | None) -> bool:
+    """Whether the arrays' values can be read, as they cannot under jit or vmap."""
+    return not any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...], name: str = "mask") -> Any:
+    """`mask` as an array, if it is boolean and has this shape."""
+    if mask is None:
+        return None
+    mask = jnp.asarray(mask)
+    if mask.dtype != bool:
+        raise InputError(f"{name} has dtype {mask.dtype}; pass a boolean array, True where a token is real or visible.")
+    if mask.shape != shape:
+        raise InputError(f"{name} has shape {mask.shape}, but the input needs {shape}.")
+    return mask
+
+
+def checked_pattern(pattern: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
+    """An attention mask for `shape` = (*batch, queries, keys). It may leave batch axes out, or have them of size 1."""
+    if pattern is None:
+        return None
+    given = np.shape(pattern)
+    sizes = zip(given[::-1], shape[::-1], strict=False)
+    fits = 2 <= len(given) <= len(shape) and all(size in (1, wanted) for size, wanted in sizes)
+    return checked_mask(pattern, given if fits else shape, "attention_mask")
+
+
+def checked_ids(ids: ArrayLike, mask: Array | None, size: int, name: str = "tokens") -> Array:
+    """`ids` with zeros under the padding. Their range can be checked only where they are not being traced."""
+    array = jnp.asarray(ids)
+    if not jnp.issubdtype(array.dtype, jnp.integer) or array.ndim == 0 or array.shape[-1] == 0:
+        raise InputError(f"{name} must be integers of shape [..., length], not {array.dtype}{list(array.shape)}.")
+    if concrete(ids, mask):
+        real = np.asarray(ids) if mask is None else np.asarray(ids)[np.asarray(mask)]
+        if (outside := real[(real < 0) | (real >= size)]).size:
+            raise InputError(f"{name} holds the id {outside[0]}, outside the model's 0 to {size - 1}.")
+    return array if mask is None else jnp.where(mask, array, 0)
+
+
+def check_length(config: ModelConfig, length: int, mask: Array | None, cache: Cache | None = None) -> None:
+    """Refuse more tokens than the cache has slots, or than the model has learned positions."""
+    cached = 0
+    if cache is not None:
+        capacity = cache.mask.shape[-1]
+        needed = length + (int(cache.index) if concrete(cache.index) else 0)
+        if needed > capacity:
+            raise InputError(f"the cache has room for {capacity} tokens, not {needed}; make a larger one.")
+        cached = np.asarray(cache.mask).sum(-1) if concrete(cache.mask) else 0
+    # Padding takes no position. A traced mask hides how much there is, and a position too many then gives NaN.
+    if config.positions == "learned" and concrete(mask):
+        real = int(np.max(cached + (length if mask is None else np.asarray(mask).sum(-1))))
+        if real > config.max_length:
+            raise InputError(f"{real} tokens are more than model.max_length={config.max_length}; shorten the input.")

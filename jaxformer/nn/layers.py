@@ -1,0 +1,106 @@
+"""The layers that act on each token alone."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxformer import taps
+from jaxformer.config.model import DropoutSite, ModelConfig
+from jaxformer.nn.compute import Compute, matmul
+from jaxformer.nn.functions import ACTIVATIONS, dropout, layer_norm, rms_norm, widen
+from jaxformer.nn.initializers import Place, initializer
+
+
+class Layer(nn.Module):
+    """Base of all modules here: the architecture, and how to compute it."""
+
+    config: ModelConfig
+    compute: Compute = Compute()
+
+    @nn.nowrap
+    def dense(self, name: str, x: Array, features: int, bias: bool, place: Place = "inner") -> Array:
+        """xW + b with parameters under `name`."""
+        return Dense(self.config, self.compute, features, bias, place, name=name)(x)
+
+    @nn.nowrap
+    def drop(self, x: Array, site: DropoutSite, train: bool) -> Array:
+        """Dropout at the rate that the config gives for `site`, if training."""
+        rate = self.config.dropout_at(site)
+        return dropout(x, rate, self.make_rng("dropout")) if train and rate else x
+
+
+class Dense(nn.Module):
+    """xW + b."""
+
+    config: ModelConfig
+    compute: Compute
+    features: int
+    use_bias: bool
+    place: Place
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
+        kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features))
+        y = matmul(x, kernel, self.compute.precision)
+        return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
+
+
+class Embedding(nn.Module):
+    """One learned vector for each id."""
+
+    config: ModelConfig
+    size: int
+    place: Place = "tokens"
+
+    def setup(self) -> None:
+        self.table = self.param("embedding", initializer(self.config, self.place), (self.size, self.config.d_model))
+
+    def __call__(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape d_model"]:
+        # Under jit an id out of range cannot raise. NaN is at least not mistaken for a result.
+        return widen(jnp.asarray(self.table).at[ids].get(mode="fill", wrap_negative_indices=False))
+
+
+class Norm(Layer):
+    """LayerNorm or RMSNorm with the config's gain. Only LayerNorm has a bias."""
+
+    kind: str | None = None
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
+        centred = (self.kind or self.config.norm) == "layernorm"
+        x = (layer_norm if centred else rms_norm)(x, self.config.norm_epsilon)
+        if self.config.norm_gain:
+            x = x * self.param("gain", nn.initializers.ones, x.shape[-1:])
+        if centred and self.config.norm_bias:
+            x = x + self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        return x
+
+
+class FeedForward(Layer):
+    """f(xW₁ + b₁)W₂ + b₂ (Vaswani et al., 2017, equation 2), or its gated form SwiGLU (Shazeer, 2020)."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch d_model"], train: bool = False) -> Float[Array, "*batch d_model"]:
+        config = self.config
+        activation, bias = ACTIVATIONS[config.activation], config.feed_forward_bias
+        hidden = self.dense("hidden", x, config.hidden_size, bias)
+        if config.activation == "swiglu":
+            hidden = hidden * activation(self.dense("gate", x, config.hidden_size, bias))
+        else:
+            hidden = activation(hidden)
+        hidden = self.drop(taps.tap("hidden", hidden), "hidden", train)
+        return self.dense("output", hidden, config.d_model, bias, "feed_forward_output")
+
+
+class Head(Layer):
+    """The weights that turn hidden states into logits. They are returned, so that a loss can apply them in chunks."""
+
+    @nn.compact
+    def __call__(
+        self, table: Float[Array, "vocab d_model"]
+    ) -> tuple[Float[Array, "d_model vocab"], Float[Array, " vocab"] | None]:
+        config = self.config
+        kernel = table.T
+        if not config.tie_embeddings:
+            kernel = self.param("kernel", initializer(config, "head"), kernel.shape)
+        return kernel, self.param("bias", nn.initializers.zeros, table.shape[:1]) if config.head_bias else None

@@ -1,0 +1,127 @@
+"""The one block, and the stack of them that every model is made of."""
+
+import dataclasses
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxformer import taps
+from jaxformer.errors import InputError
+from jaxformer.nn.multihead import Attention, Context
+from jaxformer.nn.cache import Cache, LayerCache
+from jaxformer.nn.layers import Embedding, FeedForward, Layer, Norm
+from jaxformer.nn.positions import causal_mask, padding_mask, sinusoidal_positions, token_positions
+
+
+class CacheUnused(InputError):
+    """A custom attention layer was given a cache and ignored it."""
+
+
+class Composite(Layer):
+    """A module whose sublayers can be replaced. Each is built as `part(config, compute, name=...)`."""
+
+    attention: Callable[..., nn.Module] = Attention
+    feed_forward: Callable[..., nn.Module] = FeedForward
+
+
+class Block(Composite):
+    """Self-attention, cross-attention if there is a memory, and a feed-forward, each on a residual branch."""
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "*batch length d_model"], context: Context = Context(), cross: Context | None = None
+    ) -> Float[Array, "*batch length d_model"]:
+        def residual(x: Array, name: str, part: Callable[..., nn.Module], argument: Context | bool) -> Array:
+            sublayer, norm = part(self.config, self.compute, name=name), Norm(self.config, name=f"{name}_norm")
+            pre_norm = self.config.norm_position == "pre"
+            with taps.scope(name):
+                branch = taps.tap("output", sublayer(norm(x) if pre_norm else x, argument))
+            x = x + self.drop(branch, "residual", context.train)
+            return x if pre_norm else norm(x)
+
+        x = residual(taps.tap("input", x), "attention", self.attention, context)
+        if cross is not None:
+            x = residual(x, "cross_attention", self.attention, cross)
+        return taps.tap("output", residual(x, "feed_forward", self.feed_forward, context.train))
+
+
+class Stack(Composite):
+    """Positions, `depth` blocks and the final norm. One path serves training, prefill and cached decoding."""
+
+    depth: int | None = None
+    causal: bool = False
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "*batch length d_model"],
+        mask: Bool[Array, "*batch length"] | None = None,
+        *,
+        attention_mask: Bool[Array, "*#batch length keys"] | None = None,
+        memory: Float[Array, "*batch keys d_model"] | None = None,
+        memory_mask: Bool[Array, "*batch keys"] | None = None,
+        cache: Cache | None = None,
+        train: bool = False,
+    ) -> tuple[Float[Array, "*batch length d_model"], Cache | None]:
+        config, length = self.config, x.shape[-2]
+        start: int | Array = 0
+        if cache is not None:
+            start = cache.index
+            new = jnp.ones(x.shape[:-1], bool) if mask is None else mask
+            mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, new, start, axis=-1)
+        positions = jnp.arange(length)
+        if mask is not None:
+            positions = jax.lax.dynamic_slice_in_dim(token_positions(mask), start, length, axis=-1)
+        keys = length if mask is None else mask.shape[-1]
+        visible = _visible(mask, attention_mask, causal_mask(length, keys, start) if self.causal else None)
+        contexts = {"attention": Context(visible, self.causal and cache is None, positions, train=train)}
+        if memory is not None:
+            if memory_mask is not None:
+                memory = jnp.where(memory_mask[..., None], memory, 0)  # a weight of zero would not silence a NaN
+            contexts["cross_attention"] = Context(_visible(memory_mask), False, positions, memory, train=train)
+
+        x = self.drop(taps.tap("embedding", x + self._position_vectors(positions)), "embedding", train)
+        views: dict[str, LayerCache] = {}
+        for layer in range(self.depth or config.num_layers):
+            name = f"block_{layer}"
+            if layer == 0 or not config.share_layers:
+                block = Block(config, self.compute, self.attention, self.feed_forward, name=name)
+            if cache is not None:
+                for kind, context in contexts.items():
+                    view = views[f"{name}/{kind}"] = LayerCache(cache.layers.get(f"{name}/{kind}"), start, keys)
+                    contexts[kind] = dataclasses.replace(context, cache=view)
+            with taps.scope(name):
+                x = block(x, *contexts.values())
+        if config.final_norm:
+            x = taps.tap("final_norm", Norm(config, name="final_norm")(x))
+        return x, None if cache is None else Cache(mask, cache.index + length, _collect(views))
+
+    def _position_vectors(self, positions: Int[Array, "*batch length"]) -> Array | float:
+        config = self.config
+        if config.positions == "learned":
+            return Embedding(config, config.max_length, "positions", name="positions")(positions)
+        if "sinusoidal" in config.positions:
+            return sinusoidal_positions(positions, config.d_model, config.position_base)
+        return 0.0
+
+
+def _visible(real_keys: Array | None, *patterns: Array | None) -> Array | None:
+    """The keys that are real and that every pattern allows, with an axis for the heads."""
+    visible = None if real_keys is None else padding_mask(real_keys)
+    for pattern in patterns:
+        if pattern is not None:
+            visible = pattern if visible is None else visible & pattern
+    return None if visible is None else visible[..., None, :, :]
+
+
+def _collect(views: dict[str, LayerCache]) -> dict[str, tuple[Array, Array]]:
+    for name, view in views.items():
+        if view.stored is None and name.endswith("/attention"):
+            raise CacheUnused(
+                f"{name} did not call context.cache.extend, so it would forget earlier tokens; "
+                "make it do so, or generate with cache=False."
+            )
+    return {name: view.stored for name, view in views.items() if view.stored is not None}

@@ -1,0 +1,93 @@
+"""Published architectures as `ModelConfig`s. docs/architectures.md maps their equations to the code."""
+
+import dataclasses
+from typing import Any
+
+from jaxformer.config import ModelConfig
+from jaxformer.errors import InputError, suggest
+
+# The form of Vaswani et al. (2017), which three presets share.
+_POST_NORM = ModelConfig(
+    d_model=512,
+    num_heads=8,
+    num_layers=6,
+    max_length=512,
+    positions="sinusoidal",
+    norm_position="post",
+    final_norm=False,
+    activation="relu",
+    attention_bias=False,
+    init="xavier",
+)
+
+
+def _gpt2(num_layers: int, num_heads: int) -> ModelConfig:
+    return ModelConfig(
+        vocab_size=50257,
+        d_model=64 * num_heads,
+        num_heads=num_heads,
+        num_layers=num_layers,
+        max_length=1024,
+        hidden_dropout=0.0,
+    )
+
+
+PRESETS = {
+    "shared_weight_encoder": dataclasses.replace(_POST_NORM, share_layers=True),
+    "transformer_2017": dataclasses.replace(
+        _POST_NORM, scale_embeddings=True, dropout=0.1, attention_dropout=0.0, hidden_dropout=0.0
+    ),
+    "toy_encoder_decoder": dataclasses.replace(
+        _POST_NORM,
+        vocab_size=10,
+        d_model=4,
+        num_heads=2,
+        head_dim=3,
+        d_ff=8,
+        max_length=8,
+        norm_gain=False,
+        norm_bias=False,
+        tie_embeddings=False,
+        head_bias=True,
+    ),
+    "minimal_gpt": ModelConfig(
+        positions="sinusoidal",
+        norm="rmsnorm",
+        norm_gain=False,
+        norm_epsilon=1e-9,
+        final_norm=False,
+        attention_bias=False,
+        init="xavier",
+    ),
+    "gpt2": _gpt2(12, 12),
+    "gpt2_medium": _gpt2(24, 16),
+    "gpt2_large": _gpt2(36, 20),
+    "gpt2_xl": _gpt2(48, 25),
+    "post_norm_gpt": ModelConfig(
+        norm_position="post",
+        attention_bias=False,
+        tie_embeddings=False,
+        head_bias=True,
+        init="scaled_feed_forward",
+    ),
+    "modern": ModelConfig(
+        positions="rotary",
+        norm="rmsnorm",
+        norm_gain=False,
+        qk_norm=True,
+        activation="relu_squared",
+        attention_bias=False,
+        feed_forward_bias=False,
+        tie_embeddings=False,
+        attention_dropout=0.0,
+        hidden_dropout=0.0,
+        init="zero_output",
+    ),
+}
+
+
+def preset(name: str, **changes: Any) -> ModelConfig:
+    """A named architecture, with any fields changed: `preset("gpt2", num_layers=2)`."""
+    if name not in PRESETS:
+        raise InputError(f"there is no preset {name}; {suggest(name, PRESETS)}")
+    return dataclasses.replace(PRESETS[name], **changes)

@@ -1,0 +1,107 @@
+"""The files of one run, and the record of what it is. docs/runs.md describes the format."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxformer.config import Config, flatten, from_dict
+from jaxformer.data.datasets import PATH_FIELDS
+from jaxformer.data.tokenizers import Tokenizer
+from jaxformer.data.vocabularies import load_tokenizer
+from jaxformer.errors import InputError
+from jaxformer.files import read_description, staged, write_description, write_text
+
+# Fields that do not change what is learned. Paths are among them: the data is compared by content.
+_FREE = {
+    *(f"data.{name}" for name in PATH_FIELDS),
+    *(f"train.{name}" for name in ("log_every", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints")),
+    *(f"train.{name}" for name in ("accumulation", "parallel", "precision", "deterministic", "sample_tokens")),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """The content of config.json.
+
+    Attributes:
+        config: with the model as it was built.
+        model_class: the name of the model's class.
+        custom: a description of each part that the user brought: `model`, `task` or `optimizer`.
+        data_fingerprint: a hash of the data's content.
+        labels: a classifier's class names.
+    """
+
+    config: Config
+    model_class: str
+    custom: dict[str, str]
+    data_fingerprint: str
+    labels: list[str] | None = None
+
+
+class RunFolder:
+    """Paths and small files. Nothing is written before `create`."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics = self.path / "metrics.jsonl"
+
+    def record(self) -> Record | None:
+        """What the folder holds, or None if a run may start there."""
+        if any(path.is_file() for path in (self.path, *self.path.parents)):
+            raise InputError(f"{self.path} is a file, or lies inside one; a run needs a folder.")
+        if (self.path / "config.json").exists():
+            content = read_description(self.path / "config.json")
+            try:
+                run = content.pop("run")
+                return Record(from_dict(content), **run)
+            except (KeyError, TypeError, AttributeError, InputError) as error:
+                raise InputError(f"{self.path / 'config.json'} is damaged: {error}") from error
+        if found := [name for name in ("checkpoints", "metrics.jsonl", "tokenizer") if (self.path / name).exists()]:
+            raise InputError(f"{self.path} has {found[0]} but no config.json; choose another --workdir.")
+        return None
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The saved tokenizer. A custom task need not have one."""
+        return load_tokenizer(self.path / "tokenizer") if (self.path / "tokenizer").is_dir() else None
+
+    def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
+        """Write the record, and the tokenizer if it is not there yet."""
+        run = dataclasses.asdict(record)
+        write_description(self.path / "config.json", run.pop("config") | {"run": run})
+        if tokenizer is not None and not (self.path / "tokenizer").exists():
+            with staged(self.path / "tokenizer") as draft:
+                tokenizer.save(draft)
+
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl, without one that a crash left unfinished."""
+        lines = []
+        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            try:
+                lines.append(json.loads(text))
+            except ValueError:
+                continue
+        return [line for line in lines if isinstance(line, dict) and "step" in line]
+
+    def drop_metrics_after(self, step: int) -> None:
+        """Forget what happened after the checkpoint that a run resumes from: it is about to happen again."""
+        write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in self.history() if line["step"] <= step))
+
+    def refuse_if_different(self, differences: list[str]) -> None:
+        """Keep two experiments out of one folder."""
+        if differences:
+            raise InputError(
+                f"{self.path} holds another experiment: {'; '.join(differences)}. Choose a new --workdir for this one."
+            )
+
+
+def differences(stored: Config, wanted: Config) -> dict[str, str]:
+    """The fields that make `wanted` another experiment, each with a description. More steps do not."""
+    old, new = flatten(stored), flatten(wanted)
+    free = _FREE | ({"train.steps"} if wanted.train.steps > stored.train.steps else set())
+    return {
+        name: f"{name} is {old[name]} there and {new[name]} here"
+        for name in old
+        if old[name] != new[name] and name not in free
+    }

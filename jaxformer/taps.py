@@ -1,0 +1,53 @@
+"""Named points in the forward pass, where an activation can be read or replaced.
+
+Layers call `tap`. Unless a listener is installed while the model is traced, that returns its argument, so the
+points leave no trace in the compiled program.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Listener:
+    visit: Callable[[str, Any], Any]
+    prefix: str = ""
+
+
+_listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
+
+
+@contextlib.contextmanager
+def _installed(listener: _Listener | None) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def listen(visit: Callable[[str, Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """Within this context each point's value is replaced by `visit(full_name, value)`."""
+    return _installed(_Listener(visit))
+
+
+def listening() -> bool:
+    """Whether anyone listens. Kernels that never hold the attention weights give way to the plain path if so."""
+    return _listener.get() is not None
+
+
+def scope(name: str) -> contextlib.AbstractContextManager[None]:
+    """Put `name/` in front of the points within this context."""
+    listener = _listener.get()
+    return _installed(listener and _Listener(listener.visit, f"{listener.prefix}{name}/"))
+
+
+def tap(name: str, value: T) -> T:
+    """Mark `value` as the activation called `name`."""
+    listener = _listener.get()
+    return listener.visit(listener.prefix + name, value) if listener else value

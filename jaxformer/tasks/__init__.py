@@ -1,0 +1,16 @@
+"""What is learned. A task turns files into batches, and a batch into a sum of losses and a weight."""
+
+from jaxformer.tasks.base import Task
+from jaxformer.tasks.classification import Classification
+from jaxformer.tasks.language import LanguageModeling
+from jaxformer.tasks.masked import MaskedLanguageModeling
+from jaxformer.tasks.translation import Translation
+
+TASKS: dict[str, type[Task]] = {
+    "lm": LanguageModeling,
+    "translation": Translation,
+    "masked_lm": MaskedLanguageModeling,
+    "classification": Classification,
+}
+
+__all__ = ["TASKS", "Classification", "LanguageModeling", "MaskedLanguageModeling", "Task", "Translation"]

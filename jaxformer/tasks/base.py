@@ -1,0 +1,113 @@
+"""What the trainer asks of a task, and the parts that the built-in tasks share."""
+
+import abc
+import dataclasses
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxformer.config import Config, ModelConfig
+from jaxformer.data.token_files import data_digest
+from jaxformer.data.tokenizers import Tokenizer
+from jaxformer.nn.losses import chunked_cross_entropy, summed_cross_entropy
+from jaxformer.nn.models import GPT, has_stock_head
+
+log = logging.getLogger(__name__)
+
+Batch = dict[str, np.ndarray]
+Sums = dict[str, Any]
+
+
+class Task(abc.ABC):
+    """A source of batches and a loss. Every array in a batch has one row for each example.
+
+    Attributes:
+        model_class: what is trained unless `jf.train` is given a model.
+        tokenizer: saved with the run, if there is one.
+        labels: the names of a classifier's classes, saved with the run.
+        examples_per_epoch: lets the log show epochs.
+        steps_per_dispatch: the most steps that one compiled call runs.
+    """
+
+    model_class: type = GPT
+    tokenizer: Tokenizer | None = None
+    labels: list[str] | None = None
+    examples_per_epoch: float | None = None
+    steps_per_dispatch: int = 64
+    config: Config
+
+    def fingerprint(self, config: Config) -> str:
+        """Identifies the data. A run resumes only if this is unchanged."""
+        return ""
+
+    def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        """Read the data, and return `config.model` with what the data decides, such as `vocab_size`, filled in.
+
+        `tokenizer` is given when a run resumes or starts from another model, and must then be used.
+        """
+        self.config = config
+        self.tokenizer = tokenizer or self.tokenizer
+        return config.model
+
+    @abc.abstractmethod
+    def train_batch(self, step: int) -> Batch:
+        """`train.batch_size` examples. They must depend only on the seed and `step`, or a resumed run would differ."""
+
+    @abc.abstractmethod
+    def valid_batches(self) -> Iterable[Batch]:
+        """The validation examples, the same each time, in batches of any size."""
+
+    @abc.abstractmethod
+    def loss(self, model: Any, batch: Any, train: bool) -> Sums:
+        """Sums over the batch: `loss`, the `weight` that it is divided by, and any further metrics.
+
+        `model` is bound to its parameters, so `model(tokens, train=train)` runs it. Further metrics are divided by
+        `weight` too and logged. `tokens`, if present, is counted for the throughput in place of `weight`.
+        """
+
+    def sample(self, model: Any, variables: Any) -> str | None:
+        """Some output of the model, for a person to read."""
+        return None
+
+
+class FileTask(Task):
+    """A task on the files of `config.data`."""
+
+    tokenizer: Tokenizer
+
+    def fingerprint(self, config: Config) -> str:
+        return data_digest(config.data)
+
+    @property
+    def valid_batch_size(self) -> int:
+        """One micro-batch over all devices: known to fit in memory."""
+        return self.config.train.batch_size // self.config.train.accumulation
+
+    def sized_model(self, **changes: Any) -> ModelConfig:
+        """The config's model with room for the tokenizer's ids. A larger `vocab_size` is kept, as padding."""
+        given, needed = self.config.model.vocab_size, self.tokenizer.vocab_size
+        size = max(given or 0, needed)
+        if given not in (None, needed):
+            log.info(f"model.vocab_size is {given:,} and the tokenizer has {needed:,} ids; the model gets {size:,}.")
+        return dataclasses.replace(self.config.model, vocab_size=size, **changes)
+
+    def token_loss(
+        self, model: Any, inputs: tuple, targets: Array, weights: Array, train: bool, at: Array | None = None
+    ) -> Sums:
+        """Cross-entropy of `model(*inputs)`, at all positions or those in `at`. Only training is smoothed."""
+        smoothing = self.config.train.label_smoothing if train else 0.0
+
+        def chosen(x: Array) -> Array:
+            return x if at is None else jnp.take_along_axis(x, at[..., None], axis=-2)
+
+        if has_stock_head(model):
+            hidden = chosen(model.hidden_states(*inputs, train=train)[0])
+            kernel, bias = model.head_weights()
+            loss = chunked_cross_entropy(hidden, kernel, bias, targets, weights, smoothing, model.compute.precision)
+        else:
+            loss = summed_cross_entropy(chosen(model(*inputs, train=train)), targets, weights, smoothing)
+        return {"loss": loss, "weight": weights.sum()}

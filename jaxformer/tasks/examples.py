@@ -1,0 +1,72 @@
+"""What tasks on separate examples share: the split, the tokenizer, and batches bucketed by length."""
+
+import abc
+import logging
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from jaxformer.config import Config, DataConfig
+from jaxformer.data import datasets
+from jaxformer.data.examples import Batcher, Rows, split_rows
+from jaxformer.data.tokenizers import Tokenizer
+from jaxformer.data.vocabularies import learn_tokenizer
+from jaxformer.tasks.base import Batch, FileTask
+
+log = logging.getLogger(__name__)
+
+
+class Encoded(Protocol):
+    """Tokenised examples."""
+
+    lengths: np.ndarray
+
+    def batch(self, indices: np.ndarray, width: int) -> Batch:
+        """These examples, padded to `width`. An index of -1 gives a row of weight zero."""
+
+
+def each_once(examples: Encoded, batch_size: int, buckets: int) -> Iterator[Batch]:
+    """Batches that score every example exactly once."""
+    return (examples.batch(*group) for group in Batcher(examples.lengths, batch_size, buckets).each_once())
+
+
+class ExampleTask(FileTask):
+    """A task on rows of a table, or on lines of aligned files."""
+
+    steps_per_dispatch = 1  # consecutive batches differ in shape
+    text_columns = slice(None)
+
+    @abc.abstractmethod
+    def read(self, path: str, target_path: str | None, data: DataConfig) -> Rows:
+        """The examples of one split."""
+
+    def read_splits(self, config: Config, tokenizer: Tokenizer | None) -> tuple[Rows, Rows]:
+        """Both splits' rows. Sets `config`, and `tokenizer` from the rows' texts unless one is given."""
+        self.config, data = config, datasets.expand(config.data)
+        train = self.read(data.path, data.target_path, data)
+        if data.valid_path is None:
+            train, valid = split_rows(train, data.path)
+        else:
+            valid = self.read(data.valid_path, data.valid_target_path, data)
+        texts = [(text for row in rows for text in row[self.text_columns]) for rows in (train, valid)]
+        self.tokenizer = tokenizer or learn_tokenizer(data.tokenizer, texts[0], texts[1], data.bpe_vocab_size)
+        return train, valid
+
+    def use(self, train: Encoded, valid: Encoded) -> None:
+        """Serve batches from these."""
+        config = self.config
+        self.train_examples, self.valid_examples = train, valid
+        self.batcher = Batcher(train.lengths, config.train.batch_size, config.data.length_buckets, config.seed)
+        self.examples_per_epoch = len(train.lengths)
+        log.info(
+            f"{len(train.lengths):,} training and {len(valid.lengths):,} validation examples, "
+            f"padded to {', '.join(map(str, self.batcher.widths))} tokens."
+        )
+
+    def train_batch(self, step: int) -> Batch:
+        return self.train_examples.batch(*self.batcher.at_step(step))
+
+    def valid_batches(self) -> Iterator[Batch]:
+        # Few buckets: each shape is compiled, which takes longer than scoring a usual validation set.
+        return each_once(self.valid_examples, self.valid_batch_size, min(self.config.data.length_buckets, 2))

@@ -1,0 +1,88 @@
+"""Predicting the next token of running text."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxformer.config import Config, ModelConfig
+from jaxformer.data import windows
+from jaxformer.data.token_files import load_tokens
+from jaxformer.data.tokenizers import Tokenizer
+from jaxformer.decoding import generate
+from jaxformer.errors import InputError
+from jaxformer.nn.stack import CacheUnused
+from jaxformer.tasks.base import Batch, FileTask, Sums
+
+log = logging.getLogger(__name__)
+
+
+class WindowTask(FileTask):
+    """A task on windows of tokenised text. Each takes `model.max_length + lookahead` tokens."""
+
+    lookahead = 0
+
+    def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        self.config, self.length = config, config.model.max_length
+        self.data = load_tokens(config.data, tokenizer)
+        self.tokenizer = self.data.tokenizer
+        train, valid = len(self.data.train), len(self.data.valid)
+        if train < self.length + self.lookahead:
+            raise InputError(
+                f"{config.data.path} gives {train:,} training tokens, too few for a context of "
+                f"model.max_length={self.length}; give more text, or shorten the context."
+            )
+        if valid <= self.lookahead:
+            raise InputError(f"the validation text has {valid} token; give more text, or set data.valid_path.")
+        self.examples_per_epoch = train / self.length
+        starts = np.arange(0, valid - self.lookahead, self.length)
+        cap = config.train.eval_tokens
+        self.valid_starts = windows.spread(starts, cap and max(cap // self.length, 1))
+        part = "all of them" if len(starts) == len(self.valid_starts) else (
+            f"{len(self.valid_starts):,} evenly spaced windows of them (train.eval_tokens)"
+        )
+        log.info(f"{train:,} training and {valid:,} validation tokens; validation scores {part}.")
+        return self.sized_model()
+
+    def rng(self, step: int) -> np.random.Generator:
+        """The randomness of one step's batch."""
+        return np.random.default_rng([self.config.seed, step])
+
+
+def next_token_batch(tokens: np.ndarray, starts: np.ndarray, length: int) -> Batch:
+    """Windows with their next tokens. Padding follows all real tokens, so a causal model needs no mask for it."""
+    rows, real = windows.rows_at(tokens, starts, length + 1)
+    return {"inputs": rows[:, :-1], "targets": rows[:, 1:], "weights": real[:, 1:]}
+
+
+class LanguageModeling(WindowTask):
+    """Batches hold `inputs`, `targets` and `weights`, each `[batch, max_length]`."""
+
+    lookahead = 1
+
+    def train_batch(self, step: int) -> Batch:
+        starts = self.rng(step).integers(len(self.data.train) - self.length, size=self.config.train.batch_size)
+        return next_token_batch(self.data.train, starts, self.length)
+
+    def valid_batches(self) -> Iterator[Batch]:
+        for starts in windows.in_batches(self.valid_starts, self.valid_batch_size, len(self.data.valid)):
+            yield next_token_batch(self.data.valid, starts, self.length)
+
+    def loss(self, model: Any, batch: Any, train: bool) -> Sums:
+        return self.token_loss(model, (batch["inputs"],), batch["targets"], batch["weights"], train)
+
+    def sample(self, model: Any, variables: Any) -> str:
+        prompt = self.data.valid[: min(8, self.length)].tolist()
+        options: dict[str, Any] = {
+            "max_new_tokens": self.config.train.sample_tokens,
+            "key": jax.random.key(self.config.seed),
+            "temperature": 0.8,
+            "banned_ids": self.tokenizer.undecodable_ids(model.config.vocab_size),
+        }
+        try:
+            new = generate(model, variables, prompt, **options)
+        except CacheUnused:
+            new = generate(model, variables, prompt, cache=False, **options)
+        return self.tokenizer.decode(prompt + new.tolist())

@@ -1,0 +1,69 @@
+"""Filling in hidden tokens (Devlin et al., 2019, section 3.1)."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxformer.config import Config, ModelConfig
+from jaxformer.data import windows
+from jaxformer.data.tokenizers import MASK, Tokenizer
+from jaxformer.nn.models import MaskedLM
+from jaxformer.tasks.base import Batch, Sums
+from jaxformer.tasks.language import WindowTask
+
+
+class Masker:
+    """Chooses `rate` of each row's ordinary tokens. Of those, 80% become [MASK], 10% a random token, and 10% stay."""
+
+    def __init__(self, tokenizer: Tokenizer, rate: float) -> None:
+        self.rate, self.mask_id = rate, tokenizer.special_tokens[MASK]
+        self.special = list(tokenizer.special_tokens.values())
+        unusable = self.special + tokenizer.undecodable_ids(tokenizer.vocab_size)
+        self.ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), unusable)
+
+    def __call__(self, rows: np.ndarray, real: np.ndarray, rng: np.random.Generator) -> Batch:
+        """`inputs` and `mask`, and for each chosen token its place (`at`), `targets` and `weights`."""
+        eligible = real & ~np.isin(rows, self.special)
+        most = max(int(np.ceil(self.rate * rows.shape[1])), 1)
+        # Rounded at random, so that the share is `rate` on average at any length.
+        counts = np.floor(self.rate * eligible.sum(axis=1, keepdims=True) + rng.random((len(rows), 1)))
+        at = np.argsort(np.where(eligible, rng.random(rows.shape), 2), axis=1)[:, :most].astype(np.int32)
+        weights = np.take_along_axis(eligible, at, axis=1) & (np.arange(most) < np.maximum(counts, 1))
+        targets = np.take_along_axis(rows, at, axis=1)
+        fate = np.where(weights, rng.random(at.shape), 1)
+        shown = np.select([fate < 0.8, fate < 0.9], [self.mask_id, rng.choice(self.ordinary, at.shape)], targets)
+        inputs = rows.copy()
+        np.put_along_axis(inputs, at, shown, axis=1)
+        return {"inputs": inputs, "mask": real, "at": at, "targets": targets, "weights": weights}
+
+    def fixed_batches(self, tokens: np.ndarray, starts: np.ndarray, length: int, size: int) -> Iterator[Batch]:
+        """For scoring. A window's mask depends on its start alone, so not on the seed or the batch size."""
+        for group in windows.in_batches(starts, size, len(tokens)):
+            rows = [self(*windows.rows_at(tokens, start[None], length), np.random.default_rng(start)) for start in group]
+            yield {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+class MaskedLanguageModeling(WindowTask):
+    """Batches are those of `Masker`, with fresh masks at each step."""
+
+    model_class = MaskedLM
+
+    def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        super().setup(config, tokenizer)
+        self.tokenizer = self.tokenizer.with_special(MASK)
+        self.masker = Masker(self.tokenizer, config.data.mask_rate)
+        return self.sized_model()
+
+    def train_batch(self, step: int) -> Batch:
+        rng = self.rng(step)
+        starts = rng.integers(len(self.data.train) - self.length + 1, size=self.config.train.batch_size)
+        return self.masker(*windows.rows_at(self.data.train, starts, self.length), rng)
+
+    def valid_batches(self) -> Iterator[Batch]:
+        return self.masker.fixed_batches(self.data.valid, self.valid_starts, self.length, self.valid_batch_size)
+
+    def loss(self, model: Any, batch: Any, train: bool) -> Sums:
+        inputs = batch["inputs"], batch["mask"]
+        sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train, batch["at"])
+        return sums | {"tokens": batch["mask"].sum()}

@@ -1,0 +1,82 @@
+"""Predicting a target sentence from a source sentence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxformer.config import Config, DataConfig, ModelConfig
+from jaxformer.data.examples import Batcher, Rows, Sequences, read_pairs
+from jaxformer.data.tokenizers import START, Tokenizer
+from jaxformer.decoding import generate
+from jaxformer.errors import InputError
+from jaxformer.nn.models import EncoderDecoder
+from jaxformer.tasks.base import Batch, Sums
+from jaxformer.tasks.examples import ExampleTask
+
+
+class Pairs:
+    """Tokenised pairs. The decoder reads the start token and the target, and predicts the target and the end token."""
+
+    def __init__(self, rows: Rows, tokenizer: Tokenizer, config: ModelConfig, split: str) -> None:
+        self.start_id, limit = config.start_id, config.max_length
+        self.sources = Sequences.of_texts((source for source, _ in rows), tokenizer, limit, f"{split} sources")
+        targets = ([*tokenizer.encode(target), tokenizer.eos_id] for _, target in rows)
+        self.targets = Sequences(targets, limit, f"{split} targets")
+        self.lengths = np.maximum(self.sources.lengths, self.targets.lengths)
+
+    def batch(self, indices: np.ndarray, width: int) -> Batch:
+        source, source_mask = self.sources.padded(indices, width)
+        targets, weights = self.targets.padded(indices, width)
+        inputs = np.concatenate([np.full_like(targets[:, :1], self.start_id), targets[:, :-1]], axis=1)
+        return {"source": source, "source_mask": source_mask, "inputs": inputs, "targets": targets, "weights": weights}
+
+
+def translate(
+    model: Any, variables: Any, tokenizer: Tokenizer, texts: Sequence[str], batch_size: int, **options: Any
+) -> tuple[list[str], int]:
+    """One line for each text, blank for a blank one; and how many reached `max_new_tokens` without ending."""
+    places = [place for place, text in enumerate(texts) if text.strip()]
+    sources = Sequences.of_texts((texts[p].strip() for p in places), tokenizer, model.config.max_length, "inputs")
+    banned = set(tokenizer.undecodable_ids(model.config.vocab_size)) | {model.config.start_id}
+    options = {"banned_ids": sorted(banned - {tokenizer.eos_id}), "eos_id": tokenizer.eos_id} | options
+    results, unfinished = [""] * len(texts), 0
+    for indices, width in Batcher(sources.lengths, max(min(batch_size, len(places)), 1), 2).each_once():
+        # Rows that only fill the batch repeat the first: with no source, a model may never come to an end.
+        filled = np.where(indices >= 0, indices, indices[0])
+        outputs = generate(model, variables, *sources.padded(filled, width), **options).tolist()
+        for index, ids in zip(indices[indices >= 0], outputs, strict=False):
+            unfinished += tokenizer.eos_id not in ids
+            ids = ids[: ids.index(tokenizer.eos_id)] if tokenizer.eos_id in ids else ids
+            results[places[index]] = " ".join(tokenizer.decode(ids).splitlines()).strip()
+    return results, unfinished
+
+
+class Translation(ExampleTask):
+    """Batches hold `source`, `source_mask`, the decoder's `inputs`, `targets` and `weights`."""
+
+    model_class = EncoderDecoder
+
+    def read(self, path: str, target_path: str | None, data: DataConfig) -> Rows:
+        if data.valid_target_path is not None and data.valid_path is None:
+            raise InputError("data.valid_target_path is set without data.valid_path; set both, or neither.")
+        return read_pairs(path, target_path, data)
+
+    def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        train, valid = self.read_splits(config, tokenizer)
+        self.tokenizer = self.tokenizer.with_special(START)
+        model = self.sized_model(start_id=self.tokenizer.special_tokens[START])
+        self.use(Pairs(train, self.tokenizer, model, "training"), Pairs(valid, self.tokenizer, model, "validation"))
+        self.shown = [source for source, _ in valid[:3]]
+        return model
+
+    def loss(self, model: Any, batch: Any, train: bool) -> Sums:
+        # The target needs no mask: its padding comes last, where no real token of a causal decoder looks.
+        inputs = batch["source"], batch["inputs"], batch["source_mask"]
+        sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train)
+        return sums | {"tokens": sums["weight"] + batch["source_mask"].sum()}
+
+    def sample(self, model: Any, variables: Any) -> str:
+        length = min(self.config.train.sample_tokens, model.config.max_length)
+        outputs, _ = translate(model, variables, self.tokenizer, self.shown, 3, max_new_tokens=length, temperature=0.0)
+        return "\n".join(f"{source}\n  -> {output}" for source, output in zip(self.shown, outputs, strict=True))

@@ -1,0 +1,88 @@
+"""From a config and the user's own parts to all that the loop needs. Bad input is refused here, with nothing written."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import optax
+
+from jaxformer import checkpoint
+from jaxformer.config import Config, ModelConfig
+from jaxformer.errors import InputError
+from jaxformer.loading import Loaded, build, describe_custom, open_model
+from jaxformer.nn.models import Transformer
+from jaxformer.optim import make_optimizer
+from jaxformer.parallel import DataParallel, choose_compute
+from jaxformer.run_folder import Record, RunFolder, differences
+from jaxformer.tasks import TASKS, Task
+from jaxformer.training.step import Steps
+from jaxformer.training.transfer import adopt_architecture
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """A checked run. `stored` is what its folder held; `source` is the model that fresh weights are taken from."""
+
+    run: RunFolder
+    record: Record
+    stored: Record | None
+    steps: Steps
+    layout: DataParallel
+    source: Loaded | None
+
+    def example_batch(self) -> Any:
+        """One example, which is enough to find the parameters' shapes."""
+        return jax.tree.map(lambda x: x[:1], self.steps.task.train_batch(0))
+
+
+def set_up(
+    config: Config, run: RunFolder, model: Any, task: Task | None, optimizer: optax.GradientTransformation | None
+) -> Experiment:
+    """Read the data and build the model, once it is clear that the folder is free or holds this same experiment."""
+    if not isinstance(config, Config):
+        raise InputError(f"config is a {type(config).__name__}; pass a jf.Config, such as jf.load_config(path).")
+    layout = DataParallel(deterministic=config.train.deterministic)
+    layout.check(config.train)
+    task = (task() if isinstance(task, type) else task) or TASKS[config.task]()
+    if isinstance(getattr(model, "config", None), ModelConfig):
+        config = dataclasses.replace(config, model=model.config)
+    custom = {} if type(task) is TASKS[config.task] else {"task": type(task).__name__}
+    custom |= {} if optimizer is None else {"optimizer": "an optax transformation"}
+
+    stored, fingerprint = run.record(), task.fingerprint(config)
+    if stored is not None:
+        # The model is compared later: the data decides some of its fields.
+        found = [text for name, text in differences(stored.config, config).items() if not name.startswith("model.")]
+        changed = [] if stored.data_fingerprint == fingerprint else ["the data's content differs"]
+        run.refuse_if_different(found + changed)
+
+    tokenizer, source = run.tokenizer() if stored else None, None
+    if config.init_from is not None:
+        if stored is None or not checkpoint.saved_steps(run.checkpoints):
+            source = open_model(config.init_from, model=model if _is_custom(config.init_from) else None)
+            architecture, tokenizer = source.model.config, source.tokenizer
+        else:
+            architecture = stored.config.model
+        config = dataclasses.replace(config, model=adopt_architecture(config.model, architecture))
+    config = task.config = dataclasses.replace(config, model=task.setup(config, tokenizer))
+    model = build(model or task.model_class, config.model, choose_compute(config.train))
+    if isinstance(model, Transformer) and "task" not in custom and not isinstance(model, task.model_class):
+        raise InputError(f"the task {config.task} trains a {task.model_class.__name__}, not a {type(model).__name__}.")
+    custom |= {"model": description} if (description := describe_custom(model)) else {}
+
+    record = Record(config, type(model).__name__, custom, fingerprint, task.labels)
+    if stored is not None:
+        parts = [
+            f"the {part} is {stored.custom.get(part, 'the stock one')} there and {custom.get(part, 'the stock one')} here"
+            for part in ("model", "task", "optimizer")
+            if stored.custom.get(part) != custom.get(part)
+        ]
+        run.refuse_if_different([*differences(stored.config, config).values(), *parts])
+    steps = Steps(model, task, optimizer or make_optimizer(config.optimizer, config.train.steps), config.seed)
+    return Experiment(run, record, stored, steps, layout, source)
+
+
+def _is_custom(source: str) -> bool:
+    run = RunFolder(source)
+    record = run.record() if run.checkpoints.is_dir() else None
+    return record is not None and "model" in record.custom

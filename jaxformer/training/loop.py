@@ -1,0 +1,210 @@
+"""`jf.train`: resume or start, then step, log, evaluate and save until done or asked to stop."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxformer import checkpoint
+from jaxformer.config import Config
+from jaxformer.console import show_progress
+from jaxformer.data.tokenizers import Tokenizer
+from jaxformer.errors import Interrupted, RunError
+from jaxformer.loading import build
+from jaxformer.nn.compute import Compute
+from jaxformer.optim import schedule
+from jaxformer.run_folder import RunFolder
+from jaxformer.tasks import Task
+from jaxformer.training.dispatch import Dispatcher
+from jaxformer.training.experiment import Experiment, set_up
+from jaxformer.training.progress import Progress
+from jaxformer.training.reporting import Reporter
+from jaxformer.training.signals import StopRequest
+from jaxformer.training.step import State
+from jaxformer.training.transfer import carry_over
+
+log = logging.getLogger(__name__)
+
+Callback = Callable[[int, dict[str, Any], Any], object]
+MAX_SKIPPED_IN_A_ROW = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    """A finished run.
+
+    Attributes:
+        model: computes in float32, as after `jf.load`.
+        metrics: the latest value of each metric, such as `step`, `train_loss` and `valid_loss`.
+        history: every line of metrics.jsonl.
+        sample: the task's sample, if this call did any training.
+    """
+
+    model: Any
+    variables: Any
+    tokenizer: Tokenizer | None
+    metrics: dict[str, Any]
+    history: list[dict[str, Any]] = dataclasses.field(repr=False)
+    sample: str | None
+
+
+def train(
+    config: Config,
+    workdir: str | os.PathLike[str],
+    *,
+    model: Any = None,
+    task: Task | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> TrainResult:
+    """Train in `workdir`, from its newest checkpoint if it has one.
+
+    Args:
+        model: a module, or a function from the resolved `ModelConfig` to one. By default the task's stock model.
+        task: by default the one that `config.task` names.
+        optimizer: any optax transformation, in place of all of `config.optimizer`.
+        callbacks: each is called as `callback(step, metrics, variables)` for every line of metrics.
+
+    Raises:
+        InputError: before anything is written.
+        RunError: on divergence or a failed save.
+        Interrupted: on SIGINT or SIGTERM, after saving.
+    """
+    show_progress()
+    experiment = set_up(config, RunFolder(os.fspath(workdir)), model, task, optimizer)
+    config, run, task = experiment.record.config, experiment.run, experiment.steps.task
+    state, progress = _starting_point(experiment)
+    trains = progress.step < config.train.steps
+    if trains:
+        try:
+            run.create(experiment.record, task.tokenizer)
+            state = _Loop(experiment, state, progress, callbacks).run()
+        except OSError as error:
+            raise RunError(f"cannot write to {run.path}: {error}") from error
+    else:
+        log.info(f"{run.path} has finished its {progress.step:,} steps; raise train.steps to go on.")
+
+    model = build(experiment.steps.model, config.model, Compute(blockwise_attention=True))
+    variables = {"params": jax.device_put(state.params, jax.local_devices()[0])}
+    del state
+    history = run.history()
+    metrics = {name: value for line in history for name, value in line.items()}
+    sample = task.sample(model, variables) if trains and config.train.sample_tokens else None
+    return TrainResult(model, variables, task.tokenizer, metrics, history, sample)
+
+
+def _starting_point(experiment: Experiment) -> tuple[State, Progress]:
+    run, config, sharding = experiment.run, experiment.record.config, experiment.layout.replicated
+    init, batch = jax.jit(experiment.steps.init, out_shardings=sharding), experiment.example_batch()
+    if saved := checkpoint.saved_steps(run.checkpoints):
+        shapes = init.eval_shape(batch)._asdict()
+        state = State(*(checkpoint.restore(run.checkpoints, saved[-1], *item, sharding) for item in shapes.items()))
+        progress = Progress(**checkpoint.read_progress(run.checkpoints, saved[-1]))
+        if progress.step < config.train.steps:
+            log.info(f"resuming {run.path} from step {progress.step:,}")
+        if experiment.stored and (before := experiment.stored.config.train.steps) != config.train.steps:
+            log.info(f"train.steps rose from {before:,} to {config.train.steps:,}; continuing on the new schedule.")
+        return state, progress
+    state = init(batch)
+    if experiment.source is not None:
+        params = carry_over(state.params, experiment.source, experiment.record.labels)
+        state = State(params, jax.jit(experiment.steps.optimizer.init, out_shardings=sharding)(params))
+    return state, Progress()
+
+
+class _Loop:
+    def __init__(self, experiment: Experiment, state: State, progress: Progress, callbacks: Sequence[Callback]) -> None:
+        self.experiment, self.progress, self.callbacks = experiment, progress, callbacks
+        config = experiment.record.config
+        self.config = config.train
+        self.rate = None if "optimizer" in experiment.record.custom else schedule(config.optimizer, config.train.steps)
+        self.devices = Dispatcher(experiment.steps, experiment.layout, config.train, state, progress.step)
+        self.saved_step = progress.step
+        model, layout = experiment.steps.model, experiment.layout
+        precision = f" in {model.compute.precision}" if hasattr(model, "compute") else ""
+        log.info(
+            f"training {sum(x.size for x in jax.tree.leaves(state.params)):,} parameters{precision} "
+            f"on {layout.size} x {layout.devices[0].device_kind}, into {experiment.run.path}"
+        )
+
+    def run(self) -> State:
+        config, run = self.config, self.experiment.run
+        with (
+            StopRequest() as stop,
+            contextlib.closing(checkpoint.Saver(run.checkpoints, config.keep_checkpoints)) as self.saver,
+            contextlib.closing(Reporter(run, self.progress.step, config.steps)) as self.reporter,
+        ):
+            periods = config.log_every, config.eval_every, config.checkpoint_every
+            while (step := self.devices.step) < config.steps and not stop.signal:
+                self.devices.launch(until=min(config.steps, *(step - step % every + every for every in periods)))
+                # A log line can be written a call late. The rest needs this step's weights, which the next call reuses.
+                waits = periods if self.callbacks else periods[1:]
+                self._absorb(wait=any(self._due(self.devices.step, every) for every in waits))
+            self._absorb(wait=True)
+            self._save()
+        if stop.signal and self.progress.step < config.steps:
+            log.info(f"stopped after step {self.progress.step:,}; the same command resumes.")
+            raise Interrupted(stop.signal)
+        return self.devices.state
+
+    def _due(self, step: int, every: int) -> bool:
+        return step % every == 0 or step == self.config.steps
+
+    def _absorb(self, wait: bool) -> None:
+        config, progress = self.config, self.progress
+        for sums in self.devices.results(wait):
+            progress.add(sums)
+            if progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+                raise self._diverged(f"the loss or gradient was not finite {MAX_SKIPPED_IN_A_ROW} times in a row")
+            if self._due(progress.step, config.log_every) and (line := progress.train_line()):
+                if self.rate is not None:
+                    line["learning_rate"] = float(self.rate(progress.updates - 1))
+                if examples := self.experiment.steps.task.examples_per_epoch:
+                    line["epoch"] = progress.step * config.batch_size / examples
+                self._report(line)
+            if self._due(progress.step, config.eval_every):
+                sums = self.devices.validate()
+                if not math.isfinite(sums["loss"]):
+                    raise self._diverged("the validation loss is not finite")
+                self._report(progress.valid_line(sums))
+            if self._due(progress.step, config.checkpoint_every) or progress.best_step == progress.step:
+                self._save()
+        self.reporter.advance(progress)
+
+    def _report(self, line: dict[str, Any]) -> None:
+        self.reporter.write(line, self.progress)
+        if self.callbacks:
+            # A copy, because the next call reuses the state's memory and a callback may keep what it is given.
+            variables = {"params": jax.tree.map(jnp.copy, self.devices.state.params)}
+            for callback in self.callbacks:
+                callback(line["step"], dict(line), variables)
+
+    def _save(self) -> None:
+        progress = self.progress
+        # After a skipped step the weights may be what is wrong, and must not push a good checkpoint out.
+        suspect = progress.skipped_in_a_row and not self._due(progress.step, self.config.eval_every)
+        if progress.step == self.saved_step or suspect:
+            return
+        if not _all_finite(self.devices.state):
+            raise self._diverged("the weights are not finite")
+        best_loss = progress.best_loss if progress.best_step == progress.step else None
+        self.saver.save(progress.step, *self.devices.state, dataclasses.asdict(progress), best_loss)
+        self.saved_step = progress.step
+
+    def _diverged(self, reason: str) -> RunError:
+        kept = f"The checkpoint of step {self.saved_step:,} is intact" if self.saved_step else "Nothing was saved"
+        return RunError(
+            f"training diverged at step {self.progress.step:,}: {reason}. {kept}; try a lower optimizer.learning_rate."
+        )
+
+
+@jax.jit
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]))

@@ -1,0 +1,61 @@
+"""What the host knows of a run so far. It is saved with each checkpoint, so a resumed run logs the same lines."""
+
+import dataclasses
+import math
+from typing import Any
+
+
+def means(sums: dict[str, float], prefix: str) -> dict[str, float]:
+    """The loss and the task's other metrics, each divided by the weight."""
+    counts = ("weight", "tokens", "seconds", "grad_norm", "updates")
+    return {f"{prefix}_{name}": total / sums["weight"] for name, total in sums.items() if name not in counts}
+
+
+@dataclasses.dataclass
+class Progress:
+    """Counts since the start of the run, and `window`: sums since the last training line."""
+
+    step: int = 0
+    updates: int = 0
+    tokens: float = 0.0
+    seconds: float = 0.0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    window: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def add(self, sums: dict[str, float]) -> None:
+        """Count one finished step."""
+        sums = {"tokens": sums["weight"], "updates": 1} | sums
+        self.step += 1
+        self.seconds += sums["seconds"]
+        if not math.isfinite(sums["loss"] + sums["grad_norm"]):
+            self.skipped += 1
+            self.skipped_in_a_row += 1
+        elif sums["weight"] > 0:
+            self.skipped_in_a_row = 0
+            self.updates += 1
+            self.tokens += sums["tokens"]
+            self.window = {name: self.window.get(name, 0.0) + value for name, value in sums.items()}
+
+    def train_line(self) -> dict[str, Any] | None:
+        """The means since the last such line, unless no step since then has changed the weights."""
+        window, self.window = self.window, {}
+        if not window:
+            return None
+        return {
+            "step": self.step,
+            **means(window, "train"),
+            "tokens_per_second": window["tokens"] / window["seconds"],
+            "grad_norm": window["grad_norm"] / window["updates"],
+            "tokens": round(self.tokens),
+            "seconds": self.seconds,
+        } | ({"skipped_steps": self.skipped} if self.skipped else {})
+
+    def valid_line(self, sums: dict[str, float]) -> dict[str, Any]:
+        """The line for a validation at this step, which may be the best so far."""
+        line = {"step": self.step, **means(sums, "valid")}
+        if self.best_loss is None or line["valid_loss"] < self.best_loss:
+            self.best_step, self.best_loss = self.step, line["valid_loss"]
+        return line

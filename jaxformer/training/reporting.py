@@ -1,0 +1,91 @@
+"""Where metrics go: metrics.jsonl, TensorBoard events, and the terminal."""
+
+import contextlib
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import rich.console
+import rich.progress
+
+from jaxformer.run_folder import RunFolder
+from jaxformer.training.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    """Records the lines of the steps after `start`."""
+
+    def __init__(self, run: RunFolder, start: int, steps: int) -> None:
+        self._steps, self._status = steps, ""
+        run.drop_metrics_after(start)
+        self._open = contextlib.ExitStack()
+        self._file = self._open.enter_context(run.metrics.open("a", encoding="utf-8"))
+        self._events = self._open.enter_context(_event_writer(run, start))
+        self._bar = None
+        if sys.stderr.isatty():
+            self._bar = self._open.enter_context(
+                rich.progress.Progress(
+                    rich.progress.BarColumn(bar_width=20),
+                    rich.progress.MofNCompleteColumn(),
+                    rich.progress.TextColumn("{task.description}"),
+                    console=rich.console.Console(stderr=True),
+                    refresh_per_second=2,
+                    redirect_stdout=False,
+                )
+            )
+            self._task = self._bar.add_task("compiling", total=steps, completed=start)
+
+    def write(self, line: dict[str, Any], progress: Progress) -> None:
+        """One line of metrics, flushed."""
+        self._file.write(json.dumps(line) + "\n")
+        self._file.flush()
+        for name, value in line.items():
+            if name != "step":
+                self._events.add_scalar(name, value, line["step"])
+        self._events.flush()
+        parts = [f"{name} {value:.4f}" for name, value in line.items() if name.startswith(("train_", "valid_"))]
+        if "train_loss" in line:
+            parts.append(f"{line['tokens_per_second']:,.0f} tokens/s")
+            parts += [f"epoch {line['epoch']:.2f}"] if "epoch" in line else []
+            parts += [f"{line['skipped_steps']} non-finite steps skipped"] if "skipped_steps" in line else []
+            self._status = "  ".join(parts)
+            if self._bar:
+                return
+            parts.append(self._time_left(progress))
+        log.info(f"step {line['step']}/{self._steps}  {'  '.join(parts)}")
+
+    def advance(self, progress: Progress) -> None:
+        """Move the bar."""
+        if self._bar and progress.step:
+            text = f"{self._status}  {self._time_left(progress)}"
+            self._bar.update(self._task, completed=progress.step, description=text)
+
+    def _time_left(self, progress: Progress) -> str:
+        minutes, seconds = divmod(round(progress.seconds / progress.step * (self._steps - progress.step)), 60)
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+
+    def close(self) -> None:
+        """Finish the files and the bar."""
+        self._open.close()
+
+
+def _event_writer(run: RunFolder, start: int) -> Any:
+    with _hidden("torch"):  # tensorboardX imports PyTorch if it can, for a type hint: seconds and 200 MB
+        import tensorboardX
+    return tensorboardX.SummaryWriter(str(run.path.resolve() / "tensorboard"), purge_step=start + 1)
+
+
+@contextlib.contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    hide = module not in sys.modules
+    if hide:
+        sys.modules[module] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hide:
+            del sys.modules[module]

@@ -1,0 +1,28 @@
+"""Turning SIGINT and SIGTERM into a request that the loop serves between steps."""
+
+import signal
+import threading
+from typing import Any
+
+
+class StopRequest:
+    """While entered, `signal` holds the first signal received. A second Ctrl-C goes to the handler that was there."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def _note(self, number: int, frame: Any) -> None:
+        previous = self._previous.get(number)
+        if self.signal == number == signal.SIGINT and callable(previous):
+            previous(number, frame)
+        self.signal = self.signal or number
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
