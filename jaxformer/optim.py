@@ -1,13 +1,16 @@
 """The optimiser and its schedule, assembled from optax. What a parameter gets depends on its role."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Float
 
 from jaxformer.config import OptimizerConfig
+from jaxformer.nn.compute import Precision, matmul
 
 
 def roles(params: Any) -> Any:
@@ -42,11 +45,12 @@ def _by_role(value: Callable[[str], Any]) -> Callable[[Any], Any]:
     return lambda params: jax.tree.map(value, roles(params))
 
 
-def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+def make_optimizer(config: OptimizerConfig, steps: int, precision: Precision = "float32") -> optax.GradientTransformation:
     """AdamW, or Muon for the blocks' matrices with AdamW for the rest. Vectors never decay."""
     direction = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     if config.name == "muon":
-        muon = optax.chain(optax.contrib.scale_by_muon(beta=config.momentum), optax.stateless_with_tree_map(_widen))
+        orthogonal = optax.stateless(lambda updates, _: orthogonalise(updates, precision))
+        muon = optax.chain(optax.trace(config.momentum, nesterov=True), orthogonal)
         labels = _by_role(lambda role: "muon" if role == "matrix" else "adam")
         direction = optax.partition({"muon": muon, "adam": direction}, labels)
     decayed = {"matrix", "head"} | ({"embedding"} if config.decay_embeddings else set())
@@ -60,6 +64,27 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
     )
 
 
-def _widen(update: jax.Array, _: Any) -> jax.Array:
-    """Muon's √max(1, outputs / inputs): each output changes as much whatever the matrix's shape."""
-    return update * max(1.0, update.shape[1] / update.shape[0]) ** 0.5
+def orthogonalise(matrices: Any, precision: Precision) -> Any:
+    """Muon's step (Jordan et al., 2024): each matrix with its singular values near √max(1, outputs / inputs).
+
+    It equals `optax.contrib.muon`'s, but takes matrices of one shape together and can use bfloat16, so it compiles
+    and runs several times faster.
+    """
+    leaves, structure = jax.tree.flatten(matrices)
+    groups = collections.defaultdict(list)
+    for index, matrix in enumerate(leaves):
+        groups[matrix.shape].append(index)
+    for (inputs, outputs), indices in groups.items():
+        stack = jnp.stack([leaves[index] for index in indices])
+        stack = _newton_schulz(stack, precision) if inputs <= outputs else _newton_schulz(stack.mT, precision).mT
+        for index, matrix in zip(indices, stack * max(1, outputs / inputs) ** 0.5, strict=True):
+            leaves[index] = matrix
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _newton_schulz(x: Float[Array, "count short long"], precision: Precision) -> Float[Array, "count short long"]:
+    def iterate(_: Array, x: Array) -> Array:
+        gram = matmul(x, x, precision, transpose_b=True)
+        return 3.4445 * x + matmul(-4.7750 * gram + 2.0315 * matmul(gram, gram, precision), x, precision)
+
+    return jax.lax.fori_loop(0, 5, iterate, x / (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-8))

@@ -1,6 +1,7 @@
 """How the mathematics is computed: the precision of matrix products and the choice of attention kernel."""
 
 import dataclasses
+import functools
 import typing
 from typing import Literal
 
@@ -30,37 +31,61 @@ class Compute:
 
 
 def matmul(
-    a: Float[Array, "*batch m k"], b: Float[Array, "*#batch k n"], precision: Precision = "float32"
+    a: Float[Array, "*batch m k"], b: Array, precision: Precision = "float32", transpose_b: bool = False
 ) -> Float[Array, "*batch m n"]:
-    """`a @ b`, where `b` is one matrix or has the same batch axes as `a`."""
+    """`a @ b` or `a @ bᵀ`, where `b` is one matrix or has the same batch axes as `a`."""
     if precision == "float32":
         # Left to themselves, GPUs and TPUs round float32 operands to fewer bits.
-        return jnp.matmul(a, b, precision="highest")
+        return jnp.matmul(a, b.mT if transpose_b else b, precision="highest")
     if b.ndim == 2:
-        return _rounded_matmul(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[-1])
-    return _rounded_matmul(a, b)
+        return _rounded(a.reshape(-1, a.shape[-1]), b, transpose_b).reshape(*a.shape[:-1], -1)
+    return _rounded(a, b, transpose_b)
 
 
-def _product(a: Array, b: Array) -> Array:
-    return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+def _product(a: Array, b: Array, transpose_b: bool) -> Array:
+    batch = tuple(range(a.ndim - 2))
+    axes = ((a.ndim - 1,), (b.ndim - (1 if transpose_b else 2),)), (batch, batch)
+    a, b = (fenced(x.astype(jnp.bfloat16)) for x in (a, b))
+    product = jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32)
+    return jax.lax.optimization_barrier(product) if jax.default_backend() == "cpu" else product
 
 
-@jax.custom_vjp
-def _rounded_matmul(a: Array, b: Array) -> Array:
-    """Automatic differentiation would multiply float32 gradients, which forgoes the fast instructions."""
-    return _product(a, b)
+def fenced(x: Array) -> Array:
+    """`x`, row by row, with its origin hidden from XLA's CPU backend, which has two weak spots.
+
+    Its bfloat16 products take that layout only: given a transposed operand, it widens the product to float32, or
+    fails at run time. And a sum runs up to 30 times slower once the operations before it are merged into it.
+    """
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape) if jax.default_backend() == "cpu" else x
 
 
-def _forward(a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def spread(x: Array, shape: tuple[int, ...]) -> Array:
+    """`x` broadcast to `shape`. Its gradient is a sum, which is `fenced`."""
+    return jnp.broadcast_to(x, shape)
+
+
+@spread.defjvp
+def _spread_derivative(shape: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return spread(primals[0], shape), fenced(jnp.broadcast_to(tangents[0], shape))
+
+
+# Automatic differentiation would multiply float32 gradients, which forgoes the fast instructions.
+_rounded = jax.custom_vjp(_product, nondiff_argnums=(2,))
+
+
+def _forward(a: Array, b: Array, transpose_b: bool) -> tuple[Array, tuple[Array, Array]]:
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    return _product(a, b), (a, b)
+    return _product(a, b, transpose_b), (a, b)
 
 
-def _backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+def _backward(transpose_b: bool, operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     a, b = operands
-    # On a CPU a product is fast only if its left operand is stored row by row. The barrier keeps XLA from folding
-    # the transposition back into the product.
-    return _product(gradient, b.mT), _product(jax.lax.optimization_barrier(a.mT), gradient)
+    to_a = _product(gradient, b, not transpose_b)
+    left, right = (gradient, a) if transpose_b else (a, gradient)
+    if left.size > 2 * right.size + 2 * b.size:  # two small transpositions cost less than a large one
+        return to_a, _product(right.mT, left, False).mT
+    return to_a, _product(left.mT, right, False)
 
 
-_rounded_matmul.defvjp(_forward, _backward)
+_rounded.defvjp(_forward, _backward)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from jaxformer.nn.compute import fenced, spread
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -33,27 +35,54 @@ def softmax(
     At temperature 0 the largest entries share the probability evenly.
     """
     x = widen(x) if mask is None else jnp.where(mask, widen(x), -jnp.inf)
-    largest = jnp.max(jax.lax.stop_gradient(x), axis, keepdims=True, initial=jnp.finfo(x.dtype).min)
-    x = x - largest
-    if isinstance(temperature, float) and temperature == 1:
-        terms = jnp.exp(x)
-    else:
+    if not (isinstance(temperature, float) and temperature == 1):
         cold = temperature == 0
-        terms = jnp.where(cold, x == 0, jnp.exp(x / jnp.where(cold, 1, temperature)))
-    total = terms.sum(axis, keepdims=True)
-    return terms / jnp.where(total == 0, 1, total)
+        x = x - _largest(x, axis)
+        x = jnp.where(cold & (x < 0), -jnp.inf, x / jnp.where(cold, 1, temperature))
+    return _softmax(x, axis)
+
+
+def _largest(x: Array, axis: int) -> Array:
+    return jnp.max(jax.lax.stop_gradient(x), axis, keepdims=True, initial=jnp.finfo(x.dtype).min)
+
+
+# Softmax and the norm state their derivatives in terms of their results. That halves what training has to keep.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _softmax(x: Array, axis: int) -> Array:
+    terms = jnp.exp(x - _largest(x, axis))
+    return terms * (1 / jnp.maximum(fenced(terms).sum(axis, keepdims=True), 1))  # the sum is 0 if all is masked, else >= 1
+
+
+@_softmax.defjvp
+def _softmax_derivative(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y = _softmax(primals[0], axis)
+    change = y * tangents[0]
+    return y, change - y * fenced(jnp.broadcast_to(change.sum(axis, keepdims=True), y.shape))
 
 
 def rms_norm(x: Float[Array, "*batch features"], epsilon: float = 1e-5) -> Float[Array, "*batch features"]:
     """x / √(mean(x²) + ε) (Zhang and Sennrich, 2019)."""
-    x = widen(x)
-    return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + epsilon)
+    return _normalised(widen(x), epsilon)[0]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _normalised(x: Array, epsilon: float) -> tuple[Array, Array]:
+    scale = jax.lax.rsqrt(jnp.mean(fenced(jnp.square(x)), axis=-1, keepdims=True) + epsilon)
+    return x * scale, scale
+
+
+@_normalised.defjvp
+def _normalised_derivative(epsilon: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
+    y, scale = _normalised(primals[0], epsilon)
+    change = tangents[0] * scale
+    along = jnp.mean(y * change, axis=-1, keepdims=True)
+    return (y, scale), (change - y * fenced(jnp.broadcast_to(along, y.shape)), -scale * along)
 
 
 def layer_norm(x: Float[Array, "*batch features"], epsilon: float = 1e-5) -> Float[Array, "*batch features"]:
     """(x - mean) / √(variance + ε) (Ba et al., 2016)."""
     x = widen(x)
-    return rms_norm(x - x.mean(axis=-1, keepdims=True), epsilon)
+    return rms_norm(x - spread(x.mean(axis=-1, keepdims=True), x.shape), epsilon)
 
 
 def dropout(x: Float[Array, "*shape"], rate: float, key: PRNGKeyArray) -> Float[Array, "*shape"]:
@@ -62,10 +91,10 @@ def dropout(x: Float[Array, "*shape"], rate: float, key: PRNGKeyArray) -> Float[
     The mask is a keyed hash of each entry's index. That fuses into the neighbouring operations, whereas
     `jax.random.bernoulli` costs a CPU more than the matrix product that made `x`.
     """
-    words = jax.random.bits(key, (2,), jnp.uint32)
+    words = jax.random.key_data(key)
     bits = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape)
-    for word in words[0], words[1]:
-        bits = _scramble(bits ^ word)
+    for word in words[0], words[-1]:
+        bits = _scramble(bits ^ _scramble(word + jnp.uint32(0x9E3779B9)))
     return jnp.where(bits >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
 
 

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxformer import taps
 from jaxformer.config.model import DropoutSite, ModelConfig
-from jaxformer.nn.compute import Compute, matmul
+from jaxformer.nn.compute import Compute, matmul, spread
 from jaxformer.nn.functions import ACTIVATIONS, dropout, layer_norm, rms_norm, widen
 from jaxformer.nn.initializers import Place, initializer
 
@@ -70,7 +70,7 @@ class Norm(Layer):
         centred = (self.kind or self.config.norm) == "layernorm"
         x = (layer_norm if centred else rms_norm)(x, self.config.norm_epsilon)
         if self.config.norm_gain:
-            x = x * self.param("gain", nn.initializers.ones, x.shape[-1:])
+            x = x * spread(self.param("gain", nn.initializers.ones, x.shape[-1:]), x.shape)
         if centred and self.config.norm_bias:
             x = x + self.param("bias", nn.initializers.zeros, x.shape[-1:])
         return x

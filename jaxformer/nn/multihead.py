@@ -35,7 +35,7 @@ def attention(
     added to the scores, and `dropout` is applied to the weights. With `return_weights`: (result, weights).
     """
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
-    scores = matmul(widen(queries) * scale, widen(keys).mT, precision)
+    scores = matmul(widen(queries) * scale, widen(keys), precision, transpose_b=True)
     scores = taps.tap("scores", scores if bias is None else scores + bias)
     weights = taps.tap("weights", softmax(scores, mask=mask))
     result = matmul(dropout(weights) if dropout else weights, widen(values), precision)

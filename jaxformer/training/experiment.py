@@ -65,7 +65,8 @@ def set_up(
             architecture = stored.config.model
         config = dataclasses.replace(config, model=adopt_architecture(config.model, architecture))
     config = task.config = dataclasses.replace(config, model=task.setup(config, tokenizer))
-    model = build(model or task.model_class, config.model, choose_compute(config.train))
+    compute = choose_compute(config.train)
+    model = build(model or task.model_class, config.model, compute)
     if isinstance(model, Transformer) and "task" not in custom and not isinstance(model, task.model_class):
         raise InputError(f"the task {config.task} trains a {task.model_class.__name__}, not a {type(model).__name__}.")
     custom |= {"model": description} if (description := describe_custom(model)) else {}
@@ -78,7 +79,8 @@ def set_up(
             if stored.custom.get(part) != custom.get(part)
         ]
         run.refuse_if_different([*differences(stored.config, config).values(), *parts])
-    steps = Steps(model, task, optimizer or make_optimizer(config.optimizer, config.train.steps), config.seed)
+    optimizer = optimizer or make_optimizer(config.optimizer, config.train.steps, compute.precision)
+    steps = Steps(model, task, optimizer, config.seed)
     return Experiment(run, record, stored, steps, layout, source)
 
 
