@@ -21,7 +21,7 @@ def get_config() -> jf.Config:
         ),
         data=jf.DataConfig(path="multi30k", tokenizer="bpe", bpe_vocab_size=5000, length_buckets=6),
         train=jf.TrainConfig(
-            steps=3600, batch_size=128, label_smoothing=0.1, log_every=100, eval_every=600, checkpoint_every=600
+            steps=3200, batch_size=128, label_smoothing=0.1, log_every=100, eval_every=400, checkpoint_every=400
         ),
         optimizer=jf.OptimizerConfig(
             name="muon",

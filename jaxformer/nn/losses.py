@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxformer.nn.compute import Precision, matmul
 from jaxformer.nn.functions import widen
 
-CHUNK_LOGITS = 2**24
+CPU_CHUNK, ACCELERATOR_CHUNK = 512, 4096  # tokens; a CPU's chunk should stay near its cache
 
 
 def cross_entropy(
@@ -45,7 +45,7 @@ def chunked_cross_entropy(
     Each chunk's gradient is taken while its logits exist, so nothing is computed twice. First-order, reverse-mode
     derivatives only; `weights` count as constants.
     """
-    chunks = min(targets.size, -(-targets.size * kernel.shape[1] // CHUNK_LOGITS))
+    chunks = -(-targets.size // (CPU_CHUNK if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK))
     rows = -(-targets.size // chunks)
 
     def split(x: Array) -> Array:

@@ -68,7 +68,8 @@ def test_dropout_is_unbiased_and_independent_across_entries_and_keys():
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_chunked_loss_and_gradients_equal_optax(monkeypatch, smoothing):
-    monkeypatch.setattr(losses, "CHUNK_LOGITS", 50)
+    monkeypatch.setattr(losses, "CPU_CHUNK", 4)
+    monkeypatch.setattr(losses, "ACCELERATOR_CHUNK", 4)
     targets, weights = random_tokens(3, 7), random_tokens(3, 7, vocab=3, seed=1) / 2
 
     def plain(hidden, kernel, bias):
@@ -84,10 +85,10 @@ def test_chunked_loss_and_gradients_equal_optax(monkeypatch, smoothing):
 
 
 def test_chunked_loss_never_holds_all_logits():
-    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(8192, 16), (16, 50_000)]]
-    loss = functools.partial(jf.nn.chunked_cross_entropy, bias=None, targets=np.zeros(8192, int), weights=np.ones(8192))
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(65_536, 16), (16, 50_000)]]
+    loss = functools.partial(jf.nn.chunked_cross_entropy, bias=None, targets=np.zeros(65_536, int), weights=np.ones(65_536))
     memory = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
-    assert memory < 8192 * 50_000 * 4 / 4
+    assert memory < 65_536 * 50_000 * 4 / 4
 
 
 @pytest.mark.parametrize("seed", range(12))
