@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Extras for `make train`: cuda, cuda12 or tpu.
+EXTRAS ?=
+BIN := $(VENV)/bin
+
+.PHONY: train test test-parity test-slow lint bench
+
+train: $(VENV)/.with-$(EXTRAS)
+	$(BIN)/python train.py --config=configs/gpt_small.py $(ARGS)
+
+test: $(VENV)/.with-test
+	$(BIN)/pytest -q -n 2 --dist=loadfile $(ARGS)
+
+# Needs PyTorch and the model hub.
+test-parity: $(VENV)/.with-test $(VENV)/.with-parity
+	$(BIN)/pytest -q -m "hub and not slow" $(ARGS)
+
+# Needs the public data sets too: a network, or JAXFORMER_DATA.
+test-slow: $(VENV)/.with-test $(VENV)/.with-parity
+	$(BIN)/pytest -q -m slow $(ARGS)
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.with-parity
+	$(BIN)/python benchmarks/step_time.py
+	$(BIN)/python benchmarks/time_to_loss.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("jaxformer needs Python 3.11 or newer: make PYTHON=python3.12" * (sys.version_info < (3, 11)) or 0)'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.with-: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[$*]'
+	@touch $@

@@ -1,0 +1,87 @@
+"""What the benchmarks share: naming the machine, and timing sides in turn, each in a process of its own."""
+
+import contextlib
+import json
+import os
+import platform
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from importlib import metadata
+from pathlib import Path
+
+from jaxformer.cli.process import HUGE_PAGES
+
+ROOT = Path(__file__).parents[1]
+
+
+def cpu_description() -> str:
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
+
+
+def machine(*packages: str) -> str:
+    """One line to publish with the figures."""
+    names = [line.partition(": ")[2] for line in cpu_description().splitlines() if line.startswith("model name")]
+    sort = "with" if "avx512_bf16" in cpu_description() else "without"
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", *packages))
+    return f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores, {sort} avx512_bf16; {versions}"
+
+
+def environment(huge_pages: bool) -> dict[str, str]:
+    """`train.py` gives itself huge pages. A peer gets them only where its row says so."""
+    return os.environ | {"GLIBC_TUNABLES": HUGE_PAGES if huge_pages else ""}
+
+
+def report(seconds: float) -> None:
+    """In a worker: hand over one timing and the peak memory so far, and wait for the next turn."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(json.dumps([seconds, peak]), flush=True)
+    if not sys.stdin.readline():
+        os._exit(0)
+
+
+def serve(work: Callable[[], object], per: int = 1) -> None:
+    """In a worker: time `work`, which does `per` things, at each turn."""
+    while True:
+        start = time.perf_counter()
+        work()
+        report((time.perf_counter() - start) / per)
+
+
+def take_turns(sides: dict[str, tuple[Sequence[object], bool]], rounds: int) -> dict[str, tuple[list[float], int]]:
+    """Each side's (timings, peak bytes), given its (Python arguments, huge pages). The first turn only warms up."""
+    timings: dict[str, list[float]] = {name: [] for name in sides}
+    workers, peaks = {}, {}
+    with contextlib.ExitStack() as stack:
+        for _ in range(rounds + 1):
+            for name, (arguments, huge_pages) in sides.items():
+                if name in workers:
+                    print(file=workers[name].stdin, flush=True)
+                else:
+                    command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+                    worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment(huge_pages))
+                    workers[name] = stack.enter_context(worker)
+                if not (line := workers[name].stdout.readline()):
+                    sys.exit(f"{name} failed")
+                seconds, peaks[name] = json.loads(line)
+                timings[name].append(seconds)
+                time.sleep(0.2)  # lets the side's threads stop spinning
+    return {name: (timings[name][1:], peaks[name]) for name in sides}
+
+
+def spread(values: Sequence[float], scale: float = 1, digits: int = 0) -> str:
+    """The median, and the range."""
+    low, middle, high = (f"{scale * pick(values):,.{digits}f}" for pick in (min, statistics.median, max))
+    return middle if len(values) == 1 else f"{middle} ({low} to {high})"
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown. The first row is the header."""
+    for index, row in enumerate(rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+        if index == 0:
+            print("|" + " --- |" * len(row))

@@ -1,0 +1,104 @@
+import json
+import math
+
+import jax
+import numpy as np
+import pytest
+
+import jaxformer as jf
+from tests.support import changed, config_file, snapshot, tiny_config
+
+
+@pytest.fixture(scope="module")
+def untrained(files, tmp_path_factory):
+    """A byte model with random weights and many more ids than its tokenizer."""
+    fields = {"data__tokenizer": "byte", "model__vocab_size": 2000, "train__steps": 1, "optimizer__learning_rate": 0}
+    jf.train(tiny_config("lm", files, **fields), folder := tmp_path_factory.mktemp("untrained"))
+    return folder
+
+
+def test_a_bundled_config_trains_and_writes_text(cli, tmp_path, monkeypatch, files):
+    monkeypatch.chdir(tmp_path)
+    code, out, err = cli("train", "--config=debug", "--config.train.steps", "20", f"--config.data.path={files}/text.txt")
+    assert code == 0 and out.startswith("one two ") and "step 20/20  train_loss" in err and "tokens/s" in err
+    code, out, _ = cli("generate", "runs/debug", "--prompt=héllo", "--max-new-tokens=0")
+    assert (code, out) == (0, "héllo\n")
+
+
+def test_generate_follows_its_seed_and_samples_only_what_can_be_decoded(cli, untrained):
+    outputs = [cli("generate", untrained, "--prompt=one", "--max-new-tokens=30", f"--seed={seed}") for seed in (1, 1, 2)]
+    assert outputs[0] == outputs[1] != outputs[2]
+    assert all(code == 0 and out.startswith("one") and len(out) > 6 for code, out, _ in outputs)
+
+
+def test_one_beam_and_top_k_of_one_are_greedy(cli, untrained):
+    flags = "--temperature=0", "--beams=1", "--top-k=1"
+    ((code, out, _),) = {cli("generate", untrained, "--prompt=one", "--max-new-tokens=5", flag) for flag in flags}
+    assert code == 0 and len(out) > 4
+
+
+@pytest.mark.parametrize("stride", [12, 5])
+def test_perplexity_scores_each_token_once(cli, untrained, tmp_path, stride):
+    (tmp_path / "a.txt").write_bytes(b"a text of thirty-three bytes here")
+    model, variables, tokenizer = jf.load(untrained)
+    ids, apply = np.array(tokenizer.encode((tmp_path / "a.txt").read_text())), jax.jit(model.apply)
+    total = 0
+    for target in range(1, 33):
+        start = next(start for start in range(0, 33, stride) if target <= start + 12)
+        logits = apply(variables, np.resize(ids[start:target], 12))[target - 1 - start]
+        total += jf.nn.cross_entropy(logits, ids[target])
+    code, out, _ = cli("eval", untrained, "--metric=perplexity", f"--data={tmp_path}/a.txt", f"--stride={stride}", "--json")
+    result = json.loads(out)
+    assert (code, result["tokens"]) == (0, 32)
+    assert [result["value"], result["bits_per_byte"]] == pytest.approx([math.exp(total / 32), total / 32 / math.log(2)], 1e-4)
+
+
+def test_prepare_writes_files_and_never_over_others(cli, files, tmp_path):
+    command = "prepare", files / "text.txt", "--tokenizer=char", f"--out={tmp_path}/out"
+    code, out, _ = cli(*command)
+    assert code == 0 and "train.bin: 2,700 tokens" in out and "val.bin: 300 tokens" in out
+    assert cli(*command)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("task", "flag", "message"),
+    [
+        ("lm", "data.path={}/missing.txt", "missing.txt does not exist"),
+        ("lm", "data.path={}/empty.txt", "empty.txt is empty"),
+        ("lm", "data.path={}/short.txt", "too few for a context of model.max_length=12"),
+        ("lm", "train.stepz=3", "did you mean train.steps"),
+        ("lm", "data.tokenizer=gtp2", "did you mean gpt2"),
+        ("lm", "init_from={}", "config.json"),
+        ("translation", "data.target_path={}/short.txt", "has 200 lines but {}/short.txt has 2"),
+        ("translation", "data.target_path=None", "data.target_path"),
+        ("classification", "data.label_column=stars", "no column stars; it has text, label"),
+        ("classification", "data.valid_path={}/unseen.csv", "the label 'maybe'"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message_before_compiling(cli, files, tmp_path, monkeypatch, task, flag, message):
+    for name, text in {"empty.txt": "", "short.txt": "one\ntwo\n", "unseen.csv": "text,label\none,maybe\n"}.items():
+        (tmp_path / name).write_text(text)
+    config = config_file(tiny_config(task, files), tmp_path / "config.py")
+    monkeypatch.setattr("jaxformer.training.step.Steps.init", None)
+    code, out, err = cli("train", f"--config={config}", f"--workdir={tmp_path}/run", f"--config.{flag.format(tmp_path)}")
+    assert (code, out, err.count("\n")) == (2, "", 1) and message.format(tmp_path) in err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl"])
+def test_a_folder_with_someone_elses_files_is_refused(cli, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    code, _, err = cli("train", "--config=debug", f"--workdir={tmp_path}")
+    assert code == 2 and name in err and snapshot(tmp_path) == {tmp_path / name: b"{}"}
+
+
+@pytest.mark.parametrize("arguments", [["trian"], ["generate"], ["generate", "x", "--promt=a"], ["train", "--config=gpt"]])
+def test_bad_commands_exit_2(cli, arguments):
+    code, out, err = cli(*arguments)
+    assert (code, out) == (2, "") and err
+
+
+def test_divergence_exits_1(cli, files, tmp_path):
+    config = config_file(changed(tiny_config("lm", files), optimizer__learning_rate=1e30), tmp_path / "config.py")
+    code, _, err = cli("train", f"--config={config}", f"--workdir={tmp_path}/run")
+    assert code == 1 and "diverged at step 6" in err and not list((tmp_path / "run/checkpoints").iterdir())

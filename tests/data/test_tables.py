@@ -1,0 +1,139 @@
+import csv
+import io
+import itertools
+import json
+import random
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+
+import jaxformer as jf
+from jaxformer.data import examples
+from jaxformer.data.examples import Batcher, read_pairs, read_table
+from jaxformer.data.tables import class_ids, class_names
+
+ROWS = [("a fine, warm film", "1"), ("dull; far too long", "0"), ("you must see it", "1"), ("not worth the time", "0")]
+
+
+def read(tmp_path, content, name="table.csv", roles=("text", "label"), **fields):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_table(str(tmp_path / name), roles, jf.DataConfig(**fields))
+
+
+def written(rows, delimiter=",", **options):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, **options).writerows(rows)
+    return text.getvalue()
+
+
+TWINS = {
+    "comma": written([("text", "label"), *ROWS]),
+    "semicolon": written([("text", "label"), *ROWS], ";"),
+    "tab": written([("text", "label"), *ROWS], "\t").rstrip(),
+    "utf-16": written([("text", "label"), *ROWS], "\t").encode("utf-16"),
+    "byte-order mark": written([("text", "label"), *ROWS], quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
+    "title": written([("Reviews, with label",), (), ("text", "label"), *ROWS]),
+    "padded title": written([("Text", ""), ("", ""), ("text", "label"), *ROWS]),
+    "no header": written(ROWS),
+    "no header, label first": written([row[::-1] for row in ROWS], "\t"),
+    "other names": written([("Phrase", "Stars"), *ROWS]),
+    "case and spaces": written([(" Label", "SENTENCE "), *(row[::-1] for row in ROWS)]),
+    "empty rows": written([("text", "label"), ("", ""), *ROWS[:2], (), *ROWS[2:], ()]),
+    "more columns": written([("", "text", "", "label", "note"), *((i, t, "", c, "x") for i, (t, c) in enumerate(ROWS))]),
+    "ragged": written([("text", "label", "note"), (*ROWS[0], "x"), (*ROWS[1], "", ""), *ROWS[2:]]),
+    "carriage returns": written([("text", "label"), *ROWS], lineterminator="\r"),
+}
+
+
+@pytest.mark.parametrize("twin", TWINS)
+def test_untidy_tables_equal_the_clean_one(tmp_path, twin):
+    assert read(tmp_path, TWINS[twin]) == ROWS
+
+
+def test_json_and_parquet_tables(tmp_path):
+    records = [{"idx": index, "label": int(label), "sentence": text} for index, (text, label) in enumerate(ROWS)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), parquet := io.BytesIO())
+    assert read(tmp_path, "\n\n".join(map(json.dumps, records)), "a.jsonl") == ROWS
+    assert read(tmp_path, json.dumps(records, indent=2), "a.json") == ROWS
+    assert read(tmp_path, parquet.getvalue(), "a.parquet") == ROWS
+
+
+@pytest.mark.parametrize("texts", [['"great" she said', 'a 5" disk'], ['"it begins', "goes on", 'and ends"'], ['"open', "x"]])
+def test_bare_quotes_in_a_tsv_are_text(tmp_path, texts):
+    content = "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)
+    assert read(tmp_path, content, "a.tsv") == [(text, "1") for text in texts]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path, seed):
+    rng = random.Random(seed)
+    parts = ["word", " ", ",", ";", "\t", '"', "\n", "\u2028", "\x85", "\f", "é", "'", "\\", "label"]
+    rows = [(f"<{''.join(rng.choices(parts, k=rng.randint(0, 8)))}>", rng.choice("ab")) for _ in range(rng.randint(1, 20))]
+    step = rng.choice([1, -1])
+    content = written([row[::step] for row in [("text", "label"), *rows]], rng.choice(",;\t"))
+    assert read(tmp_path, content.encode(rng.choice(["utf-8", "utf-16", "utf-8-sig"]))) == rows
+
+
+def test_skipped_rows_are_counted_with_their_lines(tmp_path, messages):
+    assert read(tmp_path, 'text,label\n"two\nlines",1\nno label\nstray, comma,0\n,1\n') == [("two\nlines", "1")]
+    assert "skipped 3 rows" in messages[0] and "lines 4, 5, 6" in messages[0]
+
+
+def test_guesses_are_reported_and_can_be_overruled(tmp_path, messages):
+    assert read(tmp_path, TWINS["no header"]) == ROWS and "as data, not a header" in messages[0]
+    fields = {"header": False, "delimiter": "|", "text_column": "3", "label_column": "1"}
+    assert read(tmp_path, "x|y|text\nz|y|b\n", **fields) == [("text", "x"), ("b", "z")]
+
+
+@pytest.mark.parametrize(
+    ("content", "fields", "message"),
+    [
+        (TWINS["comma"], {"label_column": "stars"}, "no column stars; it has text, label"),
+        ("text,a,b\nsome words,1,2\n", {}, "no obvious label column; it has text, a, b"),
+        ("text\nsome words\n", {}, "no obvious label column; it has text"),
+        ("text,label\n", {}, "has no rows"),
+        ('text,label\na,1\n"open, 1\nb,0,,\n', {}, "line 3, has a quote"),
+    ],
+)
+def test_unreadable_tables_are_named(tmp_path, content, fields, message):
+    with pytest.raises(jf.InputError, match=message):
+        read(tmp_path, content, **fields)
+
+
+def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(examples, "MAX_EXAMPLE_BYTES", 10)
+    with pytest.raises(jf.InputError, match="up to 10"):
+        read(tmp_path, TWINS["comma"])
+
+
+def test_labels_ignore_case_spaces_and_number_format():
+    labels = ["10", "Spam", "2.0", " spam", "2", "Spam ", "2", "ham"]
+    assert class_names(labels) == ["2", "10", "ham", "Spam"]
+    assert class_ids(labels, class_names(labels), "file") == [1, 3, 0, 3, 0, 3, 0, 2]
+
+
+def test_only_real_line_ends_shift_parallel_files(tmp_path):
+    sources = ["a\u2028b", "c\x85d", "e\ff", "g\rh", "i\tj"]
+    (tmp_path / "a").write_bytes("\r\n".join(sources).encode())
+    (tmp_path / "b").write_text("1\n2\n3\n4\n5\n\n")
+    assert read_pairs(str(tmp_path / "a"), str(tmp_path / "b"), jf.DataConfig()) == list(zip(sources, "12345", strict=True))
+
+
+@pytest.mark.parametrize("header", ["", "source\ttarget\n", "en\tde\n"])
+def test_a_table_of_pairs(tmp_path, header):
+    (tmp_path / "a.tsv").write_text(header + "a dog runs\tein Hund rennt\nthe cat sits\tdie Katze sitzt\n")
+    pairs = read_pairs(str(tmp_path / "a.tsv"), None, jf.DataConfig())
+    assert pairs == [("a dog runs", "ein Hund rennt"), ("the cat sits", "die Katze sitzt")]
+
+
+def test_buckets_pad_least_and_an_epoch_visits_every_example():
+    lengths = np.random.default_rng(0).geometric(0.2, 203)
+    batcher = Batcher(lengths, 8, 3)
+    choices = [(*pair, lengths.max()) for pair in itertools.combinations(range(1, lengths.max()), 2)]
+    padded = [np.array(widths)[np.searchsorted(widths, lengths)].sum() for widths in (batcher.widths, *choices)]
+    assert padded[0] == min(padded[1:])
+    epochs = [[batcher.at_step(26 * epoch + step) for step in range(26)] for epoch in (0, 1)]
+    for batches in *epochs, list(batcher.each_once()):
+        assert set(np.concatenate([indices for indices, _ in batches])) - {-1} == set(range(203))
+        assert all(width in batcher.widths and lengths[i[i >= 0]].max() <= width for i, width in batches)
+    assert set(epochs[0][0][0]) != set(epochs[1][0][0])

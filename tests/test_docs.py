@@ -1,0 +1,54 @@
+"""The code in the README, the docs and the examples runs, and does what the text says."""
+
+import re
+import runpy
+import shutil
+
+import pytest
+
+import jaxformer as jf
+from tests.support import ROOT, assert_same_bits
+
+
+def run_page(name):
+    scope = {"__name__": "page"}
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text("utf-8"), re.DOTALL)
+    exec(compile("\n".join(blocks), name, "exec"), scope)
+    return scope
+
+
+def test_readme(tmp_path, monkeypatch, trained):
+    shutil.copytree(trained("lm")[1], tmp_path / "runs/gpt_small")
+    monkeypatch.chdir(tmp_path)
+    scope = run_page("README.md")
+    assert scope["logits"].shape == (8, 32, 256) and scope["new_ids"].shape == (40,)
+
+
+def test_research_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = run_page("docs/research.md")
+    assert scope["result"].metrics["valid_accuracy"] > 0.95 and scope["new_ids"].tolist() == [9, 12, 15, 2]
+    assert scope["steps_seen"] == [50, 100, 100, 150, 200, 200] and scope["result"].metrics["step"] == 200
+    assert_same_bits(scope["variables"], scope["result"].variables)
+    assert scope["loss"] < 0.1
+    for model in None, jf.GPT:
+        with pytest.raises(jf.InputError, match=r"custom model GPT\(attention=SharpAttention\)"):
+            jf.load("runs/counting", model=model)
+    with pytest.raises(jf.InputError, match=r"the model is GPT.*there and the stock one here.*the optimizer is"):
+        jf.train(scope["config"], "runs/counting", task=scope["Counting"]())
+
+
+def test_the_toy_example_prints_every_matrix_and_learns_to_stop(capsys):
+    runpy.run_path(str(ROOT / "examples/toy_translation.py"))
+    out = capsys.readouterr().out
+    assert "decoder/block_5/cross_attention/weights [2, 3, 2]" in out
+    assert out.endswith("hello world -> hola mundo\n")
+
+
+def test_links_and_named_functions_exist():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = page.read_text("utf-8")
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name in re.findall(r"`(jf(?:\.\w+)+)", text):
+            assert eval(name) is not None
