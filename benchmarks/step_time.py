@@ -1,6 +1,6 @@
 """Time and peak memory of a training step: jaxformer's real trainer against PyTorch, on GPT-2's architecture.
 
-    python benchmarks/step_time.py [--shapes tiny mid] [--peers eager bfloat16 compile compile-bfloat16]
+python benchmarks/step_time.py [--shapes tiny mid] [--peers eager bfloat16 compile compile-bfloat16]
 """
 
 import contextlib
@@ -103,7 +103,12 @@ class Benchmark:
     rounds: int = 5
 
     def rows(self) -> Iterator[list[str]]:
-        yield ["shape", *(f"{side}: ms; peak MB" for side in ("jaxformer", *self.peers)), "speed-up over each", "over best"]
+        yield [
+            "shape",
+            *(f"{side}: ms; peak MB" for side in ("jaxformer", *self.peers)),
+            "speed-up over each",
+            "over best",
+        ]
         ratios = []
         for name in self.shapes:
             with tempfile.TemporaryDirectory() as workdir:

@@ -24,7 +24,9 @@ for name, matrix in [*activations.items(), ("logits", logits), ("probabilities",
     print(f"{name} {list(matrix.shape)}\n{matrix}\n")
 
 STEPS = 2000
-optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.warmup_cosine_decay_schedule(0, 3e-3, 200, STEPS)))
+optimizer = optax.chain(
+    optax.clip_by_global_norm(1.0), optax.adam(optax.warmup_cosine_decay_schedule(0, 3e-3, 200, STEPS))
+)
 
 
 def loss(variables: dict) -> jax.Array:

@@ -1,22 +1,25 @@
 """The metrics of `jaxformer eval`. Each scores every example once, so the batch size does not change the result."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxformer import inference
 from jaxformer.config import DataConfig
 from jaxformer.data import windows
 from jaxformer.data.corpus import Corpus
-from jaxformer.data.examples import read_aligned, read_pairs, read_table
+from jaxformer.data.examples import Batcher, Sequences, read_aligned, read_pairs, read_table
 from jaxformer.data.tables import class_ids
 from jaxformer.data.token_files import encode_stream, is_token_path, open_token_file
 from jaxformer.errors import InputError
 from jaxformer.loading import Loaded
+from jaxformer.nn.losses import summed_cross_entropy
 from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM
 from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
 from jaxformer.tasks.base import Batch
@@ -25,7 +28,9 @@ from jaxformer.tasks.language import next_token_batch
 from jaxformer.tasks.masked import Masker
 from jaxformer.tasks.translation import Pairs
 
-BATCH_TOKENS = 2048
+log = logging.getLogger(__name__)
+
+BATCH_TOKENS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +50,8 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     loaded.require("--metric=perplexity", GPT, MaskedLM, EncoderDecoder)
     model, data, length = loaded.model, request.data, loaded.model.config.max_length
     if isinstance(model, EncoderDecoder):
-        pairs = Pairs(read_pairs(data.path, data.target_path, data)[: request.limit], loaded.tokenizer, model.config, "")
+        rows = read_pairs(data.path, data.target_path, data)[: request.limit]
+        pairs = Pairs(rows, loaded.tokenizer, model.config.start_id, length, "scored")
         return _score(loaded, Translation(), each_once(pairs, request.batch_size or 32, 3))
 
     tokens = _read_tokens(loaded, data)
@@ -58,7 +64,9 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
 
     stride = request.stride or length
     if stride > model.config.max_length:
-        raise InputError(f"--stride={stride} would skip tokens; use at most model.max_length={model.config.max_length}.")
+        raise InputError(
+            f"--stride={stride} would skip tokens; use at most model.max_length={model.config.max_length}."
+        )
     overlap = max(length - stride, 0)
     starts = np.arange(0, max(len(tokens) - 1 - overlap, 1), stride)[: request.limit]
 
@@ -104,7 +112,11 @@ def bleu(loaded: Loaded, request: Request) -> dict[str, Any]:
     loaded.require("--metric=bleu", EncoderDecoder)
     data = request.data
     # Aligned files keep their blank lines here, so that the score is sacreBLEU's on the output of `translate`.
-    rows = read_aligned(data.path, data.target_path, data.encoding) if data.target_path else read_pairs(data.path, None, data)
+    rows = (
+        read_aligned(data.path, data.target_path, data.encoding)
+        if data.target_path
+        else read_pairs(data.path, None, data)
+    )
     if not rows:
         raise InputError(f"{data.path} is empty.")
     sources, references = map(list, zip(*rows[: request.limit], strict=True))
@@ -126,4 +138,39 @@ def accuracy(loaded: Loaded, request: Request) -> dict[str, Any]:
     return {"value": correct / len(rows), "correct": correct, "examples": len(rows)}
 
 
-METRICS = {"perplexity": perplexity, "bleu": bleu, "accuracy": accuracy}
+def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """The fraction of passages whose last word is predicted: each of its tokens must be the likeliest."""
+    loaded.require("--metric=lambada", GPT)
+    model, tokenizer, path = loaded.model, loaded.tokenizer, request.data.path
+    passages = [text for (text,) in read_table(path, ["text"], request.data, strip=False)[: request.limit]]
+    parts = [text.rstrip().rpartition(" ") for text in passages]
+    contexts = [tokenizer.encode(context, add_special=True) for context, _, _ in parts]
+    if not all(contexts):
+        raise InputError(f"{path}: passage {contexts.index([]) + 1} has no words before its last one.")
+    encoded = [tokenizer.encode(space + word) for _, space, word in parts]
+    limit = model.config.max_length
+    rows = [(context + word)[:-1] for context, word in zip(contexts, encoded, strict=True)]
+    if cut := sum(len(row) > limit for row in rows):
+        log.warning(f"{cut:,} of {len(rows):,} passages are too long; the model sees their last {limit} tokens.")
+    inputs, words = Sequences((row[-limit:] for row in rows), limit, "passages"), Sequences(encoded, limit, "words")
+
+    @jax.jit
+    def score(variables: Any, tokens: Any, at: Any, targets: Any, real: Any) -> tuple[Any, Any]:
+        def logits_at(model: Any) -> Any:
+            return model.logits(jnp.take_along_axis(model.hidden_states(tokens)[0], at[..., None], axis=1))
+
+        logits = model.apply(variables, method=logits_at)
+        right = jnp.all(logits.argmax(axis=-1) == targets, axis=1, where=real) & real.any(axis=1)
+        return right.sum(), summed_cross_entropy(logits, targets, real)
+
+    correct, total, longest = 0, 0.0, int(words.lengths.max())
+    buckets = 2 + min(len(rows) // 1000, 6)  # each is compiled, which pays only if it saves enough padding
+    for indices, width in Batcher(inputs.lengths, request.batch_size or 16, buckets).each_once():
+        at = np.clip((inputs.lengths - words.lengths)[indices, None] + np.arange(longest), 0, width - 1)
+        right, loss = score(loaded.variables, inputs.padded(indices, width)[0], at, *words.padded(indices, longest))
+        correct, total = correct + int(right), total + float(loss)
+    count = len(rows)
+    return {"value": correct / count, "correct": correct, "examples": count, "perplexity": float(np.exp(total / count))}
+
+
+METRICS = {"perplexity": perplexity, "lambada": lambada, "bleu": bleu, "accuracy": accuracy}

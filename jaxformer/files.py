@@ -28,6 +28,12 @@ def staged(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def require_free(folder: Path) -> None:
+    """Refuse to write where something is already."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already has something in it; delete it, or choose another --out.")
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace a file's content in one step."""
     with staged(path) as draft, draft.open("w", encoding="utf-8") as file:

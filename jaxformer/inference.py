@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformer import decoding
+from jaxformer.data.chats import Message, chat_prompt
 from jaxformer.data.examples import Batcher, Sequences
 from jaxformer.data.tokenizers import MASK
 from jaxformer.errors import InputError
@@ -20,11 +21,14 @@ from jaxformer.tasks import translation
 log = logging.getLogger(__name__)
 
 
-def continue_text(loaded: Loaded, prompt: str, seed: int, beams: int | None, **options: Any) -> Iterator[str]:
-    """The text that follows `prompt`, piece by piece as it is generated."""
+def continue_text(
+    loaded: Loaded, prompt: str | Sequence[Message], seed: int, beams: int | None, **options: Any
+) -> Iterator[str]:
+    """The text that follows a prompt, or the reply to a conversation, piece by piece as it is generated."""
     loaded.require("generate", GPT)
     model, tokenizer = loaded.model, loaded.tokenizer
-    ids = tokenizer.encode(prompt, add_special=True) or [tokenizer.eos_id]
+    ids = tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else chat_prompt(tokenizer, prompt)
+    ids = ids or [tokenizer.eos_id or 0]
     if len(ids) > model.config.max_length:
         log.warning(f"the prompt has {len(ids):,} tokens; the model sees the last {model.config.max_length:,}.")
     options |= {"banned_ids": tokenizer.undecodable_ids(model.config.vocab_size), "eos_id": tokenizer.eos_id}
@@ -54,7 +58,9 @@ def _map_rows(function: Callable[..., Any], loaded: Loaded, texts: Sequences, ba
     """`function(variables, tokens, mask)` for each sequence, computed in batches of like length."""
     compiled, results = jax.jit(function), {}
     for indices, width in Batcher(texts.lengths, max(min(batch_size, len(texts.lengths)), 1), 3).each_once():
-        results |= dict(zip(indices, np.asarray(compiled(loaded.variables, *texts.padded(indices, width))), strict=True))
+        results |= dict(
+            zip(indices, np.asarray(compiled(loaded.variables, *texts.padded(indices, width))), strict=True)
+        )
     return [results[index] for index in range(len(texts.lengths))]
 
 
@@ -80,7 +86,9 @@ def fill_masks(loaded: Loaded, lines: Sequence[str], batch_size: int) -> list[st
     gapped = [number for number, line in enumerate(lines) if MASK in line]
     rows = [tokenizer.encode(gap.sub(MASK, lines[n]), add_special=True, parse_special=True) for n in gapped]
     if long := [number + 1 for number, row in zip(gapped, rows, strict=True) if len(row) > limit]:
-        raise InputError(f"{len(long)} lines are over model.max_length={limit} tokens, first line {long[0]}; split them.")
+        raise InputError(
+            f"{len(long)} lines are over model.max_length={limit} tokens, first line {long[0]}; split them."
+        )
     banned = [*tokenizer.special_tokens.values(), *tokenizer.undecodable_ids(model.config.vocab_size)]
 
     def likeliest(*inputs: Any) -> jax.Array:

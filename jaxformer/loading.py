@@ -2,19 +2,25 @@
 
 import dataclasses
 import os
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
 from jaxformer import checkpoint as checkpoints
-from jaxformer.config import Config, ModelConfig
+from jaxformer import lora, weights
+from jaxformer.config import Config, ModelConfig, from_dict
 from jaxformer.data.tokenizers import Tokenizer
+from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
+from jaxformer.files import read_description
+from jaxformer.hf.checkpoints import read_model
+from jaxformer.hf.hub import ModelFiles, is_hub_id
+from jaxformer.hf.tokenizer import read_tokenizer
 from jaxformer.nn.compute import Compute, Precision
 from jaxformer.nn.layers import Layer
-from jaxformer.nn.models import MODELS, Transformer
+from jaxformer.nn.models import MODELS, Transformer, parameter_shapes
 from jaxformer.run_folder import RunFolder
 
 
@@ -28,6 +34,7 @@ class Loaded:
     tokenizer: Any
     labels: list[str] | None = None
     config: Config = dataclasses.field(default_factory=Config)
+    unmerged: Any = None  # the parameters with their LoRA adapters apart, if they have any
 
     @property
     def class_names(self) -> list[str]:
@@ -66,50 +73,69 @@ def describe_custom(model: Any) -> str | None:
     return f"{type(model).__name__}({', '.join(parts)})"
 
 
-def example_inputs(model: Any) -> tuple[jax.Array, ...]:
-    """The smallest arguments that a stock model takes."""
-    tokens = jnp.zeros((1, 1), jnp.int32)
-    if isinstance(model, MODELS["Decoder"]):
-        return tokens, jnp.zeros((1, 1, model.config.d_model))
-    return (tokens, tokens) if isinstance(model, MODELS["EncoderDecoder"]) else (tokens,)
-
-
 def load(
-    source: str | os.PathLike[str], *, checkpoint: str | int = "latest", model: Any = None, precision: Precision = "float32"
+    source: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "latest",
+    model: Any = None,
+    precision: Precision = "float32",
+    base: str | os.PathLike[str] | None = None,
 ) -> tuple[Any, Any, Tokenizer]:
-    """(model, variables, tokenizer) from a run folder.
+    """(model, variables, tokenizer) from a run folder, an exported or Hugging Face folder, or a hub id.
+
+    LoRA adapters come merged into the weights. The tokenizer is None if the source has none.
 
     Args:
-        checkpoint: "latest", "best" (lowest validation loss), or a saved step.
+        checkpoint: of a run: "latest", "best" (lowest validation loss), or a saved step.
         model: for a run that trained a custom model, what `jf.train` was given.
         precision: of the returned model's matrix products.
+        base: for exported LoRA adapters, the model that they adapt, unless that is on the hub.
     """
-    loaded = open_model(source, checkpoint, model, precision)
+    loaded = open_model(source, checkpoint, model, precision, base)
     return loaded.model, loaded.variables, loaded.tokenizer
 
 
 def open_model(
-    source: str | os.PathLike[str], checkpoint: str | int = "latest", model: Any = None, precision: Precision = "float32"
+    source: str | os.PathLike[str],
+    checkpoint: str | int = "latest",
+    model: Any = None,
+    precision: Precision = "float32",
+    base: str | os.PathLike[str] | None = None,
 ) -> Loaded:
-    """`load`, with the labels and the run's config too."""
-    run = RunFolder(os.fspath(source))
-    record = run.record() if (run.path / "config.json").is_file() else None
-    if record is None:
-        raise InputError(f"{source} is not a run folder: it has no config.json.")
+    """`load`, with all else that is known of the model."""
+    files, compute = ModelFiles(os.fspath(source)), Compute(precision, blockwise_attention=True)
+    if not (description := files.json("config.json")):
+        raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
+    if "run" in description and "format_version" in description:
+        loaded = _from_run(RunFolder(files.name), checkpoint, model, compute)
+    elif checkpoint != "latest":
+        raise InputError(f"{files.name} is not a run folder, so it has no checkpoint {checkpoint}.")
+    elif "format_version" in description:
+        loaded = _from_export(Path(files.name).expanduser(), model, compute, base)
+    else:
+        kind, config, params, labels = read_model(files)
+        model = build(model or MODELS[kind], config, compute)
+        loaded = Loaded(files.name, model, {"params": params}, read_tokenizer(files), labels)
+    params = jax.device_put(loaded.variables["params"], jax.local_devices()[0])
+    adapted = any("/lora/" in name for name in weights.flatten(params))
+    return dataclasses.replace(loaded, variables={"params": lora.merge(params)}, unmerged=params if adapted else None)
+
+
+def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Compute) -> Loaded:
+    record = run.record()
+    assert record is not None
     if model is not None or record.model_class in MODELS:
-        model = build(model or MODELS[record.model_class], record.config.model, Compute(precision, True))
-    if "model" in record.custom and (model is None or describe_custom(model) is None):
+        model = build(model or MODELS[record.model_class], record.config.model, compute)
+    if model is None or ("model" in record.custom and describe_custom(model) is None):
         raise InputError(
-            f"{source} was trained with the custom model {record.custom['model']}; "
+            f"{run.path} was trained with the custom model {record.custom.get('model', record.model_class)}; "
             "load it from Python with jf.load(path, model=...)."
         )
-    step = _choose_step(run, checkpoint)
-    like = None
-    if isinstance(model, Transformer) and "task" not in record.custom:
-        like = jax.eval_shape(model.init, jax.random.key(0), *example_inputs(model))["params"]
     sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    params = checkpoints.restore(run.checkpoints, step, "params", like, sharding)
-    return Loaded(str(source), model, {"params": params}, run.tokenizer(), record.labels, record.config)
+    params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params", None, sharding)
+    if isinstance(model, Transformer) and "task" not in record.custom:
+        _check_fit(run.path, params, model)
+    return Loaded(str(run.path), model, {"params": params}, run.tokenizer(), record.labels, record.config)
 
 
 def _choose_step(run: RunFolder, checkpoint: str | int) -> int:
@@ -122,3 +148,30 @@ def _choose_step(run: RunFolder, checkpoint: str | int) -> int:
     if not str(step).isdigit() or int(step) not in steps:
         raise InputError(f"{run.path} has no checkpoint {checkpoint}; use latest, or one of the steps {steps}.")
     return int(step)
+
+
+def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.PathLike[str] | None) -> Loaded:
+    description = read_description(folder / "config.json")
+    try:
+        config = from_dict({"model": description["model"]}).model
+        model = build(model or MODELS[description["model_class"]], config, compute)
+    except (KeyError, AttributeError) as error:
+        raise InputError(f"{folder / 'config.json'} is damaged: {error!r}") from error
+    params = weights.nest(weights.read_file(folder / "model.safetensors"))
+    if wanted := description.get("base"):
+        # A folder from elsewhere must not make us read other paths on this machine.
+        if base is None and not is_hub_id(wanted["name"]):
+            raise InputError(f"{folder} holds adapters for {wanted['name']}; say where that is, with --base or base=.")
+        names, source = weights.flatten(parameter_shapes(model)), open_model(base or wanted["name"])
+        frozen = weights.select(source.variables["params"], lambda name: name in names and not lora.is_adapter(name))
+        if weights.digest(frozen) != wanted["sha256"]:
+            raise InputError(f"{source.name} does not have the weights that the adapters in {folder} were trained on.")
+        params = weights.overlay(frozen, params)
+    _check_fit(folder, params, model)
+    tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
+    return Loaded(str(folder), model, {"params": params}, tokenizer, description.get("labels"))
+
+
+def _check_fit(source: Path, params: Any, model: Transformer) -> None:
+    found = {name: value for name, value in weights.flatten(params).items() if "/lora/" not in name}
+    weights.check_fit(source, found, {name: x.shape for name, x in weights.flatten(parameter_shapes(model)).items()})

@@ -45,7 +45,9 @@ def _by_role(value: Callable[[str], Any]) -> Callable[[Any], Any]:
     return lambda params: jax.tree.map(value, roles(params))
 
 
-def make_optimizer(config: OptimizerConfig, steps: int, precision: Precision = "float32") -> optax.GradientTransformation:
+def make_optimizer(
+    config: OptimizerConfig, steps: int, precision: Precision = "float32"
+) -> optax.GradientTransformation:
     """AdamW, or Muon for the blocks' matrices with AdamW for the rest. Vectors never decay."""
     direction = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     if config.name == "muon":

@@ -20,7 +20,9 @@ WORDS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": 
 
 
 def small(**changes):
-    return jf.ModelConfig(**{"vocab_size": 11, "d_model": 8, "num_heads": 2, "num_layers": 2, "max_length": 12} | changes)
+    return jf.ModelConfig(
+        **{"vocab_size": 11, "d_model": 8, "num_heads": 2, "num_layers": 2, "max_length": 12} | changes
+    )
 
 
 def random_tokens(*shape, vocab=11, seed=0):
@@ -62,11 +64,24 @@ def tiny_config(task, files, **fields):
     config = jf.Config(
         task=task,
         model=jf.ModelConfig(
-            d_model=32, num_heads=2, num_layers=1, max_length=12, d_ff=64, dropout=0.05, init="xavier", attention_bias=False
+            d_model=32,
+            num_heads=2,
+            num_layers=1,
+            max_length=12,
+            d_ff=64,
+            dropout=0.05,
+            init="xavier",
+            attention_bias=False,
         ),
         data=jf.DataConfig(**data, tokenizer="bpe", bpe_vocab_size=320, length_buckets=1),
         train=jf.TrainConfig(
-            steps=300, batch_size=16, precision="float32", log_every=20, eval_every=100, checkpoint_every=50, sample_tokens=0
+            steps=300,
+            batch_size=16,
+            precision="float32",
+            log_every=20,
+            eval_every=100,
+            checkpoint_every=50,
+            sample_tokens=0,
         ),
         optimizer=jf.OptimizerConfig(learning_rate=0.01),
     )

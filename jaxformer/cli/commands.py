@@ -12,8 +12,6 @@ from jaxformer.config import Config, DataConfig, load_config, override
 from jaxformer.errors import InputError
 
 
-
-
 def _at_least_one(flags: Any, *names: str) -> None:
     for name in names:
         if (value := getattr(flags, name)) is not None and value < 1:
@@ -59,14 +57,16 @@ class Train(TakesConfig):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UsesModel:
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
-    """A run folder."""
+    """A run folder, an exported or Hugging Face folder, or a hub id."""
     checkpoint: str = "latest"
     """Of a run: latest, best, or a saved step."""
+    base: str | None = None
+    """For exported LoRA adapters: the model that they adapt, unless that is on the hub."""
 
     def load(self) -> Any:
         from jaxformer.loading import open_model
 
-        return open_model(self.model, self.checkpoint)
+        return open_model(self.model, self.checkpoint, base=self.base)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -97,6 +97,10 @@ class Generate(UsesModel):
 
     prompt: str = ""
     """The text to continue."""
+    chat: bool = False
+    """Send the prompt as a user's message, in the model's chat template."""
+    system: str | None = None
+    """A system message. Implies --chat."""
     max_new_tokens: int = 200
     """The end token may stop it sooner."""
     temperature: float = 1.0
@@ -119,8 +123,11 @@ class Generate(UsesModel):
 
         names = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "beams")
         options = {name: getattr(self, name) for name in names}
-        pieces = continue_text(self.load(), self.prompt, self.seed % 2**32, **options)
-        print(self.prompt, end="", flush=True)
+        turns = ("system", self.system), ("user", self.prompt)
+        messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+        chat = self.chat or self.system is not None
+        pieces = continue_text(self.load(), messages if chat else self.prompt, self.seed % 2**32, **options)
+        print(self.prompt, end="\n" if chat else "", flush=True)
         for piece in pieces:
             print(piece, end="", flush=True)
         print()
@@ -176,8 +183,8 @@ class Predict(ReadsFiles, UsesModel):
 class Eval(ReadsTables, UsesModel):
     """Score a model on a data set."""
 
-    metric: Literal["perplexity", "bleu", "accuracy"]
-    """Perplexity is per token, BLEU from 0 to 100, accuracy a fraction."""
+    metric: Literal["perplexity", "lambada", "bleu", "accuracy"]
+    """Perplexity is per token, BLEU from 0 to 100, lambada and accuracy fractions."""
     data: str
     """Text, token files, sources to translate, or a table."""
     references: str | None = None
@@ -204,7 +211,10 @@ class Eval(ReadsTables, UsesModel):
         from jaxformer.evaluation import METRICS, Request
 
         data = self.data_config(
-            path=self.data, target_path=self.references, label_column=self.label_column, target_column=self.target_column
+            path=self.data,
+            target_path=self.references,
+            label_column=self.label_column,
+            target_column=self.target_column,
         )
         request = Request(data, self.limit, self.batch_size, self.beams, self.length_penalty, self.stride)
         result = METRICS[self.metric](self.load(), request)
@@ -241,4 +251,24 @@ class Prepare(ReadsTables):
             print(f"{Path(self.out, name)}: {count:,} tokens, {description['dtype']}")
 
 
-ALL: dict[str, type] = {kind.__name__.lower(): kind for kind in (Train, Generate, Translate, Predict, Eval, Prepare)}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Export(UsesModel):
+    """Write a model as a folder of safetensors, with its config and tokenizer."""
+
+    out: str
+    """A new folder."""
+    format: Literal["transformers", "jaxformer"] = "transformers"
+    """Transformers takes models of GPT-2's, Llama's, BERT's or T5's form; jaxformer takes any."""
+    adapters: bool = False
+    """Write only a LoRA run's adapters, in jaxformer's format."""
+
+    def run(self) -> None:
+        from jaxformer.exporting import export
+
+        export(self.load(), Path(self.out).expanduser(), self.format == "jaxformer" or self.adapters, self.adapters)
+        print(self.out)
+
+
+ALL: dict[str, type] = {
+    kind.__name__.lower(): kind for kind in (Train, Generate, Translate, Predict, Eval, Prepare, Export)
+}

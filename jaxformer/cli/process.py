@@ -27,5 +27,10 @@ def _restart_with_huge_pages() -> None:
     glibc reads the setting only at start-up. Setting GLIBC_TUNABLES to anything, even to nothing, turns this off.
     """
     embedded = "jax" in sys.modules or sys.gettrace() is not None or sys.argv[0] in ("", "-", "-c")
-    if "GLIBC_TUNABLES" not in os.environ and sys.platform == "linux" and platform.libc_ver()[0] == "glibc" and not embedded:
+    if (
+        "GLIBC_TUNABLES" not in os.environ
+        and sys.platform == "linux"
+        and platform.libc_ver()[0] == "glibc"
+        and not embedded
+    ):
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": HUGE_PAGES})

@@ -29,8 +29,13 @@ class ModelConfig(Checked):
     num_token_types: Count | None = None
     share_layers: bool = False
 
-    positions: Literal["learned", "sinusoidal", "rotary", "sinusoidal+rotary", "none"] = "learned"
+    positions: Literal["learned", "sinusoidal", "rotary", "sinusoidal+rotary", "relative", "none"] = "learned"
     position_base: Positive = 10_000.0
+    rotary_stretch: Positive = 1.0
+    rotary_keep_below: Positive | None = None
+    rotary_stretch_above: Positive | None = None
+    relative_buckets: Count = 32
+    relative_max_distance: Count = 128
 
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
     norm_position: Literal["pre", "post"] = "pre"
@@ -38,14 +43,19 @@ class ModelConfig(Checked):
     norm_gain: bool = True
     norm_bias: bool = True
     final_norm: bool = True
+    embedding_norm: bool = False
     qk_norm: bool = False
+    attention_scale: Positive | None = None
 
-    activation: Literal["relu", "gelu", "gelu_tanh", "relu_squared", "swiglu"] = "gelu_tanh"
+    activation: Literal["relu", "gelu", "gelu_tanh", "relu_squared", "swiglu", "geglu"] = "gelu_tanh"
     attention_bias: bool = True
     feed_forward_bias: bool = True
     head_bias: bool = False
     tie_embeddings: bool = True
     scale_embeddings: bool = False
+    scale_logits: bool = False
+    head_transform: bool = False
+    pooler: bool = False
     pooling: Literal["mean", "first"] = "mean"
     start_id: Index = 0
 
@@ -70,6 +80,13 @@ class ModelConfig(Checked):
             )
         if "rotary" in self.positions and self.key_size % 2:
             raise InputError(f"rotary positions need an even head size, not {self.key_size}; set model.head_dim.")
+        band = self.rotary_keep_below, self.rotary_stretch_above
+        if band != (None, None) and not 0 < (band[0] or 0) < (band[1] or 0):
+            raise InputError("set model.rotary_keep_below and a larger model.rotary_stretch_above, or neither.")
+        if self.positions == "relative" and not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
+            raise InputError("model.relative_buckets must be at least 4, and below 2 x model.relative_max_distance.")
+        if self.head_transform and self.activation.endswith("glu"):
+            raise InputError(f"model.head_transform has no gate for model.activation={self.activation}; use gelu.")
         if self.vocab_size is not None and self.start_id >= self.vocab_size:
             raise InputError(f"model.start_id={self.start_id} must be below model.vocab_size={self.vocab_size}.")
 

@@ -40,7 +40,12 @@ class TrainConfig(Checked):
     steps: Count = 1000
     batch_size: Count = 16
     accumulation: Count = 1
+    sequence_length: Count | None = None
     label_smoothing: Rate = 0.0
+    freeze: str | None = None
+    lora_rank: Count | None = None
+    lora_alpha: Positive | None = None
+    lora_targets: str = "*attention/*,*feed_forward/*"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     parallel: Literal["pmap"] = "pmap"
     deterministic: bool = False
@@ -95,3 +100,8 @@ class Config(Checked):
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+
+    @property
+    def sequence_length(self) -> int:
+        """The most tokens in one training sequence."""
+        return min(self.train.sequence_length or self.model.max_length, self.model.max_length)

@@ -34,13 +34,13 @@ def read_lines(name: str, encoding: str | None = None) -> list[str]:
     return list(TextFile(locate(name), encoding).lines())
 
 
-def read_table(name: str, roles: Sequence[str], data: DataConfig) -> Rows:
+def read_table(name: str, roles: Sequence[str], data: DataConfig, strip: bool = True) -> Rows:
     """The columns for `roles` from a table, or from each table in a folder."""
     _check_size(name)
     files = files_at(name)
     if locate(name).is_dir() and not (files := [file for file in files if suffix(file) in TABLES]):
         raise InputError(f"{name} holds no table; the endings read are {', '.join(TABLES)}.")
-    return [tuple(map(str.strip, row)) for file in files for row in read_columns(file, roles, data)]
+    return [tuple(map(str.strip, row)) if strip else row for file in files for row in read_columns(file, roles, data)]
 
 
 def read_aligned(name: str, target_name: str, encoding: str | None = None) -> Rows:
@@ -86,7 +86,7 @@ class Sequences:
     def __init__(self, sequences: Iterable[ArrayLike], limit: int, what: str) -> None:
         arrays = [np.asarray(ids, np.int32) for ids in sequences]
         if cut := sum(len(ids) > limit for ids in arrays):
-            log.warning(f"{cut:,} of {len(arrays):,} {what} are too long for model.max_length; cut to {limit} tokens.")
+            log.warning(f"{cut:,} of {len(arrays):,} {what} are too long, and were cut to {limit} tokens.")
         self.lengths = np.array([min(len(ids), limit) for ids in arrays], np.int64)
         self._starts = np.cumsum(self.lengths) - self.lengths
         self._ids = np.concatenate([*(ids[:limit] for ids in arrays), np.zeros(1, np.int32)])

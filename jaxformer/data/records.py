@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 Record = tuple[int, dict[str, Any]]
 Row = tuple[int, list[str]]
 STREAMED = (".jsonl", ".ndjson", ".parquet")
-TABLES = (*STREAMED, ".json", ".csv", ".tsv")
+STRUCTURED = (*STREAMED, ".json")
+TABLES = (*STRUCTURED, ".csv", ".tsv")
 OVERFLOW = "\0overflow"  # the key of cells beyond the last column
 _DELIMITERS = {"\t": "tab", ";": "semicolon", ",": "comma"}
 _CARRIAGE_RETURN = "\udc0d"  # decoding never yields a lone surrogate, so this can stand in while csv parses
@@ -34,7 +35,7 @@ def records(path: Path, data: DataConfig, is_header: Callable[[list[str]], bool]
     if suffix(path) == ".parquet":
         return _parquet(path)
     file = TextFile(path, data.encoding)
-    if suffix(path) in TABLES[:-2]:
+    if suffix(path) in STRUCTURED:
         return _json(file)
     return _delimited(file, data, is_header)
 

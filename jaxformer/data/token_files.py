@@ -22,7 +22,7 @@ from jaxformer.data.reading import BLOCK, digest
 from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.data.vocabularies import LEARNED, character_tokenizer, learn_tokenizer, load_tokenizer
 from jaxformer.errors import InputError
-from jaxformer.files import FORMAT_VERSION, cache_folder, read_description, staged, write_description
+from jaxformer.files import FORMAT_VERSION, cache_folder, read_description, require_free, staged, write_description
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +69,7 @@ def load_tokens(data: DataConfig, tokenizer: Tokenizer | None = None) -> TokenDa
 
 def prepare(data: DataConfig, out: Path) -> dict[str, Any]:
     """Tokenise text into a new folder, and return its description."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already has something in it; delete it, or choose another --out.")
+    require_free(out)
     data = datasets.expand(data)
     train, valid = read_splits(data)
     tokenizer = learn_tokenizer(data.tokenizer, train(), valid(), data.bpe_vocab_size)
@@ -101,7 +100,9 @@ def encode_stream(
     end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int32)
 
     def encode(job: list[str | None]) -> np.ndarray:
-        return np.concatenate([end if text is None else tokenizer.encode_array(text, False, parse_special) for text in job])
+        return np.concatenate(
+            [end if text is None else tokenizer.encode_array(text, False, parse_special) for text in job]
+        )
 
     def jobs() -> Iterator[list[str | None]]:
         job: list[str | None] = []
@@ -130,14 +131,18 @@ def _open_splits(data: DataConfig, required: Tokenizer | None) -> TokenData:
             f"{train_file} does not say which tokenizer made it; name that one, "
             "as in --config.data.tokenizer=gpt2 for nanoGPT's files."
         )
-    if tokenizer and not required and tokenizer.name != data.tokenizer:
-        log.warning(f"{data.path} was made with the tokenizer {tokenizer.name}; using that, not {data.tokenizer}.")
+    if tokenizer and not required and (made_with := _tokenizer_name(train_file.parent)) != data.tokenizer:
+        log.warning(f"{data.path} was made with the tokenizer {made_with}; using that, not {data.tokenizer}.")
     tokenizer = required or tokenizer or load_tokenizer(data.tokenizer)
     train = open_token_file(train_file, tokenizer)
     if data.valid_path is not None or partner:
         return TokenData(train, open_token_file(data.valid_path or partner[0], tokenizer), tokenizer)
     cut = len(train) * 9 // 10
     return TokenData(train[:cut], train[cut:], tokenizer)
+
+
+def _tokenizer_name(folder: Path) -> str:
+    return read_description(folder / DESCRIPTION)["tokenizer"] if (folder / DESCRIPTION).is_file() else "char"
 
 
 def _token_files(name: str | Path, with_validation: bool = True) -> list[Path]:

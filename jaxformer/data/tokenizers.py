@@ -35,6 +35,16 @@ class Tokenizer(abc.ABC):
     special_tokens: dict[str, int]
 
     @property
+    def chat_template(self) -> str | None:
+        """The Jinja source that turns a conversation into text, if the model has one."""
+        return None
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """Special tokens by the names that chat templates use, such as `eos_token`."""
+        return {"eos_token": END}
+
+    @property
     @abc.abstractmethod
     def vocab_size(self) -> int:
         """One more than the largest id."""
@@ -101,7 +111,8 @@ class Tokenizer(abc.ABC):
         yield "".join(held)
 
     def _last_cut(self, chunk: str) -> int | None:
-        return None
+        match = _SAFE_CUT.match(chunk)
+        return match.end() if match else None
 
     def decode_stream(self, ids: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
         """The text that `ids` add to `before`, as soon as each character is whole."""
@@ -185,10 +196,6 @@ class PieceTokenizer(Tokenizer):
             start = end
         yield text[start:]
 
-    def _last_cut(self, chunk: str) -> int | None:
-        match = _SAFE_CUT.match(chunk)
-        return match.end() if match else None
-
     def decode(self, ids: Iterable[int]) -> str:
         try:
             return b"".join([self._bytes[index] for index in np.asarray(list(ids)).tolist()]).decode(errors="replace")
@@ -206,7 +213,8 @@ class PieceTokenizer(Tokenizer):
     @functools.cached_property
     def _vocabulary(self) -> bytes:
         """In tiktoken's file format: a piece in base 64 and its id on each line."""
-        return b"".join(b"%s %d\n" % (base64.b64encode(piece), index) for piece, index in self.pieces.items())
+        in_order = sorted(self.pieces.items(), key=lambda item: item[1])
+        return b"".join(b"%s %d\n" % (base64.b64encode(piece), index) for piece, index in in_order)
 
     @functools.cached_property
     def fingerprint(self) -> str:

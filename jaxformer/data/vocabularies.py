@@ -67,7 +67,7 @@ def _train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """`byte`, one of tiktoken's encodings, or a saved tokenizer: its folder, a run folder or a token folder."""
+    """`byte`, one of tiktoken's encodings, a hub id, or a folder: a tokenizer's, a model's or a token folder."""
     if name == "byte":
         return PieceTokenizer("byte", "byte", _BYTES, {END: 256})
     if name in ENCODINGS:
@@ -75,11 +75,19 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         return PieceTokenizer("bpe", str(name), spec["mergeable_ranks"], spec["special_tokens"], spec["pat_str"])
     if name in LEARNED:
         raise InputError(f"the {name} tokenizer is learned from text; give the folder of a run that has it.")
-    for folder in Path(name).expanduser() / "tokenizer", Path(name).expanduser():
-        if (folder / DESCRIPTION).is_file():
-            return PieceTokenizer.load(folder, read_description(folder / DESCRIPTION))
-    known = [*LEARNED, "byte", *ENCODINGS]
-    raise InputError(f"{name} is neither a tokenizer's name nor a folder that holds one; {suggest(str(name), known)}")
+    from jaxformer.hf.hub import ModelFiles
+    from jaxformer.hf.tokenizer import read_tokenizer
+
+    path = Path(name).expanduser()
+    if not path.exists() and "/" not in str(name):
+        known = [*LEARNED, "byte", *ENCODINGS]
+        raise InputError(f"{name} is not a tokenizer's name, a folder or a hub id; {suggest(str(name), known)}")
+    folder = path / "tokenizer" if (path / "tokenizer").is_dir() else path
+    if (folder / DESCRIPTION).is_file():
+        return PieceTokenizer.load(folder, read_description(folder / DESCRIPTION))
+    if tokenizer := read_tokenizer(ModelFiles(str(folder) if folder.exists() else str(name))):
+        return tokenizer
+    raise InputError(f"{name} holds no tokenizer: it has no {DESCRIPTION} and no tokenizer.json.")
 
 
 def _gpt2() -> dict[str, Any]:

@@ -12,7 +12,6 @@ def rows_at(tokens: np.ndarray, starts: np.ndarray, length: int) -> tuple[np.nda
     return np.where(real, tokens[np.minimum(places, len(tokens) - 1)], 0).astype(np.int32), real
 
 
-
 def spread(starts: np.ndarray, most: int | None) -> np.ndarray:
     """All of `starts`, or `most` of them at even intervals."""
     if most is None or len(starts) <= most:

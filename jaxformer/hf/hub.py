@@ -1,22 +1,74 @@
-"""Files from the model hub."""
+"""A model's files, in a local folder or on the hub."""
 
 import json
+import re
 from pathlib import Path
+from typing import Any
 
 from jaxformer.errors import InputError
 
 GPT2 = "openai-community/gpt2"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def fetch(repository: str, name: str) -> Path:
-    """A hub file's path in the hub's cache. The network is used only if it is not there yet."""
-    import huggingface_hub
+def is_hub_id(name: str) -> bool:
+    """Whether `name` is taken for a model on the hub. A mistyped run folder, `runs/typo`, is not."""
+    return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists() and not name.startswith("runs/")
 
-    cached = huggingface_hub.try_to_load_from_cache(repository, name)
-    try:
-        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name))
-    except Exception as error:  # the HTTP client's errors differ between releases of huggingface_hub
-        raise InputError(f"cannot get {name} of {repository} from the hub ({type(error).__name__}).") from error
+
+class ModelFiles:
+    """Fetches only the files that are asked for, and nothing that is in the hub's cache already."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
+        if self._folder is None and not is_hub_id(name):
+            raise InputError(f"{name} is not a folder, nor a hub id such as {GPT2}.")
+
+    def find(self, file: str) -> Path | None:
+        """The file's path on this machine, or None if the model has no such file."""
+        if Path(file).name != file:
+            raise InputError(f"{self.name} names the file {file}, which is outside its folder.")
+        if self._folder is not None:
+            return self._folder / file if (self._folder / file).is_file() else None
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        try:
+            if cached := huggingface_hub.try_to_load_from_cache(self.name, file):
+                return Path(cached) if isinstance(cached, str) else None
+            # One request without retries first, so that a missing network shows at once.
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(self.name, file), timeout=30)
+        except errors.RemoteEntryNotFoundError:
+            pass  # the download below notes that in the cache, for later use without a network
+        except Exception as error:  # the HTTP client's errors differ between releases of huggingface_hub
+            raise self._unavailable(error) from error
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, file))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:
+            raise self._unavailable(error) from error
+
+    def _unavailable(self, error: Exception) -> InputError:
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            return InputError(
+                f"{self.name} is not a folder here, and the hub has no such model that you may read; "
+                "check the name, or run `hf auth login` for a private or gated one."
+            )
+        return InputError(
+            f"{self.name} is not a folder here, and the hub cannot be reached ({type(error).__name__}). On another "
+            f"machine run `hf download {self.name} --local-dir DIR`, then give that local folder."
+        )
+
+    def json(self, file: str) -> dict[str, Any]:
+        """A JSON file's object; empty if there is no such file."""
+        if (path := self.find(file)) is None:
+            return {}
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"cannot read {path} as a JSON object: {error}") from error
 
 
 def byte_alphabet() -> dict[str, int]:
@@ -28,7 +80,7 @@ def byte_alphabet() -> dict[str, int]:
 
 def gpt2_pieces() -> dict[bytes, int]:
     """GPT-2's 50,256 ordinary tokens. Their ids are also their merge order, as tiktoken needs."""
-    alphabet = byte_alphabet()
-    vocabulary = json.loads(fetch(GPT2, "vocab.json").read_bytes())
-    del vocabulary["<|endoftext|>"]
-    return {bytes(alphabet[character] for character in token): index for token, index in vocabulary.items()}
+    alphabet, vocabulary = byte_alphabet(), ModelFiles(GPT2).json("vocab.json")
+    if len(vocabulary) != 50257:
+        raise InputError(f"{GPT2}'s vocab.json has {len(vocabulary):,} tokens, not 50,257; clear the hub's cache.")
+    return {bytes(map(alphabet.__getitem__, token)): index for token, index in vocabulary.items() if index < 50256}

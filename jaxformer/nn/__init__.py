@@ -1,12 +1,19 @@
 """The mathematics: building blocks as functions and as `flax.linen` modules."""
 
-from jaxformer.nn.multihead import Attention, Context, attention
 from jaxformer.nn.cache import Cache
 from jaxformer.nn.compute import Compute
 from jaxformer.nn.functions import dropout, layer_norm, rms_norm, softmax
 from jaxformer.nn.layers import FeedForward, Layer, Norm
 from jaxformer.nn.losses import chunked_cross_entropy, cross_entropy
-from jaxformer.nn.positions import causal_mask, padding_mask, rotary, sinusoidal_positions, token_positions
+from jaxformer.nn.multihead import Attention, Context, attention
+from jaxformer.nn.positions import (
+    causal_mask,
+    padding_mask,
+    relative_buckets,
+    rotary,
+    sinusoidal_positions,
+    token_positions,
+)
 from jaxformer.nn.stack import Block
 
 __all__ = [
@@ -25,6 +32,7 @@ __all__ = [
     "dropout",
     "layer_norm",
     "padding_mask",
+    "relative_buckets",
     "rms_norm",
     "rotary",
     "sinusoidal_positions",

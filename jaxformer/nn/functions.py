@@ -15,6 +15,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),
     "swiglu": jax.nn.silu,
+    "geglu": functools.partial(jax.nn.gelu, approximate=True),
 }
 
 
@@ -50,7 +51,9 @@ def _largest(x: Array, axis: int) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _softmax(x: Array, axis: int) -> Array:
     terms = jnp.exp(x - _largest(x, axis))
-    return terms * (1 / jnp.maximum(fenced(terms).sum(axis, keepdims=True), 1))  # the sum is 0 if all is masked, else >= 1
+    return terms * (
+        1 / jnp.maximum(fenced(terms).sum(axis, keepdims=True), 1)
+    )  # the sum is 0 if all is masked, else >= 1
 
 
 @_softmax.defjvp

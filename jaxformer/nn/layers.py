@@ -42,6 +42,9 @@ class Dense(nn.Module):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
         kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features))
         y = matmul(x, kernel, self.compute.precision)
+        if self.has_variable("params", "lora"):  # a low-rank change to a frozen kernel (Hu et al., 2021)
+            lora = self.get_variable("params", "lora")
+            y = y + matmul(lora["scale"] * matmul(x, lora["down"]), lora["up"])
         return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
 
 
@@ -51,11 +54,13 @@ class Embedding(nn.Module):
     config: ModelConfig
     size: int
     place: Place = "tokens"
+    features: int | None = None
 
     def setup(self) -> None:
-        self.table = self.param("embedding", initializer(self.config, self.place), (self.size, self.config.d_model))
+        shape = self.size, self.features or self.config.d_model
+        self.table = self.param("embedding", initializer(self.config, self.place), shape)
 
-    def __call__(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape d_model"]:
+    def __call__(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape features"]:
         # Under jit an id out of range cannot raise. NaN is at least not mistaken for a result.
         return widen(jnp.asarray(self.table).at[ids].get(mode="fill", wrap_negative_indices=False))
 
@@ -77,19 +82,28 @@ class Norm(Layer):
 
 
 class FeedForward(Layer):
-    """f(xW₁ + b₁)W₂ + b₂ (Vaswani et al., 2017, equation 2), or its gated form SwiGLU (Shazeer, 2020)."""
+    """f(xW₁ + b₁)W₂ + b₂ (Vaswani et al., 2017, equation 2), or a gated form (Shazeer, 2020)."""
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch d_model"], train: bool = False) -> Float[Array, "*batch d_model"]:
         config = self.config
         activation, bias = ACTIVATIONS[config.activation], config.feed_forward_bias
         hidden = self.dense("hidden", x, config.hidden_size, bias)
-        if config.activation == "swiglu":
+        if config.activation.endswith("glu"):
             hidden = hidden * activation(self.dense("gate", x, config.hidden_size, bias))
         else:
             hidden = activation(hidden)
         hidden = self.drop(taps.tap("hidden", hidden), "hidden", train)
         return self.dense("output", hidden, config.d_model, bias, "feed_forward_output")
+
+
+class Transform(Layer):
+    """BERT's step between the stack and the logits: a dense layer, the activation and a norm."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
+        x = ACTIVATIONS[self.config.activation](self.dense("dense", x, self.config.d_model, bias=True))
+        return Norm(self.config, name="norm")(x)
 
 
 class Head(Layer):

@@ -6,6 +6,7 @@ Each takes any number of leading batch axes. A mask is True at real tokens; the 
 import math
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -15,7 +16,7 @@ from jaxformer.errors import InputError
 from jaxformer.nn.cache import Cache
 from jaxformer.nn.compute import matmul
 from jaxformer.nn.inputs import check_length, checked_ids, checked_mask, checked_pattern
-from jaxformer.nn.layers import Dense, Embedding, Head
+from jaxformer.nn.layers import Dense, Embedding, Head, Transform
 from jaxformer.nn.stack import Composite, Stack
 
 Tokens = Int[Array, "*batch length"]
@@ -33,7 +34,7 @@ class Transformer(Composite):
             raise InputError("model.vocab_size is not set; give ModelConfig the size of your tokenizer's vocabulary.")
         self.tokens = Embedding(config, config.vocab_size)
         self.types = Embedding(config, config.num_token_types or 1)
-        self.head = Head(config)
+        self.head, self.transform = Head(config), Transform(config, self.compute)
 
     def _stack(self, depth: int, causal: bool) -> Stack:
         return Stack(self.config, self.compute, self.attention, self.feed_forward, depth, causal)
@@ -72,13 +73,15 @@ class Transformer(Composite):
             x, mask, attention_mask=attention_mask, memory=memory, memory_mask=memory_mask, cache=cache, train=train
         )
 
-    def head_weights(self) -> tuple[Float[Array, "d_model vocab"], Float[Array, " vocab"] | None]:
-        """The matrix and bias that give logits."""
-        return self.head(self.tokens.table)
+    def head_terms(self, hidden: Array) -> tuple[Array, Float[Array, "d_model vocab"], Float[Array, " vocab"] | None]:
+        """(x, kernel, bias), where the logits are x @ kernel + bias."""
+        hidden = self.transform(hidden) if self.config.head_transform else hidden
+        hidden = hidden / math.sqrt(self.config.d_model) if self.config.scale_logits else hidden
+        return hidden, *self.head(self.tokens.table)
 
     def logits(self, hidden: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
         """A score for each entry of the vocabulary."""
-        kernel, bias = self.head_weights()
+        hidden, kernel, bias = self.head_terms(hidden)
         logits = matmul(hidden, kernel, self.compute.precision)
         return logits if bias is None else logits + bias
 
@@ -91,10 +94,25 @@ class SingleStack(Transformer):
     def setup(self) -> None:
         super().setup()
         self.stack = self._stack(self.config.num_layers, self.causal)
+        self.pooler = Dense(self.config, self.compute, self.config.d_model, True, "inner")
 
     def hidden_states(self, tokens: Tokens, mask: Mask = None, **options: Any) -> tuple[Hidden, Cache | None]:
         """The stack's output, and the extended cache if one was given."""
-        return self._run(self.stack, tokens, mask, **options)
+        hidden, cache = self._run(self.stack, tokens, mask, **options)
+        if self.config.pooler and self.is_initializing():
+            self.pooler(hidden)  # so that a model that does not pool still carries a pretrained pooler along
+        return hidden, cache
+
+    def pool(self, tokens: Tokens, mask: Mask = None, **options: Any) -> Float[Array, "*batch d_model"]:
+        """One vector for a sequence: the mean of its real tokens or the first one, then BERT's pooler if it has one."""
+        hidden, _ = self.hidden_states(tokens, mask, **options)
+        chosen = jnp.ones(hidden.shape[:-1], bool) if mask is None else jnp.asarray(mask)
+        if self.config.pooling == "first":
+            chosen &= jnp.cumsum(chosen, axis=-1) == 1
+        pooled = jnp.sum(hidden, axis=-2, where=chosen[..., None]) / jnp.maximum(chosen.sum(-1, keepdims=True), 1)
+        if not self.config.pooler:
+            return pooled
+        return self.drop(jnp.tanh(self.pooler(pooled)), "residual", options.get("train", False))
 
 
 class GPT(SingleStack):
@@ -122,7 +140,7 @@ class MaskedLM(SingleStack):
 
 
 class Classifier(SingleStack):
-    """An encoder with logits of classes, read from the mean of the real tokens or from the first one."""
+    """An encoder with logits of classes, for each whole sequence."""
 
     def setup(self) -> None:
         super().setup()
@@ -131,12 +149,7 @@ class Classifier(SingleStack):
         self.classifier = Dense(self.config, self.compute, self.config.num_classes, True, "head")
 
     def __call__(self, tokens: Tokens, mask: Mask = None, **options: Any) -> Float[Array, "*batch num_classes"]:
-        hidden, _ = self.hidden_states(tokens, mask, **options)
-        pooled = jnp.ones(hidden.shape[:-1], bool) if mask is None else jnp.asarray(mask)
-        if self.config.pooling == "first":
-            pooled &= jnp.cumsum(pooled, axis=-1) == 1
-        total = jnp.sum(hidden, axis=-2, where=pooled[..., None])
-        return self.classifier(total / jnp.maximum(pooled.sum(axis=-1, keepdims=True), 1))
+        return self.classifier(self.pool(tokens, mask, **options))
 
 
 class Decoder(Transformer):
@@ -186,6 +199,14 @@ class EncoderDecoder(Transformer):
 
 
 MODELS = {model.__name__: model for model in (GPT, Encoder, Decoder, EncoderDecoder, MaskedLM, Classifier)}
+
+
+def parameter_shapes(model: Transformer) -> Any:
+    """The model's parameters as `jax.ShapeDtypeStruct`s. Nothing is allocated."""
+    tokens = np.zeros((1, 1), np.int32)
+    second = {Decoder: [np.zeros((1, 1, model.config.d_model), np.float32)], EncoderDecoder: [tokens]}
+    more = next((inputs for kind, inputs in second.items() if isinstance(model, kind)), [])
+    return jax.eval_shape(lambda: model.init(jax.random.key(0), tokens, *more))["params"]
 
 
 def has_stock_head(model: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxformer.nn.cache import KeyValues, LayerCache
 from jaxformer.nn.compute import Precision, matmul
 from jaxformer.nn.functions import softmax, widen
 from jaxformer.nn.layers import Layer, Norm
-from jaxformer.nn.positions import rotary
+from jaxformer.nn.positions import rotary, rotary_speeds
 
 QUERY_BLOCK = 128
 
@@ -53,6 +54,7 @@ class Context:
         memory: where keys and values come from in cross-attention.
         cache: earlier tokens' keys and values, while decoding.
         train: whether dropout is on.
+        bias: to add to the scores, from relative positions.
     """
 
     mask: Bool[Array, "*#batch 1 #queries keys"] | None = None
@@ -61,6 +63,7 @@ class Context:
     memory: Float[Array, "*batch keys d_model"] | None = None
     cache: LayerCache | None = None
     train: bool = False
+    bias: Float[Array, "*#batch heads queries keys"] | None = None
 
 
 class Attention(Layer):
@@ -79,7 +82,7 @@ class Attention(Layer):
                 y = Norm(config, kind="rmsnorm", name=f"{name}_norm")(y)
             if name != "value" and "rotary" in config.positions and memory is None:
                 positions = jnp.arange(x.shape[-2]) if context.positions is None else context.positions
-                y = rotary(y, positions[..., None], config.position_base)
+                y = rotary(y, positions[..., None], config.position_base, rotary_speeds(config))
             return y.swapaxes(-2, -3)
 
         def keys_and_values() -> KeyValues:
@@ -106,26 +109,28 @@ class Attention(Layer):
     ) -> Float[Array, "*batch heads queries value_size"]:
         """Each head's result. This is the one place that picks the attention kernel."""
 
-        def rule(queries: Array, keys: Array, values: Array, mask: Array | None) -> Array:
+        def rule(queries: Array, keys: Array, values: Array, mask: Array | None, bias: Array | None) -> Any:
             return attention(
                 queries,
                 keys,
                 values,
                 mask,
+                scale=self.config.attention_scale,
+                bias=bias,
                 dropout=lambda weights: self.drop(weights, "attention", context.train),
                 precision=self.compute.precision,
             )
 
-        mask = context.mask
-        if self.compute.blockwise_attention and context.causal and mask is not None and not taps.listening():
-            return _causal_blocks(rule, queries, keys, values, mask)
-        return rule(queries, keys, values, mask)
+        if self.compute.blockwise_attention and context.causal and not taps.listening():
+            return _causal_blocks(rule, queries, keys, values, context.mask, context.bias)
+        return rule(queries, keys, values, context.mask, context.bias)
 
 
-def _causal_blocks(rule: Callable[..., Array], queries: Array, keys: Array, values: Array, mask: Array) -> Array:
+def _causal_blocks(rule: Callable[..., Array], queries: Array, keys: Array, values: Array, *tables: Any) -> Array:
     """Apply `rule` to blocks of queries, each with only the keys that precede its end: about half of the work."""
     results = []
     for start in range(0, queries.shape[-2], QUERY_BLOCK):
         block, seen = slice(start, start + QUERY_BLOCK), slice(start + QUERY_BLOCK)
-        results.append(rule(queries[..., block, :], keys[..., seen, :], values[..., seen, :], mask[..., block, seen]))
+        parts = [None if table is None else table[..., block, seen] for table in tables]
+        results.append(rule(queries[..., block, :], keys[..., seen, :], values[..., seen, :], *parts))
     return jnp.concatenate(results, axis=-2)

@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxformer.config import ModelConfig
+
 
 def token_positions(mask: Bool[Array, "*batch length"]) -> Int[Array, "*batch length"]:
     """The number of real tokens before each one, so that padding shifts nothing."""
@@ -20,24 +22,54 @@ def padding_mask(mask: Bool[Array, "*batch keys"]) -> Bool[Array, "*batch 1 keys
     return mask[..., None, :]
 
 
-def _angles(positions: Int[ArrayLike, "*shape"], features: int, base: float) -> Float[Array, "*shape half"]:
-    return jnp.asarray(positions)[..., None] * jnp.asarray(base ** -(np.arange(0, features, 2) / features))
+def frequencies(features: int, base: float = 10_000.0) -> Float[np.ndarray, " half"]:
+    """1 / base^(2i/d): the angle that each pair of features turns by, from one position to the next."""
+    return base ** -(np.arange(0, features, 2) / features)
 
 
 def sinusoidal_positions(
     positions: Int[ArrayLike, "*shape"], d_model: int, base: float = 10_000.0
 ) -> Float[Array, "*shape d_model"]:
     """sin(p / base^(2i/d)) at feature 2i and its cosine at 2i + 1 (Vaswani et al., 2017, section 3.5)."""
-    angles = _angles(positions, d_model, base)
+    angles = jnp.asarray(positions)[..., None] * jnp.asarray(frequencies(d_model, base))
     pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
     return pairs.reshape(*angles.shape[:-1], -1)[..., :d_model]
 
 
 def rotary(
-    x: Float[Array, "*batch length features"], positions: Int[ArrayLike, "*#batch length"], base: float = 10_000.0
+    x: Float[Array, "*batch length features"],
+    positions: Int[ArrayLike, "*#batch length"],
+    base: float = 10_000.0,
+    speeds: Float[ArrayLike, " half"] | float = 1.0,
 ) -> Float[Array, "*batch length features"]:
-    """Turn features i and i + d/2 together by the angle p / base^(2i/d) (Su et al., 2021)."""
-    angles = _angles(positions, x.shape[-1], base)
+    """Turn features i and i + d/2 together by the angle p / base^(2i/d) (Su et al., 2021), times `speeds`."""
+    angles = jnp.asarray(positions)[..., None] * jnp.asarray(frequencies(x.shape[-1], base) * np.asarray(speeds))
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def rotary_speeds(config: ModelConfig) -> Float[np.ndarray, " half"] | float:
+    """Slower turns, for a context longer than the one first trained on: all alike, or only the slow ones (Llama 3)."""
+    short, long = config.rotary_keep_below, config.rotary_stretch_above
+    if short is None or long is None:
+        return 1 / config.rotary_stretch
+    turns = frequencies(config.key_size, config.position_base) / (2 * np.pi)
+    return np.interp(turns, [1 / long, 1 / short], [1 / config.rotary_stretch, 1])
+
+
+def relative_buckets(
+    offsets: Int[Array, "*shape"], buckets: int, max_distance: int, causal: bool
+) -> Int[Array, "*shape"]:
+    """T5's class of each key position minus query position: exact when near, logarithmic beyond (Raffel et al., 2020).
+
+    Without causality, half of the buckets are for keys that follow the query.
+    """
+    side = buckets if causal else buckets // 2
+    exact, distances = side // 2, np.arange(max_distance + 1)
+    growth = np.log(np.maximum(distances, 1) / exact) / np.log(max_distance / exact)
+    # The small addend keeps a distance that lies exactly on an edge from being rounded down.
+    table = np.where(distances < exact, distances, np.minimum(exact + growth * (side - exact) + 1e-6, side - 1))
+    distance = jnp.maximum(-offsets, 0) if causal else jnp.abs(offsets)
+    bucket = jnp.asarray(table.astype(np.int32))[jnp.minimum(distance, max_distance)]
+    return bucket if causal else bucket + side * (offsets > 0)

@@ -10,10 +10,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxformer import taps
 from jaxformer.errors import InputError
-from jaxformer.nn.multihead import Attention, Context
 from jaxformer.nn.cache import Cache, LayerCache
 from jaxformer.nn.layers import Embedding, FeedForward, Layer, Norm
-from jaxformer.nn.positions import causal_mask, padding_mask, sinusoidal_positions, token_positions
+from jaxformer.nn.multihead import Attention, Context
+from jaxformer.nn.positions import causal_mask, padding_mask, relative_buckets, sinusoidal_positions, token_positions
 
 
 class CacheUnused(InputError):
@@ -72,18 +72,19 @@ class Stack(Composite):
             start = cache.index
             new = jnp.ones(x.shape[:-1], bool) if mask is None else mask
             mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, new, start, axis=-1)
-        positions = jnp.arange(length)
-        if mask is not None:
-            positions = jax.lax.dynamic_slice_in_dim(token_positions(mask), start, length, axis=-1)
-        keys = length if mask is None else mask.shape[-1]
+        key_positions = jnp.arange(length) if mask is None else token_positions(mask)
+        positions, keys = jax.lax.dynamic_slice_in_dim(key_positions, start, length, axis=-1), key_positions.shape[-1]
         visible = _visible(mask, attention_mask, causal_mask(length, keys, start) if self.causal else None)
-        contexts = {"attention": Context(visible, self.causal and cache is None, positions, train=train)}
+        bias = self._relative_bias(positions, key_positions) if config.positions == "relative" else None
+        contexts = {"attention": Context(visible, self.causal and cache is None, positions, train=train, bias=bias)}
         if memory is not None:
             if memory_mask is not None:
                 memory = jnp.where(memory_mask[..., None], memory, 0)  # a weight of zero would not silence a NaN
             contexts["cross_attention"] = Context(_visible(memory_mask), False, positions, memory, train=train)
 
-        x = self.drop(taps.tap("embedding", x + self._position_vectors(positions)), "embedding", train)
+        x = x + self._position_vectors(positions)
+        x = Norm(config, name="embedding_norm")(x) if config.embedding_norm else x
+        x = self.drop(taps.tap("embedding", x), "embedding", train)
         views: dict[str, LayerCache] = {}
         for layer in range(self.depth or config.num_layers):
             name = f"block_{layer}"
@@ -97,7 +98,7 @@ class Stack(Composite):
                 x = block(x, *contexts.values())
         if config.final_norm:
             x = taps.tap("final_norm", Norm(config, name="final_norm")(x))
-        return x, None if cache is None else Cache(mask, cache.index + length, _collect(views))
+        return x, None if cache is None else Cache(jnp.asarray(mask), cache.index + length, _collect(views))
 
     def _position_vectors(self, positions: Int[Array, "*batch length"]) -> Array | float:
         config = self.config
@@ -106,6 +107,12 @@ class Stack(Composite):
         if "sinusoidal" in config.positions:
             return sinusoidal_positions(positions, config.d_model, config.position_base)
         return 0.0
+
+    def _relative_bias(self, queries: Array, keys: Array) -> Float[Array, "*batch heads queries keys"]:
+        config, offsets = self.config, keys[..., None, :] - queries[..., :, None]
+        buckets = relative_buckets(offsets, config.relative_buckets, config.relative_max_distance, self.causal)
+        table = Embedding(config, config.relative_buckets, "positions", config.num_heads, name="positions")
+        return jnp.moveaxis(table(buckets), -1, -3)
 
 
 def _visible(real_keys: Array | None, *patterns: Array | None) -> Array | None:

@@ -105,9 +105,10 @@ class FileTask(Task):
             return x if at is None else jnp.take_along_axis(x, at[..., None], axis=-2)
 
         if has_stock_head(model):
-            hidden = chosen(model.hidden_states(*inputs, train=train)[0])
-            kernel, bias = model.head_weights()
-            loss = chunked_cross_entropy(hidden, kernel, bias, targets, weights, smoothing, model.compute.precision)
+            terms = model.head_terms(chosen(model.hidden_states(*inputs, train=train)[0]))
+            loss = chunked_cross_entropy(
+                terms[0], terms[1], terms[2], targets, weights, smoothing, model.compute.precision
+            )
         else:
             loss = summed_cross_entropy(chosen(model(*inputs, train=train)), targets, weights, smoothing)
         return {"loss": loss, "weight": weights.sum()}

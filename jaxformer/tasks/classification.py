@@ -34,10 +34,12 @@ class Classification(ExampleTask):
     """Batches hold `inputs` and `mask`, and one of `targets` and `weights` for each text. Logs `accuracy` too."""
 
     model_class = Classifier
-    text_columns = slice(1)
 
     def read(self, path: str, target_path: str | None, data: DataConfig) -> Rows:
         return read_table(path, ["text", "label"], data)
+
+    def texts(self, row: tuple[Any, ...]) -> Sequence[str]:
+        return row[:1]
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         train, valid = self.read_splits(config, tokenizer)
@@ -50,7 +52,7 @@ class Classification(ExampleTask):
             raise InputError(f"nearly every row of {path} has a label of its own; check data.label_column.")
         if config.model.num_classes not in (None, len(labels)):
             raise InputError(f"model.num_classes={config.model.num_classes}, but {path} has {len(labels)}; unset it.")
-        limit = config.model.max_length
+        limit = config.sequence_length
         self.use(
             Labelled(train, self.tokenizer, labels, limit, path),
             Labelled(valid, self.tokenizer, labels, limit, valid_path or f"the held-out part of {path}"),

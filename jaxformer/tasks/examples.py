@@ -2,8 +2,8 @@
 
 import abc
 import logging
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -35,11 +35,14 @@ class ExampleTask(FileTask):
     """A task on rows of a table, or on lines of aligned files."""
 
     steps_per_dispatch = 1  # consecutive batches differ in shape
-    text_columns = slice(None)
 
     @abc.abstractmethod
     def read(self, path: str, target_path: str | None, data: DataConfig) -> Rows:
         """The examples of one split."""
+
+    def texts(self, row: tuple[Any, ...]) -> Sequence[str]:
+        """What of an example a tokenizer is learned from."""
+        return row
 
     def read_splits(self, config: Config, tokenizer: Tokenizer | None) -> tuple[Rows, Rows]:
         """Both splits' rows. Sets `config`, and `tokenizer` from the rows' texts unless one is given."""
@@ -49,7 +52,7 @@ class ExampleTask(FileTask):
             train, valid = split_rows(train, data.path)
         else:
             valid = self.read(data.valid_path, data.valid_target_path, data)
-        texts = [(text for row in rows for text in row[self.text_columns]) for rows in (train, valid)]
+        texts = [(text for row in rows for text in self.texts(row)) for rows in (train, valid)]
         self.tokenizer = tokenizer or learn_tokenizer(data.tokenizer, texts[0], texts[1], data.bpe_vocab_size)
         return train, valid
 

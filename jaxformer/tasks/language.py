@@ -20,19 +20,19 @@ log = logging.getLogger(__name__)
 
 
 class WindowTask(FileTask):
-    """A task on windows of tokenised text. Each takes `model.max_length + lookahead` tokens."""
+    """A task on windows of tokenised text. Each takes `config.sequence_length + lookahead` tokens."""
 
     lookahead = 0
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
-        self.config, self.length = config, config.model.max_length
+        self.config, self.length = config, config.sequence_length
         self.data = load_tokens(config.data, tokenizer)
         self.tokenizer = self.data.tokenizer
         train, valid = len(self.data.train), len(self.data.valid)
         if train < self.length + self.lookahead:
             raise InputError(
                 f"{config.data.path} gives {train:,} training tokens, too few for a context of "
-                f"model.max_length={self.length}; give more text, or shorten the context."
+                f"{self.length} tokens; give more text, or lower model.max_length."
             )
         if valid <= self.lookahead:
             raise InputError(f"the validation text has {valid} token; give more text, or set data.valid_path.")
@@ -40,8 +40,10 @@ class WindowTask(FileTask):
         starts = np.arange(0, valid - self.lookahead, self.length)
         cap = config.train.eval_tokens
         self.valid_starts = windows.spread(starts, cap and max(cap // self.length, 1))
-        part = "all of them" if len(starts) == len(self.valid_starts) else (
-            f"{len(self.valid_starts):,} evenly spaced windows of them (train.eval_tokens)"
+        part = (
+            "all of them"
+            if len(starts) == len(self.valid_starts)
+            else (f"{len(self.valid_starts):,} evenly spaced windows of them (train.eval_tokens)")
         )
         log.info(f"{train:,} training and {valid:,} validation tokens; validation scores {part}.")
         return self.sized_model()
@@ -74,15 +76,20 @@ class LanguageModeling(WindowTask):
         return self.token_loss(model, (batch["inputs"],), batch["targets"], batch["weights"], train)
 
     def sample(self, model: Any, variables: Any) -> str:
-        prompt = self.data.valid[: min(8, self.length)].tolist()
-        options: dict[str, Any] = {
-            "max_new_tokens": self.config.train.sample_tokens,
-            "key": jax.random.key(self.config.seed),
-            "temperature": 0.8,
-            "banned_ids": self.tokenizer.undecodable_ids(model.config.vocab_size),
-        }
-        try:
-            new = generate(model, variables, prompt, **options)
-        except CacheUnused:
-            new = generate(model, variables, prompt, cache=False, **options)
-        return self.tokenizer.decode(prompt + new.tolist())
+        return continuation(self, model, variables, self.data.valid[: min(8, self.length)].tolist())
+
+
+def continuation(task: FileTask, model: Any, variables: Any, prompt: list[int], end: int | None = None) -> str:
+    """The prompt and a sample of what follows it, up to the token `end`."""
+    options: dict[str, Any] = {
+        "max_new_tokens": task.config.train.sample_tokens,
+        "key": jax.random.key(task.config.seed),
+        "temperature": 0.8,
+        "banned_ids": task.tokenizer.undecodable_ids(model.config.vocab_size),
+        "eos_id": end,
+    }
+    try:
+        new = generate(model, variables, prompt, **options)
+    except CacheUnused:
+        new = generate(model, variables, prompt, cache=False, **options)
+    return task.tokenizer.decode(prompt + [token for token in new.tolist() if token != end])

@@ -40,7 +40,9 @@ class Masker:
     def fixed_batches(self, tokens: np.ndarray, starts: np.ndarray, length: int, size: int) -> Iterator[Batch]:
         """For scoring. A window's mask depends on its start alone, so not on the seed or the batch size."""
         for group in windows.in_batches(starts, size, len(tokens)):
-            rows = [self(*windows.rows_at(tokens, start[None], length), np.random.default_rng(start)) for start in group]
+            rows = [
+                self(*windows.rows_at(tokens, start[None], length), np.random.default_rng(start)) for start in group
+            ]
             yield {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
 

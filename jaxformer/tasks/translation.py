@@ -18,8 +18,8 @@ from jaxformer.tasks.examples import ExampleTask
 class Pairs:
     """Tokenised pairs. The decoder reads the start token and the target, and predicts the target and the end token."""
 
-    def __init__(self, rows: Rows, tokenizer: Tokenizer, config: ModelConfig, split: str) -> None:
-        self.start_id, limit = config.start_id, config.max_length
+    def __init__(self, rows: Rows, tokenizer: Tokenizer, start_id: int, limit: int, split: str) -> None:
+        self.start_id = start_id
         self.sources = Sequences.of_texts((source for source, _ in rows), tokenizer, limit, f"{split} sources")
         targets = ([*tokenizer.encode(target), tokenizer.eos_id] for _, target in rows)
         self.targets = Sequences(targets, limit, f"{split} targets")
@@ -64,11 +64,14 @@ class Translation(ExampleTask):
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         train, valid = self.read_splits(config, tokenizer)
-        self.tokenizer = self.tokenizer.with_special(START)
-        model = self.sized_model(start_id=self.tokenizer.special_tokens[START])
-        self.use(Pairs(train, self.tokenizer, model, "training"), Pairs(valid, self.tokenizer, model, "validation"))
+        start_id = config.model.start_id
+        if config.init_from is None:
+            self.tokenizer = self.tokenizer.with_special(START)
+            start_id = self.tokenizer.special_tokens[START]
+        common = self.tokenizer, start_id, config.sequence_length
+        self.use(Pairs(train, *common, "training"), Pairs(valid, *common, "validation"))
         self.shown = [source for source, _ in valid[:3]]
-        return model
+        return self.sized_model(start_id=start_id)
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
         # The target needs no mask: its padding comes last, where no real token of a causal decoder looks.

@@ -8,13 +8,14 @@ import optax
 
 from jaxformer import checkpoint
 from jaxformer.config import Config, ModelConfig
+from jaxformer.data.vocabularies import LEARNED
 from jaxformer.errors import InputError
 from jaxformer.loading import Loaded, build, describe_custom, open_model
 from jaxformer.nn.models import Transformer
 from jaxformer.optim import make_optimizer
 from jaxformer.parallel import DataParallel, choose_compute
 from jaxformer.run_folder import Record, RunFolder, differences
-from jaxformer.tasks import TASKS, Task
+from jaxformer.tasks import TASKS, Task, stock_task
 from jaxformer.training.step import Steps
 from jaxformer.training.transfer import adopt_architecture
 
@@ -43,16 +44,20 @@ def set_up(
         raise InputError(f"config is a {type(config).__name__}; pass a jf.Config, such as jf.load_config(path).")
     layout = DataParallel(deterministic=config.train.deterministic)
     layout.check(config.train)
-    task = (task() if isinstance(task, type) else task) or TASKS[config.task]()
+    if config.train.lora_rank and config.init_from is None:
+        raise InputError("train.lora_rank adapts a trained model; name one in init_from.")
+    task = task() if isinstance(task, type) else task
+    custom = {} if task is None or type(task) is TASKS[config.task] else {"task": type(task).__name__}
+    task = task or stock_task(config)
     if isinstance(getattr(model, "config", None), ModelConfig):
         config = dataclasses.replace(config, model=model.config)
-    custom = {} if type(task) is TASKS[config.task] else {"task": type(task).__name__}
     custom |= {} if optimizer is None else {"optimizer": "an optax transformation"}
 
     stored, fingerprint = run.record(), task.fingerprint(config)
     if stored is not None:
-        # The model is compared later: the data decides some of its fields.
-        found = [text for name, text in differences(stored.config, config).items() if not name.startswith("model.")]
+        # These are compared later: the data and init_from decide some of them.
+        later = "model.", "train.sequence_length"
+        found = [text for name, text in differences(stored.config, config).items() if not name.startswith(later)]
         changed = [] if stored.data_fingerprint == fingerprint else ["the data's content differs"]
         run.refuse_if_different(found + changed)
 
@@ -61,9 +66,15 @@ def set_up(
         if stored is None or not checkpoint.saved_steps(run.checkpoints):
             source = open_model(config.init_from, model=model if _is_custom(config.init_from) else None)
             architecture, tokenizer = source.model.config, source.tokenizer
+            if tokenizer is None and "task" not in custom and config.data.tokenizer in LEARNED:
+                raise InputError(f"init_from={source.name} has no tokenizer; name the one it knows in data.tokenizer.")
         else:
             architecture = stored.config.model
-        config = dataclasses.replace(config, model=adopt_architecture(config.model, architecture))
+        # The config's own max_length still says how long the training sequences are.
+        train = dataclasses.replace(
+            config.train, sequence_length=config.train.sequence_length or config.model.max_length
+        )
+        config = dataclasses.replace(config, model=adopt_architecture(config.model, architecture), train=train)
     config = task.config = dataclasses.replace(config, model=task.setup(config, tokenizer))
     compute = choose_compute(config.train)
     model = build(model or task.model_class, config.model, compute)
@@ -80,7 +91,7 @@ def set_up(
         ]
         run.refuse_if_different([*differences(stored.config, config).values(), *parts])
     optimizer = optimizer or make_optimizer(config.optimizer, config.train.steps, compute.precision)
-    steps = Steps(model, task, optimizer, config.seed)
+    steps = Steps(model, task, optimizer, config)
     return Experiment(run, record, stored, steps, layout, source)
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxformer import checkpoint
+from jaxformer import checkpoint, lora
 from jaxformer.config import Config
 from jaxformer.console import show_progress
 from jaxformer.data.tokenizers import Tokenizer
@@ -92,7 +92,7 @@ def train(
         log.info(f"{run.path} has finished its {progress.step:,} steps; raise train.steps to go on.")
 
     model = build(experiment.steps.model, config.model, Compute(blockwise_attention=True))
-    variables = {"params": jax.device_put(state.params, jax.local_devices()[0])}
+    variables = {"params": lora.merge(jax.device_put(state.params, jax.local_devices()[0]))}
     del state
     history = run.history()
     metrics = {name: value for line in history for name, value in line.items()}
@@ -115,7 +115,8 @@ def _starting_point(experiment: Experiment) -> tuple[State, Progress]:
     state = init(batch)
     if experiment.source is not None:
         params = carry_over(state.params, experiment.source, experiment.record.labels)
-        state = State(params, jax.jit(experiment.steps.optimizer.init, out_shardings=sharding)(params))
+        del state
+        state = jax.jit(experiment.steps.begin, out_shardings=sharding, donate_argnums=0)(params)
     return state, Progress()
 
 
@@ -129,8 +130,9 @@ class _Loop:
         self.saved_step = progress.step
         model, layout = experiment.steps.model, experiment.layout
         precision = f" in {model.compute.precision}" if hasattr(model, "compute") else ""
+        learned, total = optax.tree.size(experiment.steps.trainable(state.params)), optax.tree.size(state.params)
         log.info(
-            f"training {sum(x.size for x in jax.tree.leaves(state.params)):,} parameters{precision} "
+            f"training {f'{learned:,} of ' if learned < total else ''}{total:,} parameters{precision} "
             f"on {layout.size} x {layout.devices[0].device_kind}, into {experiment.run.path}"
         )
 

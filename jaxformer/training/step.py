@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxformer import lora
+from jaxformer.config import Config
 from jaxformer.errors import InputError
 from jaxformer.parallel import AXIS
 from jaxformer.tasks.base import Sums, Task
+from jaxformer.weights import overlay
 
 
 class State(NamedTuple):
@@ -27,15 +30,23 @@ class Steps:
     model: Any
     task: Task
     optimizer: optax.GradientTransformation
-    seed: int
+    config: Config
 
     def init(self, batch: Any) -> State:
         """Fresh parameters for a model that takes batches like this one."""
-        key = jax.random.key(self.seed)
+        key = jax.random.key(self.config.seed)
         variables = self.model.init(key, method=lambda model: self.task.loss(model, batch, False))
         if others := set(variables) - {"params", "intermediates"}:
             raise InputError(f"the model has the variables {sorted(others)}; the trainer carries only params.")
-        return State(variables["params"], self.optimizer.init(variables["params"]))
+        return self.begin(lora.add_adapters(variables["params"], self.config.train, jax.random.fold_in(key, 2)))
+
+    def begin(self, params: Any) -> State:
+        """The state before the first step."""
+        return State(params, self.optimizer.init(self.trainable(params)))
+
+    def trainable(self, params: Any) -> Any:
+        """The parameters that are not frozen."""
+        return lora.trainable(params, self.config.train)
 
     def sums(self, params: Any, batch: Any, key: PRNGKeyArray | None) -> Sums:
         """The task's sums on one micro-batch. A key turns training mode on."""
@@ -52,15 +63,15 @@ class Steps:
     def gradients(self, params: Any, micro_batches: Any, step: Array) -> tuple[Any, Sums]:
         """The gradient of the mean loss. Sums are added over micro-batches and devices, and divided once."""
         count = len(jax.tree.leaves(micro_batches)[0])
-        step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), 1), step)
+        step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), 1), step)
 
         def of_micro_batch(index: Array | int) -> tuple[Any, Sums]:
-            def loss(params: Any) -> tuple[Array, Sums]:
+            def loss(part: Any) -> tuple[Array, Sums]:
                 key = jax.random.fold_in(step_key, jax.lax.axis_index(AXIS) * count + index)
-                sums = self.sums(params, jax.tree.map(lambda x: x[index], micro_batches), key)
+                sums = self.sums(overlay(params, part), jax.tree.map(lambda x: x[index], micro_batches), key)
                 return sums["loss"], sums
 
-            return jax.grad(loss, has_aux=True)(params)
+            return jax.grad(loss, has_aux=True)(self.trainable(params))
 
         if count == 1:
             total = of_micro_batch(0)
@@ -75,12 +86,13 @@ class Steps:
         gradients, sums = self.gradients(state.params, micro_batches, step)
         norm = optax.tree.norm(gradients)
 
-        def apply(state: State) -> State:
-            updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.params)
-            return State(optax.apply_updates(state.params, updates), optimizer)
+        def apply(part: State) -> State:
+            updates, optimizer = self.optimizer.update(gradients, part.optimizer, part.params)
+            return State(optax.apply_updates(part.params, updates), optimizer)
 
         usable = jnp.isfinite(sums["loss"] + norm) & (sums["weight"] > 0)
-        return jax.lax.cond(usable, apply, lambda state: state, state), sums | {"grad_norm": norm}
+        part = jax.lax.cond(usable, apply, lambda part: part, State(self.trainable(state.params), state.optimizer))
+        return State(overlay(state.params, part.params), part.optimizer), sums | {"grad_norm": norm}
 
     def run(self, state: State, batches: Any, span: tuple[Array, Array]) -> tuple[State, Sums]:
         """Steps `first` to `first + count` on the leading batches, with each step's sums.

@@ -19,14 +19,18 @@ def untrained(files, tmp_path_factory):
 
 def test_a_bundled_config_trains_and_writes_text(cli, tmp_path, monkeypatch, files):
     monkeypatch.chdir(tmp_path)
-    code, out, err = cli("train", "--config=debug", "--config.train.steps", "20", f"--config.data.path={files}/text.txt")
+    code, out, err = cli(
+        "train", "--config=debug", "--config.train.steps", "20", f"--config.data.path={files}/text.txt"
+    )
     assert code == 0 and out.startswith("one two ") and "step 20/20  train_loss" in err and "tokens/s" in err
     code, out, _ = cli("generate", "runs/debug", "--prompt=héllo", "--max-new-tokens=0")
     assert (code, out) == (0, "héllo\n")
 
 
 def test_generate_follows_its_seed_and_samples_only_what_can_be_decoded(cli, untrained):
-    outputs = [cli("generate", untrained, "--prompt=one", "--max-new-tokens=30", f"--seed={seed}") for seed in (1, 1, 2)]
+    outputs = [
+        cli("generate", untrained, "--prompt=one", "--max-new-tokens=30", f"--seed={seed}") for seed in (1, 1, 2)
+    ]
     assert outputs[0] == outputs[1] != outputs[2]
     assert all(code == 0 and out.startswith("one") and len(out) > 6 for code, out, _ in outputs)
 
@@ -47,10 +51,14 @@ def test_perplexity_scores_each_token_once(cli, untrained, tmp_path, stride):
         start = next(start for start in range(0, 33, stride) if target <= start + 12)
         logits = apply(variables, np.resize(ids[start:target], 12))[target - 1 - start]
         total += jf.nn.cross_entropy(logits, ids[target])
-    code, out, _ = cli("eval", untrained, "--metric=perplexity", f"--data={tmp_path}/a.txt", f"--stride={stride}", "--json")
+    code, out, _ = cli(
+        "eval", untrained, "--metric=perplexity", f"--data={tmp_path}/a.txt", f"--stride={stride}", "--json"
+    )
     result = json.loads(out)
     assert (code, result["tokens"]) == (0, 32)
-    assert [result["value"], result["bits_per_byte"]] == pytest.approx([math.exp(total / 32), total / 32 / math.log(2)], 1e-4)
+    assert [result["value"], result["bits_per_byte"]] == pytest.approx(
+        [math.exp(total / 32), total / 32 / math.log(2)], 1e-4
+    )
 
 
 def test_prepare_writes_files_and_never_over_others(cli, files, tmp_path):
@@ -65,7 +73,7 @@ def test_prepare_writes_files_and_never_over_others(cli, files, tmp_path):
     [
         ("lm", "data.path={}/missing.txt", "missing.txt does not exist"),
         ("lm", "data.path={}/empty.txt", "empty.txt is empty"),
-        ("lm", "data.path={}/short.txt", "too few for a context of model.max_length=12"),
+        ("lm", "data.path={}/short.txt", "too few for a context of 12 tokens"),
         ("lm", "train.stepz=3", "did you mean train.steps"),
         ("lm", "data.tokenizer=gtp2", "did you mean gpt2"),
         ("lm", "init_from={}", "config.json"),
@@ -80,7 +88,9 @@ def test_bad_input_exits_2_with_one_message_before_compiling(cli, files, tmp_pat
         (tmp_path / name).write_text(text)
     config = config_file(tiny_config(task, files), tmp_path / "config.py")
     monkeypatch.setattr("jaxformer.training.step.Steps.init", None)
-    code, out, err = cli("train", f"--config={config}", f"--workdir={tmp_path}/run", f"--config.{flag.format(tmp_path)}")
+    code, out, err = cli(
+        "train", f"--config={config}", f"--workdir={tmp_path}/run", f"--config.{flag.format(tmp_path)}"
+    )
     assert (code, out, err.count("\n")) == (2, "", 1) and message.format(tmp_path) in err
     assert not (tmp_path / "run").exists()
 
@@ -92,7 +102,9 @@ def test_a_folder_with_someone_elses_files_is_refused(cli, tmp_path, name):
     assert code == 2 and name in err and snapshot(tmp_path) == {tmp_path / name: b"{}"}
 
 
-@pytest.mark.parametrize("arguments", [["trian"], ["generate"], ["generate", "x", "--promt=a"], ["train", "--config=gpt"]])
+@pytest.mark.parametrize(
+    "arguments", [["trian"], ["generate"], ["generate", "x", "--promt=a"], ["train", "--config=gpt"]]
+)
 def test_bad_commands_exit_2(cli, arguments):
     code, out, err = cli(*arguments)
     assert (code, out) == (2, "") and err

@@ -54,7 +54,8 @@ def test_a_data_set_is_downloaded_once(serve, path):
 
 
 @pytest.mark.parametrize(
-    ("path", "message"), [("wrong", "checksum"), ("short", "IncompleteRead"), ("stall", "timed out"), ("missing", "404")]
+    ("path", "message"),
+    [("wrong", "checksum"), ("short", "IncompleteRead"), ("stall", "timed out"), ("missing", "404")],
 )
 def test_a_failed_download_leaves_nothing(serve, tmp_path, monkeypatch, path, message):
     serve(path)

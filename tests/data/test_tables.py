@@ -39,7 +39,9 @@ TWINS = {
     "other names": written([("Phrase", "Stars"), *ROWS]),
     "case and spaces": written([(" Label", "SENTENCE "), *(row[::-1] for row in ROWS)]),
     "empty rows": written([("text", "label"), ("", ""), *ROWS[:2], (), *ROWS[2:], ()]),
-    "more columns": written([("", "text", "", "label", "note"), *((i, t, "", c, "x") for i, (t, c) in enumerate(ROWS))]),
+    "more columns": written(
+        [("", "text", "", "label", "note"), *((i, t, "", c, "x") for i, (t, c) in enumerate(ROWS))]
+    ),
     "ragged": written([("text", "label", "note"), (*ROWS[0], "x"), (*ROWS[1], "", ""), *ROWS[2:]]),
     "carriage returns": written([("text", "label"), *ROWS], lineterminator="\r"),
 }
@@ -58,7 +60,9 @@ def test_json_and_parquet_tables(tmp_path):
     assert read(tmp_path, parquet.getvalue(), "a.parquet") == ROWS
 
 
-@pytest.mark.parametrize("texts", [['"great" she said', 'a 5" disk'], ['"it begins', "goes on", 'and ends"'], ['"open', "x"]])
+@pytest.mark.parametrize(
+    "texts", [['"great" she said', 'a 5" disk'], ['"it begins', "goes on", 'and ends"'], ['"open', "x"]]
+)
 def test_bare_quotes_in_a_tsv_are_text(tmp_path, texts):
     content = "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)
     assert read(tmp_path, content, "a.tsv") == [(text, "1") for text in texts]
@@ -68,7 +72,9 @@ def test_bare_quotes_in_a_tsv_are_text(tmp_path, texts):
 def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path, seed):
     rng = random.Random(seed)
     parts = ["word", " ", ",", ";", "\t", '"', "\n", "\u2028", "\x85", "\f", "é", "'", "\\", "label"]
-    rows = [(f"<{''.join(rng.choices(parts, k=rng.randint(0, 8)))}>", rng.choice("ab")) for _ in range(rng.randint(1, 20))]
+    rows = [
+        (f"<{''.join(rng.choices(parts, k=rng.randint(0, 8)))}>", rng.choice("ab")) for _ in range(rng.randint(1, 20))
+    ]
     step = rng.choice([1, -1])
     content = written([row[::step] for row in [("text", "label"), *rows]], rng.choice(",;\t"))
     assert read(tmp_path, content.encode(rng.choice(["utf-8", "utf-16", "utf-8-sig"]))) == rows
@@ -116,7 +122,9 @@ def test_only_real_line_ends_shift_parallel_files(tmp_path):
     sources = ["a\u2028b", "c\x85d", "e\ff", "g\rh", "i\tj"]
     (tmp_path / "a").write_bytes("\r\n".join(sources).encode())
     (tmp_path / "b").write_text("1\n2\n3\n4\n5\n\n")
-    assert read_pairs(str(tmp_path / "a"), str(tmp_path / "b"), jf.DataConfig()) == list(zip(sources, "12345", strict=True))
+    assert read_pairs(str(tmp_path / "a"), str(tmp_path / "b"), jf.DataConfig()) == list(
+        zip(sources, "12345", strict=True)
+    )
 
 
 @pytest.mark.parametrize("header", ["", "source\ttarget\n", "en\tde\n"])

@@ -11,7 +11,26 @@ from jaxformer.data import vocabularies
 from jaxformer.data.token_files import encode_stream
 from jaxformer.data.tokenizers import END, PieceTokenizer
 
-PARTS = ["the", "The", " ", "  ", "\n", "\n\n", "\r", "\t", "'s", "12345", ".", "/", "é", "漢字。", "🙂", "\u2028", "\0", END]
+PARTS = [
+    "the",
+    "The",
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    "\r",
+    "\t",
+    "'s",
+    "12345",
+    ".",
+    "/",
+    "é",
+    "漢字。",
+    "🙂",
+    "\u2028",
+    "\0",
+    END,
+]
 
 
 def random_text(seed, parts=300):
@@ -62,7 +81,9 @@ def test_chunks_give_the_tokens_of_the_whole_text_under_each_of_tiktokens_patter
     assert np.concatenate(list(encode_stream(chunks, tokenizer))).tolist() == expected
 
 
-@pytest.mark.parametrize("text", [" " * 10**6, "t" * 10**6, "the cat. " * 1_200_000], ids=["spaces", "letters", "10 MB"])
+@pytest.mark.parametrize(
+    "text", [" " * 10**6, "t" * 10**6, "the cat. " * 1_200_000], ids=["spaces", "letters", "10 MB"]
+)
 def test_long_runs_and_lines_encode(text):
     tokenizer = learned("bpe")
     assert tokenizer.count_bytes(tokenizer.encode_array(text)) == len(text)

@@ -59,13 +59,17 @@ def test_batched_cached_greedy_equals_single_uncached(kind, positions, count, ca
     assert found.tolist() == [greedy(next_logits, prompt, count) for prompt in prompts]
     assert len(np.unique(found)) > 2
     left = np.array([[-1] * (5 - len(prompt)) + prompt for prompt in prompts])
-    assert_same_bits(found, jf.generate(model, variables, left, left >= 0, max_new_tokens=count, temperature=0.0, cache=cache))
+    assert_same_bits(
+        found, jf.generate(model, variables, left, left >= 0, max_new_tokens=count, temperature=0.0, cache=cache)
+    )
 
 
 def test_a_single_prompt_longer_than_the_context_has_no_batch_axis():
     model, variables, next_logits = built()
     prompt = random_tokens(11).tolist()
-    assert jf.generate(model, variables, prompt, max_new_tokens=4, temperature=0).tolist() == greedy(next_logits, prompt, 4)
+    assert jf.generate(model, variables, prompt, max_new_tokens=4, temperature=0).tolist() == greedy(
+        next_logits, prompt, 4
+    )
 
 
 def test_the_end_token_fills_its_row_and_streaming_stops_there():
@@ -128,7 +132,10 @@ def test_the_repetition_penalty_covers_prompt_and_output():
 
     expected = greedy(next_logits, [5, 6], 6, penalise)
     assert expected != greedy(next_logits, [5, 6], 6)
-    assert jf.generate(model, variables, [5, 6], max_new_tokens=6, temperature=0, repetition_penalty=5).tolist() == expected
+    assert (
+        jf.generate(model, variables, [5, 6], max_new_tokens=6, temperature=0, repetition_penalty=5).tolist()
+        == expected
+    )
 
 
 @pytest.mark.parametrize("kind", [jf.GPT, jf.EncoderDecoder])

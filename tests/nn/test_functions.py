@@ -86,7 +86,9 @@ def test_chunked_loss_and_gradients_equal_optax(monkeypatch, smoothing):
 
 def test_chunked_loss_never_holds_all_logits():
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(65_536, 16), (16, 50_000)]]
-    loss = functools.partial(jf.nn.chunked_cross_entropy, bias=None, targets=np.zeros(65_536, int), weights=np.ones(65_536))
+    loss = functools.partial(
+        jf.nn.chunked_cross_entropy, bias=None, targets=np.zeros(65_536, int), weights=np.ones(65_536)
+    )
     memory = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
     assert memory < 65_536 * 50_000 * 4 / 4
 
@@ -106,6 +108,8 @@ def test_bfloat16_products_run_and_agree_at_any_shape(seed):
         result, pull_back = jax.vjp(product, a, b)
         return result, *(gradient.mT for gradient in pull_back(normal(*result.shape, seed=2)))
 
-    for rounded, exact in zip(*(jax.jit(with_gradients, static_argnums=0)(p) for p in ("bfloat16", "float32")), strict=True):
+    for rounded, exact in zip(
+        *(jax.jit(with_gradients, static_argnums=0)(p) for p in ("bfloat16", "float32")), strict=True
+    ):
         assert rounded.dtype == jnp.float32
         np.testing.assert_allclose(rounded, exact, atol=0.02 * max(np.abs(exact).max(), 1))

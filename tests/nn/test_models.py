@@ -14,7 +14,14 @@ from tests.support import assert_close, assert_same_bits, random_tokens, random_
 SWITCHES = [
     {},
     {"positions": "sinusoidal", "norm_position": "post", "activation": "relu", "final_norm": False, "norm_bias": False},
-    {"positions": "rotary", "norm": "rmsnorm", "activation": "swiglu", "num_heads": 4, "num_kv_heads": 2, "qk_norm": True},
+    {
+        "positions": "rotary",
+        "norm": "rmsnorm",
+        "activation": "swiglu",
+        "num_heads": 4,
+        "num_kv_heads": 2,
+        "qk_norm": True,
+    },
     {"positions": "none", "activation": "gelu", "tie_embeddings": False, "head_bias": True, "norm_epsilon": 0.1},
     {"positions": "sinusoidal+rotary", "activation": "relu_squared", "norm_gain": False, "attention_bias": False},
     {"feed_forward_bias": False, "scale_embeddings": True, "head_dim": 6, "value_dim": 3, "d_ff": 5, "head_bias": True},
@@ -54,7 +61,11 @@ def test_batch_axes_and_vmap_agree(kind):
 
 @pytest.mark.parametrize(
     ("kind", "switches"),
-    [*((kind, {}) for kind in KINDS), (jf.GPT, {"positions": "sinusoidal+rotary"}), (jf.Classifier, {"pooling": "first"})],
+    [
+        *((kind, {}) for kind in KINDS),
+        (jf.GPT, {"positions": "sinusoidal+rotary"}),
+        (jf.Classifier, {"pooling": "first"}),
+    ],
 )
 def test_padding_changes_nothing_and_gives_no_nan(kind, switches):
     apply, variables = as_function(kind, **switches)
@@ -97,7 +108,10 @@ def test_token_types_add_their_embedding():
     variables = random_variables(model, tokens)
     p = variables["params"]
     found = jf.capture(model, variables, tokens, token_types=types, names=["embedding"])[1]["embedding"]
-    assert_close(found, p["tokens"]["embedding"][tokens] + p["types"]["embedding"][types] + p["stack"]["positions"]["embedding"][:4])
+    assert_close(
+        found,
+        p["tokens"]["embedding"][tokens] + p["types"]["embedding"][types] + p["stack"]["positions"]["embedding"][:4],
+    )
 
 
 @pytest.mark.parametrize("site", ["embedding", "attention", "hidden", "residual"])

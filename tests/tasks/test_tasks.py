@@ -40,7 +40,9 @@ def test_bleu_and_perplexity_do_not_depend_on_the_batch_size(trained, cli, files
     for metric, low, high in ("bleu", 90, 100.001), ("perplexity", 1, 1.2):
         first, second = (evaluate(cli, folder, f"--metric={metric}", *data, f"--batch-size={n}") for n in (5, 23))
         assert first == pytest.approx(second, rel=1e-5) and low < first["value"] < high
-    assert first["tokens"] == sum(len(line.split()) + 1 for line in (files / "target.txt").read_text("utf-8").split("\n")[:23])
+    assert first["tokens"] == sum(
+        len(line.split()) + 1 for line in (files / "target.txt").read_text("utf-8").split("\n")[:23]
+    )
 
 
 def test_predict_spells_labels_as_in_training_and_accuracy_counts_every_row(trained, cli, tmp_path):
@@ -90,7 +92,9 @@ def test_a_batch_depends_on_seed_and_step_alone(files, task):
 
 def test_init_from_carries_an_encoder_into_a_classifier(trained, files, tmp_path, messages):
     _, folder, source = trained("masked_lm")
-    config = tiny_config("classification", files, init_from=folder, model__d_model=8, model__dropout=0.2, train__steps=1)
+    config = tiny_config(
+        "classification", files, init_from=folder, model__d_model=8, model__dropout=0.2, train__steps=1
+    )
     result = jf.train(config := changed(config, optimizer__learning_rate=0), tmp_path)
     params = dict(result.variables["params"])
     assert params.pop("classifier")["kernel"].shape == (32, 2) and result.model.config.dropout == 0.2

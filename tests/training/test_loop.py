@@ -42,7 +42,9 @@ def test_a_moved_folder_loads_and_its_validation_loss_covers_the_whole_split(tra
 def test_the_newest_checkpoints_and_the_best_are_kept(files, tmp_path):
     (tmp_path / "other.txt").write_text("five four three two one.\n" * 9)  # the more is learned, the worse this scores
     fields = {"steps": 42, "eval_every": 3, "checkpoint_every": 10, "keep_checkpoints": 2, "log_every": 1}
-    config = tiny_config("lm", files, data__valid_path=tmp_path / "other.txt", **{f"train__{k}": v for k, v in fields.items()})
+    config = tiny_config(
+        "lm", files, data__valid_path=tmp_path / "other.txt", **{f"train__{k}": v for k, v in fields.items()}
+    )
     seen = {}
     result = jf.train(config, tmp_path / "run", callbacks=[lambda step, _, variables: seen.update({step: variables})])
     best = min((line["valid_loss"], line["step"]) for line in result.history if "valid_loss" in line)[1]

@@ -14,7 +14,9 @@ def wait_for_step(process, folder, step):
 
 
 def test_a_run_stopped_in_every_way_ends_bit_for_bit_as_an_unbroken_one(files, tmp_path):
-    config = tiny_config("lm", files, train__steps=1200, train__log_every=7, train__checkpoint_every=100, train__eval_every=400)
+    config = tiny_config(
+        "lm", files, train__steps=1200, train__log_every=7, train__checkpoint_every=100, train__eval_every=400
+    )
     jf.train(config, tmp_path / "unbroken")
     folder = tmp_path / "broken"
     command = "train.py", f"--config={config_file(config, tmp_path / 'config.py')}", f"--workdir={folder}"

@@ -1,0 +1,95 @@
+"""Parameters as a flat table of names such as `stack/block_0/attention/query/kernel`, and as safetensors files."""
+
+import fnmatch
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxformer.errors import InputError, suggest
+
+
+def flatten(params: Any) -> dict[str, Any]:
+    """Each parameter under its path."""
+    return flatten_dict(params, sep="/")
+
+
+def nest(flat: Mapping[str, Any]) -> Any:
+    """The inverse of `flatten`."""
+    return unflatten_dict(dict(flat), sep="/")
+
+
+def select(params: Any, keep: Callable[[str], bool]) -> Any:
+    """The part of the tree whose paths `keep` accepts."""
+    return nest({name: value for name, value in flatten(params).items() if keep(name)})
+
+
+def overlay(params: Any, part: Any) -> Any:
+    """`params` with `part` added, or put in place of what has the same path."""
+    return nest(flatten(params) | flatten(part))
+
+
+def matching(names: Iterable[str], patterns: str, field: str) -> set[str]:
+    """The names that match, or lie below, one of the comma-separated `patterns`. Each pattern must find something."""
+    names, found = list(names), set()
+    for pattern in (part.strip().strip("/") for part in patterns.split(",")):
+        if not (hits := fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}/*")):
+            parts = dict.fromkeys("/".join(name.split("/")[:depth]) for depth in (1, 2) for name in names)
+            raise InputError(f"{field}: no parameter matches {pattern!r}; {suggest(pattern, parts)}")
+        found.update(hits)
+    return found
+
+
+def digest(params: Any) -> str:
+    """A hash of the parameters' names and values."""
+    total = hashlib.sha256()
+    for name, value in sorted(flatten(params).items()):
+        total.update(name.encode())
+        total.update(np.ascontiguousarray(value).data)
+    return total.hexdigest()
+
+
+def read_file(path: Path) -> dict[str, np.ndarray]:
+    """A safetensors file's arrays, in the types that they are stored in."""
+    import safetensors.numpy
+
+    try:
+        return safetensors.numpy.load_file(path)
+    except (safetensors.SafetensorError, OSError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is cut short or damaged ({error}); get or export it again.") from error
+
+
+def write_file(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Write a safetensors file that Transformers accepts too."""
+    import safetensors.numpy
+
+    # safetensors writes an array's memory as it lies, which would scramble a transposed view.
+    contiguous = {name: np.asarray(value, order="C") for name, value in arrays.items()}
+    try:
+        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {path.name}: {error}") from error
+
+
+def check_fit(source: object, found: Mapping[str, Any], wanted: Mapping[str, tuple[int, ...]]) -> None:
+    """Refuse weights that are missing, left over or of the wrong shape, by name."""
+    shared = wanted.keys() & found.keys()
+    problems = {
+        "lacks": sorted(wanted.keys() - found.keys()),
+        "has no place in the model for": sorted(found.keys() - wanted.keys()),
+        "has the wrong shape for": [
+            f"{name} ({found[name].shape}, not {wanted[name]})"
+            for name in sorted(shared)
+            if found[name].shape != wanted[name]
+        ],
+    }
+    texts = [
+        f"{problem} {', '.join(names[:4])}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        for problem, names in problems.items()
+        if names
+    ]
+    if texts:
+        raise InputError(f"{source} {'; and '.join(texts)}. Its weights and its config.json do not belong together.")
