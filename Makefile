@@ -14,7 +14,7 @@ test: $(VENV)/.with-test
 
 # Needs PyTorch and the model hub.
 test-parity: $(VENV)/.with-test $(VENV)/.with-parity
-	$(BIN)/pytest -q -m "hub and not slow" $(ARGS)
+	$(BIN)/pytest -q -m "parity and not slow" $(ARGS)
 
 # Needs the public data sets too: a network, or JAXFORMER_DATA.
 test-slow: $(VENV)/.with-test $(VENV)/.with-parity

@@ -18,14 +18,14 @@ model = jf.EncoderDecoder(jf.preset("toy_encoder_decoder", start_id=WORDS.index(
 source, decoder_input, wanted = ids("hello world"), ids("<start> hola mundo"), ids("hola mundo <end>")
 variables = jax.jit(model.init)(jax.random.key(0), source, decoder_input)
 
-logits, activations = jf.capture(model, variables, source, decoder_input, names=["*"])
+logits, activations = jax.jit(lambda v: jf.capture(model, v, source, decoder_input, names=["*"]))(variables)
 np.set_printoptions(precision=3, suppress=True)
 for name, matrix in [*activations.items(), ("logits", logits), ("probabilities", jf.nn.softmax(logits))]:
     print(f"{name} {list(matrix.shape)}\n{matrix}\n")
 
-STEPS = 2000
+STEPS = 600
 optimizer = optax.chain(
-    optax.clip_by_global_norm(1.0), optax.adam(optax.warmup_cosine_decay_schedule(0, 3e-3, 200, STEPS))
+    optax.clip_by_global_norm(1.0), optax.adam(optax.warmup_cosine_decay_schedule(0, 5e-3, 100, STEPS))
 )
 
 
@@ -43,7 +43,7 @@ def step(variables: dict, state: optax.OptState) -> tuple[dict, optax.OptState, 
 state = optimizer.init(variables)
 for number in range(1, STEPS + 1):
     variables, state, value = step(variables, state)
-    if number % 250 == 0:
+    if number % 100 == 0:
         print(f"step {number}: loss {value:.4f}")
 
 output = jf.decoding.stream(model, variables, source, max_new_tokens=7, temperature=0.0, eos_id=WORDS.index("<end>"))

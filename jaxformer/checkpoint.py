@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 from orbax.checkpoint import checkpoint_managers as policies
 
 from jaxformer.errors import InputError, RunError
@@ -28,10 +29,10 @@ def read_progress(folder: Path, step: int) -> dict[str, Any]:
 
 def restore(folder: Path, step: int, item: str, like: Any, sharding: jax.sharding.Sharding) -> Any:
     """One item of a checkpoint, placed at `sharding`. It must have the shapes of `like`, unless that is None."""
-    path = (folder / str(step) / item).resolve()
+    path = epath.Path((folder / str(step) / item).resolve())
     try:
-        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as reader:
-            like = reader.metadata(path).item_metadata.tree if like is None else like
+        with contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+            like = reader.metadata(path).tree if like is None else like
             target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like)
             return reader.restore(path, args=ocp.args.StandardRestore(target))
     except Exception as error:  # orbax and tensorstore raise many kinds

@@ -56,7 +56,8 @@ def translate(
 
 def _map_rows(function: Callable[..., Any], loaded: Loaded, texts: Sequences, batch_size: int) -> list[np.ndarray]:
     """`function(variables, tokens, mask)` for each sequence, computed in batches of like length."""
-    compiled, results = jax.jit(function), {}
+    compiled = jax.jit(function)
+    results: dict[int, np.ndarray] = {}
     for indices, width in Batcher(texts.lengths, max(min(batch_size, len(texts.lengths)), 1), 3).each_once():
         results |= dict(
             zip(indices, np.asarray(compiled(loaded.variables, *texts.padded(indices, width))), strict=True)

@@ -1,5 +1,6 @@
 """Reading and replacing activations at the named points of the forward pass."""
 
+import collections
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -34,7 +35,7 @@ def capture(
     model: Any, variables: Any, *inputs: Any, names: Iterable[str], **options: Any
 ) -> tuple[Any, dict[str, Array]]:
     """`model.apply`, and the activations whose names match one of `names`, in which `*` stands for any text."""
-    captured: dict[str, Array] = {}
+    captured: dict[str, Array] = collections.OrderedDict()  # jit would sort a plain dict
     patterns = [names] if isinstance(names, str) else names
     return _apply(model, variables, inputs, options, dict.fromkeys(patterns, captured.setdefault)), captured
 

@@ -31,7 +31,10 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     """The learning rate of each update, counted from 0: a linear rise, a plateau, and a fall over the last part."""
     peak, warmup = config.learning_rate, round(config.warmup * steps)
     falling = max(min(round(config.decay * steps), steps - warmup), 1)
-    rise = optax.linear_schedule(peak / max(warmup, 1), peak, max(warmup - 1, 1))
+
+    def rise(step: Any) -> Any:
+        return peak * (step + 1) / max(warmup, 1)
+
     if config.schedule == "inverse_sqrt":
         return lambda step: jnp.where(step < warmup, rise(step), peak * jnp.sqrt(max(warmup, 1) / (step + 1)))
     if config.schedule == "cosine":

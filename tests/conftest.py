@@ -1,9 +1,15 @@
+import atexit
 import logging
 import os
+import shutil
+import tempfile
 
 import pytest
 
-# Tiny models spend their time in the compiler, so it is told to hurry. Child processes inherit both settings.
+# Tiny models spend their time in the compiler, so it hurries and keeps its results. Child processes do the same.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = tempfile.mkdtemp()
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+atexit.register(shutil.rmtree, compiled, ignore_errors=True)
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -63,3 +69,15 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def public():
+    """public(name) gives a file under $JAXFORMER_DATA, and skips the test if it is not there."""
+
+    def find(name):
+        if not os.path.exists(path := os.path.join(os.environ.get("JAXFORMER_DATA", "$JAXFORMER_DATA"), name)):
+            pytest.skip(f"needs {path}")
+        return path
+
+    return find

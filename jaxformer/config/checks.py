@@ -63,7 +63,7 @@ def _convert(value: Any, hint: Any) -> Any:
 
 
 @functools.cache
-def hints(group: type) -> dict[str, Any]:
+def hints(group: Any) -> dict[str, Any]:
     """Each field's annotation."""
     annotations = typing.get_type_hints(group, include_extras=True)
     return {field.name: annotations[field.name] for field in dataclasses.fields(group)}
@@ -75,7 +75,7 @@ class Checked:
     prefix: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
-        for name, hint in hints(type(self)).items():
+        for name, hint in hints(typing.cast(Any, type(self))).items():
             value = getattr(self, name)
             for option in options(hint):
                 try:

@@ -1,6 +1,7 @@
 """Where configs come from: Python files, stored JSON and command-line overrides."""
 
 import dataclasses
+import difflib
 import os
 import runpy
 import traceback
@@ -13,7 +14,7 @@ from jaxformer.config.checks import hints, options
 from jaxformer.config.run import Config
 from jaxformer.errors import InputError, suggest
 
-_GROUPS = {name: hint for name, hint in hints(Config).items() if dataclasses.is_dataclass(hint)}
+_GROUPS: dict[str, Any] = {name: hint for name, hint in hints(Config).items() if dataclasses.is_dataclass(hint)}
 _FIELDS = {name: hint for name, hint in hints(Config).items() if name not in _GROUPS} | {
     f"{group}.{name}": hint for group, kind in _GROUPS.items() for name, hint in hints(kind).items()
 }
@@ -53,8 +54,9 @@ def _explain(error: Exception) -> str:
 
 
 def _unknown(name: str) -> str:
-    in_another_group = [field for field in _FIELDS if field.rpartition(".")[2] == name.rpartition(".")[2]]
-    ending = f"did you mean {in_another_group[0]}?" if in_another_group else suggest(name, _FIELDS)
+    by_last_part = {field.rpartition(".")[2]: field for field in _FIELDS}
+    near = difflib.get_close_matches(name.rpartition(".")[2], by_last_part, n=1)
+    ending = f"did you mean {by_last_part[near[0]]}?" if near else "docs/config.md lists the fields."
     return f"there is no config field {name}; {ending}"
 
 

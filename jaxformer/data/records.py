@@ -44,7 +44,7 @@ def _flat(record: Any, path: Path, where: str) -> dict[str, Any]:
     """Nested objects, such as the hub's {"translation": {"en": ..., "de": ...}}, become `translation.en` and so on."""
     if not isinstance(record, dict):
         raise InputError(f'{path}, {where}, is not an object such as {{"text": "..."}}.')
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, dict):
             flat |= {f"{name}.{inner}": cell for inner, cell in value.items()}
@@ -176,9 +176,9 @@ def _looks_like_header(rows: list[list[str]]) -> bool:
     votes = []
     for index, name in enumerate(first):
         cells = [column_key(row[index]) for row in rest if index < len(row) and _filled(row[index])]
-        if cells and len(set(cells)) <= max(2, len(cells) // 10):
-            if column_key(name) in cells:
-                return False
+        if column_key(name) in cells:
+            return False
+        if len(set(cells)) < len(cells) and len(set(cells)) <= max(2, len(cells) // 10):
             votes.append(len(name.split()) <= 3 and not name.strip().replace(".", "").isdigit())
         elif cells and statistics.median(cell.count("_") for cell in cells) >= 2:
             votes.append(len(name.split()) == 1 and name.strip()[-1] not in ".!?")

@@ -38,7 +38,7 @@ class Stepper:
         self, prompts: Int[Array, "batch length"], mask: Bool[Array, "batch length"]
     ) -> tuple[State, Float[Array, "batch vocab"]]:
         """Read the prompts, whose padding is on the left, and give the logits of the first new token."""
-        source = None
+        source: Any = None
         if isinstance(self.model, EncoderDecoder):
             source = self.model.apply(self.variables, prompts, mask, method="encode"), mask
             prompts, mask = jnp.full_like(prompts[:, :1], self.model.config.start_id), jnp.ones_like(mask[:, :1])

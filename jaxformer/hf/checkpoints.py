@@ -49,7 +49,7 @@ def _read_tensors(files: ModelFiles, family: Family) -> dict[str, np.ndarray]:
         ["model.safetensors"] if single else files.json("model.safetensors.index.json").get("weight_map", {}).values()
     )
     if not shards:
-        raise InputError(f"{files.name} has no model.safetensors; pickled weights (.bin) are not read. Convert them.")
+        raise InputError(f"{files.name} has no model.safetensors within reach; pickled weights (.bin) are not read.")
     tensors = {}
     for shard in sorted(set(shards)):
         if (path := files.find(shard)) is None:

@@ -48,7 +48,7 @@ def _explicit(config: ModelConfig) -> dict[str, Any]:
     """Every field, with the derived ones filled in."""
     derived = {"d_ff": config.hidden_size, "head_dim": config.key_size, "value_dim": config.value_size}
     derived |= {"num_kv_heads": config.kv_heads, "num_decoder_layers": config.decoder_layers}
-    rates = {f"{site}_dropout": config.dropout_at(site) for site in ("embedding", "attention", "residual")}  # type: ignore[arg-type]
+    rates = {f"{site}_dropout": config.dropout_at(site) for site in ("embedding", "attention", "residual")}
     return dataclasses.asdict(config) | derived | rates
 
 

@@ -1,5 +1,6 @@
 """A model's files, in a local folder or on the hub."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from jaxformer.errors import InputError
 
 GPT2 = "openai-community/gpt2"
+TIMEOUT = 15
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -20,7 +22,7 @@ class ModelFiles:
     """Fetches only the files that are asked for, and nothing that is in the hub's cache already."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self._in_cache = name, False
         self._folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
         if self._folder is None and not is_hub_id(name):
             raise InputError(f"{name} is not a folder, nor a hub id such as {GPT2}.")
@@ -32,22 +34,27 @@ class ModelFiles:
         if self._folder is not None:
             return self._folder / file if (self._folder / file).is_file() else None
         import huggingface_hub
-        from huggingface_hub import errors
 
-        try:
-            if cached := huggingface_hub.try_to_load_from_cache(self.name, file):
-                return Path(cached) if isinstance(cached, str) else None
-            # One request without retries first, so that a missing network shows at once.
-            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(self.name, file), timeout=30)
-        except errors.RemoteEntryNotFoundError:
-            pass  # the download below notes that in the cache, for later use without a network
-        except Exception as error:  # the HTTP client's errors differ between releases of huggingface_hub
-            raise self._unavailable(error) from error
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(self.name, file), str):
+            self._in_cache = True
+            return Path(cached)
+        if file not in self._listing:
+            return None
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, file))
-        except errors.RemoteEntryNotFoundError:
-            return None
+        except Exception as error:  # the HTTP client's errors differ between releases of huggingface_hub
+            raise self._unavailable(error) from error
+
+    @functools.cached_property
+    def _listing(self) -> set[str]:
+        """One request without retries, so that a missing network shows at once."""
+        import huggingface_hub
+
+        try:
+            return {file.rfilename for file in huggingface_hub.model_info(self.name, timeout=TIMEOUT).siblings or []}
         except Exception as error:
+            if self._in_cache:  # offline: what an earlier load fetched is all there is
+                return set()
             raise self._unavailable(error) from error
 
     def _unavailable(self, error: Exception) -> InputError:

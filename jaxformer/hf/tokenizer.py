@@ -26,8 +26,9 @@ class HubTokenizer(Tokenizer):
 
     def __init__(self, name: str, spec: dict[str, Any], settings: dict[str, str]) -> None:
         # A stored truncation or padding would apply to every text, silently.
-        self.name, self._spec, self._settings = name, spec | {"truncation": None, "padding": None}, settings
-        self._parsing = self._build()
+        self._spec: dict[str, Any] = spec | {"truncation": None, "padding": None}
+        self.name, self._settings = name, settings
+        self._parsing = self._build(self._spec)
         self.special_tokens = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
         named = {role: self._parsing.token_to_id(token) for role, token in self.named_tokens.items()}
         self._eos_id = named.get("eos_token", named.get("sep_token"))
@@ -35,15 +36,21 @@ class HubTokenizer(Tokenizer):
     def __repr__(self) -> str:
         return f"Tokenizer({self.name}, {self.vocab_size} ids)"
 
-    def _build(self) -> Any:
+    def _build(self, spec: dict[str, Any]) -> Any:
         try:
-            return tokenizers.Tokenizer.from_str(json.dumps(self._spec))
+            return tokenizers.Tokenizer.from_str(json.dumps(spec))
         except Exception as error:  # the library raises plain Exception
             raise InputError(f"the tokenizer of {self.name} is damaged: {error}") from error
 
     @functools.cached_property
     def _literal(self) -> Any:
-        tokenizer = self._build()
+        model = self._spec["model"]
+        if isinstance(model["vocab"], list):  # a unigram model would find special tokens among its own pieces
+            hidden = [
+                [f"\0{piece}" if piece in self.special_tokens else piece, score] for piece, score in model["vocab"]
+            ]
+            model = model | {"vocab": hidden}
+        tokenizer = self._build(self._spec | {"model": model})
         tokenizer.encode_special_tokens = True
         return tokenizer
 
@@ -138,8 +145,9 @@ def _write(folder: Path, spec: dict[str, Any], settings: dict[str, Any]) -> None
 
 def read_tokenizer(files: ModelFiles) -> HubTokenizer | None:
     """A model's tokenizer, or None if it comes without one that can be read."""
-    stored = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
-    if (spec := files.json("tokenizer.json") or _from_vocabulary_files(files, stored)) is None:
+    spec, stored = files.json("tokenizer.json"), files.json("tokenizer_config.json")
+    stored = files.json("special_tokens_map.json") | stored
+    if not (spec := spec or _from_vocabulary_files(files, stored) or {}):
         return None
     if not {"model", "added_tokens"} <= set(spec):
         raise InputError(f"the tokenizer.json of {files.name} is damaged: it has no model or no added_tokens.")
@@ -209,7 +217,7 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     pieces, special = tokenizer.pieces, tokenizer.special_tokens
     if tokenizer.kind == "char":
         # An unknown token that is not in the vocabulary: an unknown character is then an error, not left out.
-        model = {
+        model: dict[str, Any] = {
             "vocab": {piece.decode(): index for piece, index in pieces.items()},
             "merges": [],
             "unk_token": "<unk>",
@@ -231,7 +239,7 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
             "ignore_merges": True,
         }
         stages = {"pre_tokenizer": _pre_tokenizer(tokenizer.pattern), "decoder": _BYTE_LEVEL}
-    model |= {"type": "BPE", "vocab": model["vocab"] | special}  # type: ignore[operator]
+    model |= {"type": "BPE", "vocab": model["vocab"] | special}
     _write(
         folder, _spec(model, special, **stages), {"eos_token": END} | ({"mask_token": MASK} if MASK in special else {})
     )

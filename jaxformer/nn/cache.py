@@ -36,7 +36,7 @@ class LayerCache:
     """One attention layer's view of the cache during one forward pass."""
 
     stored: KeyValues | None
-    index: Int[Array, ""]
+    index: int | Int[Array, ""]
     capacity: int
 
     def extend(

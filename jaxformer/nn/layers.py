@@ -43,7 +43,7 @@ class Dense(nn.Module):
         kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features))
         y = matmul(x, kernel, self.compute.precision)
         if self.has_variable("params", "lora"):  # a low-rank change to a frozen kernel (Hu et al., 2021)
-            lora = self.get_variable("params", "lora")
+            lora: dict[str, Array] = self.get_variable("params", "lora")
             y = y + matmul(lora["scale"] * matmul(x, lora["down"]), lora["up"])
         return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
 

@@ -74,7 +74,7 @@ def _chunked(smoothing: float, precision: Precision, hidden: Array, head: Any, t
 def _forward(
     smoothing: float, precision: Precision, hidden: Array, head: Any, targets: Array, weights: Array
 ) -> tuple[Array, Any]:
-    def visit(head_gradient: Any, chunk: tuple[Array, Array, Array]) -> tuple[Any, tuple[Array, Array]]:
+    def visit(head_gradient: Any, chunk: Any) -> Any:
         hidden, targets, weights = chunk
         logits, pull_back = jax.vjp(functools.partial(_logits, precision=precision), hidden, head)
         vocab = logits.shape[-1]
@@ -85,7 +85,8 @@ def _forward(
         return jax.tree.map(jnp.add, head_gradient, to_head), (loss, to_hidden)
 
     zeros = jax.tree.map(jnp.zeros_like, head)
-    head_gradient, (losses, hidden_gradient) = jax.lax.scan(visit, zeros, (hidden, targets, weights))
+    results: Any = jax.lax.scan(visit, zeros, (hidden, targets, weights))
+    head_gradient, (losses, hidden_gradient) = results
     return losses.sum(), (hidden_gradient, head_gradient)
 
 

@@ -204,7 +204,7 @@ MODELS = {model.__name__: model for model in (GPT, Encoder, Decoder, EncoderDeco
 def parameter_shapes(model: Transformer) -> Any:
     """The model's parameters as `jax.ShapeDtypeStruct`s. Nothing is allocated."""
     tokens = np.zeros((1, 1), np.int32)
-    second = {Decoder: [np.zeros((1, 1, model.config.d_model), np.float32)], EncoderDecoder: [tokens]}
+    second: dict[type, list] = {Decoder: [np.zeros((1, 1, model.config.d_model), np.float32)], EncoderDecoder: [tokens]}
     more = next((inputs for kind, inputs in second.items() if isinstance(model, kind)), [])
     return jax.eval_shape(lambda: model.init(jax.random.key(0), tokens, *more))["params"]
 

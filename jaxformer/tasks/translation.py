@@ -21,6 +21,8 @@ class Pairs:
     def __init__(self, rows: Rows, tokenizer: Tokenizer, start_id: int, limit: int, split: str) -> None:
         self.start_id = start_id
         self.sources = Sequences.of_texts((source for source, _ in rows), tokenizer, limit, f"{split} sources")
+        if tokenizer.eos_id is None:
+            raise InputError(f"the tokenizer {tokenizer.name} has no end token, which targets need; use another.")
         targets = ([*tokenizer.encode(target), tokenizer.eos_id] for _, target in rows)
         self.targets = Sequences(targets, limit, f"{split} targets")
         self.lengths = np.maximum(self.sources.lengths, self.targets.lengths)

@@ -1,4 +1,4 @@
-"""From a config and the user's own parts to all that the loop needs. Bad input is refused here, with nothing written."""
+"""From a config and the user's parts to all that the loop needs. Bad input is refused here, with nothing written."""
 
 import dataclasses
 from typing import Any
@@ -84,10 +84,11 @@ def set_up(
 
     record = Record(config, type(model).__name__, custom, fingerprint, task.labels)
     if stored is not None:
+        there, here = (
+            dict.fromkeys(("model", "task", "optimizer"), "the stock one") | c for c in (stored.custom, custom)
+        )
         parts = [
-            f"the {part} is {stored.custom.get(part, 'the stock one')} there and {custom.get(part, 'the stock one')} here"
-            for part in ("model", "task", "optimizer")
-            if stored.custom.get(part) != custom.get(part)
+            f"the {part} is {there[part]} there and {here[part]} here" for part in here if here[part] != there[part]
         ]
         run.refuse_if_different([*differences(stored.config, config).values(), *parts])
     optimizer = optimizer or make_optimizer(config.optimizer, config.train.steps, compute.precision)

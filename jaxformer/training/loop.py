@@ -105,7 +105,7 @@ def _starting_point(experiment: Experiment) -> tuple[State, Progress]:
     init, batch = jax.jit(experiment.steps.init, out_shardings=sharding), experiment.example_batch()
     if saved := checkpoint.saved_steps(run.checkpoints):
         shapes = init.eval_shape(batch)._asdict()
-        state = State(*(checkpoint.restore(run.checkpoints, saved[-1], *item, sharding) for item in shapes.items()))
+        state = State(*(checkpoint.restore(run.checkpoints, saved[-1], n, shapes[n], sharding) for n in shapes))
         progress = Progress(**checkpoint.read_progress(run.checkpoints, saved[-1]))
         if progress.step < config.train.steps:
             log.info(f"resuming {run.path} from step {progress.step:,}")

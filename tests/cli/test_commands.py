@@ -50,7 +50,7 @@ def test_perplexity_scores_each_token_once(cli, untrained, tmp_path, stride):
     for target in range(1, 33):
         start = next(start for start in range(0, 33, stride) if target <= start + 12)
         logits = apply(variables, np.resize(ids[start:target], 12))[target - 1 - start]
-        total += jf.nn.cross_entropy(logits, ids[target])
+        total += float(jf.nn.cross_entropy(logits, ids[target]))
     code, out, _ = cli(
         "eval", untrained, "--metric=perplexity", f"--data={tmp_path}/a.txt", f"--stride={stride}", "--json"
     )

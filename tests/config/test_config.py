@@ -42,10 +42,13 @@ def random_value(hint, rng):
 @pytest.mark.parametrize("name", _FIELDS)
 def test_any_field_takes_the_value_typed_and_no_other_changes(name):
     rng = random.Random(name)
+    base = jf.Config(model=jf.ModelConfig(head_dim=2, rotary_keep_below=1e-9, rotary_stretch_above=9))
     for _ in range(10):
         value = random_value(_FIELDS[name], rng)
-        result = flatten(override(jf.Config(), {name: str(value)}))
-        assert result == flatten(jf.Config()) | {name: value} and type(result[name]) is type(value)
+        if value is None and name.startswith("model.rotary"):
+            continue  # they are set or unset as a pair
+        result = flatten(override(base, {name: str(value)}))
+        assert result == flatten(base) | {name: value} and type(result[name]) is type(value)
 
 
 @pytest.mark.parametrize(

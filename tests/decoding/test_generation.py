@@ -17,6 +17,7 @@ def built(kind=jf.GPT, **switches):
     model = kind(small(**{"max_length": 8, "tie_embeddings": False, "norm_gain": False, "norm_bias": False} | switches))
     inputs = [random_tokens(2, vocab=2)] * (2 if kind is jf.EncoderDecoder else 1)
     variables = random_variables(model, *inputs, scale=0.8)
+    variables["params"]["tokens"]["embedding"] *= 30  # or the output would hardly depend on the last token
     apply = jax.jit(model.apply)
 
     def next_logits(prompt, new):

@@ -1,7 +1,6 @@
 import functools
 
 import jax
-import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -135,7 +134,7 @@ def test_the_fast_paths_equal_the_plain_one(monkeypatch, precision, tolerance):
         def loss(variables):
             return jf.nn.cross_entropy(jf.GPT(config, compute).apply(variables, tokens, mask), tokens).mean(where=mask)
 
-        return jax.flatten_util.ravel_pytree(jax.jit(jax.value_and_grad(loss))(variables)[::-1])[0]
+        return np.hstack([np.ravel(x) for x in jax.tree.leaves(jax.jit(jax.value_and_grad(loss))(variables)[::-1])])
 
     fast, plain = with_gradients(jf.nn.Compute(precision, blockwise_attention=True)), with_gradients(jf.nn.Compute())
     assert fast[-1] == pytest.approx(plain[-1], rel=tolerance)

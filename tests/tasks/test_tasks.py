@@ -39,7 +39,7 @@ def test_bleu_and_perplexity_do_not_depend_on_the_batch_size(trained, cli, files
     data = f"--data={files}/source.txt", f"--references={files}/target.txt", "--limit=23"
     for metric, low, high in ("bleu", 90, 100.001), ("perplexity", 1, 1.2):
         first, second = (evaluate(cli, folder, f"--metric={metric}", *data, f"--batch-size={n}") for n in (5, 23))
-        assert first == pytest.approx(second, rel=1e-5) and low < first["value"] < high
+        assert first["value"] == pytest.approx(second["value"], rel=1e-5) and low < first["value"] < high
     assert first["tokens"] == sum(
         len(line.split()) + 1 for line in (files / "target.txt").read_text("utf-8").split("\n")[:23]
     )

@@ -29,14 +29,16 @@ def test_a_run_learns_and_fills_its_folder(trained):
     assert b"valid_loss" in next((folder / "tensorboard").iterdir()).read_bytes()
 
 
-def test_a_moved_folder_loads_and_its_validation_loss_covers_the_whole_split(trained, files, tmp_path):
-    _, folder, result = trained("lm")
-    model, variables, tokenizer = jf.load(copied(folder, tmp_path))
+def test_a_moved_folder_loads_and_its_validation_loss_covers_the_whole_split(tmp_path):
+    text = "".join(np.random.default_rng(0).choice(list("aab cc"), 2590))
+    (tmp_path / "text.txt").write_text(text)
+    result = jf.train(tiny_config("lm", tmp_path, train__steps=3, data__tokenizer="char"), tmp_path / "run")
+    model, variables, tokenizer = jf.load((tmp_path / "run").rename(tmp_path / "moved"))
     assert_same_bits(variables, result.variables)
-    ids = np.array(tokenizer.encode((files / "text.txt").read_text()[2700:]))
+    ids = np.array(tokenizer.encode(text[2331:]))
     apply, windows = jax.jit(model.apply), [ids[start : start + 13] for start in range(0, len(ids) - 1, 12)]
     each = np.concatenate([jf.nn.cross_entropy(apply(variables, w[:-1]), w[1:]) for w in windows])
-    assert len(each) == len(ids) - 1 and result.metrics["valid_loss"] == pytest.approx(each.mean(), rel=1e-3)
+    assert len(each) == 258 and result.metrics["valid_loss"] == pytest.approx(each.mean(), rel=1e-5)
 
 
 def test_the_newest_checkpoints_and_the_best_are_kept(files, tmp_path):

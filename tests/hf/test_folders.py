@@ -1,0 +1,126 @@
+"""Import and export without Transformers: round trips, quirks of real checkpoints, and refusals."""
+
+import http.server
+import json
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxformer as jf
+from jaxformer import weights
+from jaxformer.hf.checkpoints import write_model
+from tests.support import assert_same_bits, finish, random_tokens, random_variables, start
+
+SIZES = {"vocab_size": 20, "d_model": 8, "num_heads": 2, "num_layers": 2, "max_length": 12}
+
+
+def written(folder, preset="gpt2", kind=jf.GPT, **changes):
+    model = kind(jf.preset(preset, **SIZES | changes))
+    variables = random_variables(model, *[random_tokens(3)] * (2 if kind is jf.EncoderDecoder else 1))
+    labels = ["no", "yes"] if kind is jf.Classifier else None
+    write_model(folder, kind.__name__, model.config, variables["params"], None, labels)
+    return variables
+
+
+def rewrite(folder, tensors=lambda tensors: tensors, **options):
+    weights.write_file(folder / "model.safetensors", tensors(weights.read_file(folder / "model.safetensors")))
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | options))
+
+
+@pytest.mark.parametrize(
+    ("preset", "kind", "changes"),
+    [
+        ("gpt2", jf.GPT, {"tie_embeddings": False}),
+        ("llama", jf.GPT, {"num_kv_heads": 1, "rotary_stretch": 8, "rotary_keep_below": 3, "rotary_stretch_above": 7}),
+        ("bert", jf.MaskedLM, {}),
+        ("bert", jf.Encoder, {"pooler": False}),
+        ("bert", jf.Classifier, {"num_classes": 2}),
+        ("t5", jf.EncoderDecoder, {"activation": "geglu", "tie_embeddings": False, "scale_logits": False}),
+    ],
+)
+def test_export_then_import_returns_the_same_bits(tmp_path, preset, kind, changes):
+    variables = written(tmp_path / "out", preset, kind, **changes)
+    model, loaded, tokenizer = jf.load(tmp_path / "out")
+    assert_same_bits(loaded, variables)
+    assert type(model) is kind and tokenizer is None
+    assert {name: getattr(model.config, name) for name in changes} == pytest.approx(changes)
+
+
+def test_bfloat16_shards_without_a_prefix_with_buffers_and_a_copied_head(tmp_path):
+    variables = written(folder := tmp_path / "out")
+    stored = weights.read_file(folder / "model.safetensors")
+    tensors = {name.removeprefix("transformer."): value.astype(jnp.bfloat16) for name, value in stored.items()}
+    tensors |= {"h.0.attn.bias": np.ones((1, 1, 12, 12), bool), "lm_head.weight": tensors["wte.weight"]}
+    shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        weights.write_file(folder / shard, {name: tensors[name] for name in tensors if shards[name] == shard})
+    (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert_same_bits(jf.load(folder)[1], jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(np.float32), variables))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../outside.safetensors"}}))
+    with pytest.raises(jf.InputError, match="outside its folder"):
+        jf.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"tensors": lambda t: t | {"h.0.extra.weight": np.ones(2)}}, "no place in the model for h.0.extra.weight"),
+        ({"tensors": lambda t: {n: v for n, v in t.items() if "ln_f.bias" not in n}}, "lacks ln_f.bias"),
+        ({"tensors": lambda t: {n: v.astype(np.int8) for n, v in t.items()}}, "quantised"),
+        ({"n_inner": 7}, "wrong shape for h.0.mlp.c_fc"),
+        ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True is not implemented"),
+        ({"activation_function": "mish"}, "activation_function=mish"),
+        ({"model_type": "llama", "architectures": None, "rope_scaling": {"type": "yarn"}}, "rope_type yarn"),
+        ({"model_type": "mamba"}, "not supported. These are: gpt2 (GPT2LMHeadModel"),
+        ({"architectures": ["GPT2ForQuestionAnswering"]}, "GPT2ForQuestionAnswering"),
+    ],
+)
+def test_what_does_not_fit_is_named(tmp_path, cli, change, message):
+    written(tmp_path / "out")
+    rewrite(tmp_path / "out", **change)
+    code, _, err = cli("generate", tmp_path / "out")
+    assert (code, err.count("\n")) == (2, 1) and message in err
+
+
+def test_truncated_and_pickled_weights_are_refused(tmp_path):
+    written(folder := tmp_path / "out")
+    (file := folder / "model.safetensors").write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(jf.InputError, match="cut short"):
+        jf.load(folder)
+    file.rename(folder / "pytorch_model.bin")
+    with pytest.raises(jf.InputError, match="pickled"):
+        jf.load(folder)
+
+
+def test_an_unknown_id_and_an_unreachable_hub_are_told_apart(tmp_path):
+    class NoSuchModel(http.server.BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+        def do_GET(self):
+            if "/unreachable" not in self.path:  # else the connection just closes
+                self.send_response(404)
+                self.send_header("X-Error-Code", "RepoNotFound")
+                self.end_headers()
+
+    script = "from jaxformer.cli import main\nfor name in 'unknown', 'unreachable': assert main(['generate', f'a/{name}']) == 2"
+    with http.server.HTTPServer(("127.0.0.1", 0), NoSuchModel) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        unknown, unreachable = finish(start("-c", script, env=env))[1].splitlines()
+        server.shutdown()
+    assert "no such model" in unknown and "cannot be reached" in unreachable and "local folder" in unreachable
+
+
+def test_a_model_of_no_family_is_refused_but_our_format_takes_it(trained, tmp_path, cli):
+    _, folder, result = trained("lm")
+    code, _, err = cli("export", folder, f"--out={tmp_path}/out")
+    assert code == 2 and "gpt2 needs attention_bias=True (not False)" in err and not list(tmp_path.iterdir())
+    assert [cli("export", folder, f"--out={tmp_path}/out", "--format=jaxformer")[0] for _ in range(2)] == [0, 2]
+    model, variables, tokenizer = jf.load(tmp_path / "out")
+    assert_same_bits(variables, result.variables)
+    assert model == result.model and tokenizer.fingerprint == result.tokenizer.fingerprint

@@ -1,0 +1,232 @@
+"""Against PyTorch and Transformers: tiny random models of every family, and real checkpoints."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxformer as jf
+from jaxformer import weights
+from jaxformer.data.chats import chat_prompt, encode_instruction
+from jaxformer.hf.checkpoints import write_model
+from jaxformer.loading import open_model
+from tests.support import assert_same_bits, random_tokens, tiny_config
+
+pytestmark = pytest.mark.parity
+GPT2, SMOL, MINILM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "sentence-transformers/all-MiniLM-L6-v2"
+BERT, T5, FLAN = "google-bert/bert-base-uncased", "google-t5/t5-small", "google/flan-t5-small"
+TEXTS = ["The quick brown fox jumps over the lazy dog, twice.", "Hi", "In 1984, naïve café-goers paid $12.50!"]
+ODD = [
+    *TEXTS,
+    "",
+    "  two  spaces\n\nand\ttabs ",
+    "漢字 🙂 12345678",
+    "a <|endoftext|> [MASK] </s> <extra_id_0> b",
+    "x  \n y",
+]
+AUTO = {"GPT": "ForCausalLM", "MaskedLM": "ForMaskedLM", "Classifier": "ForSequenceClassification", "Encoder": ""}
+LLAMA = {"hidden_size": 24, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 20}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+T5_SIZES = {"d_model": 16, "d_kv": 6, "num_heads": 2, "num_layers": 2, "d_ff": 20, "decoder_start_token_id": 0}
+TINY = {
+    "gpt2": ("GPT2LMHeadModel", {"n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 40}),
+    "gpt2 untied": ("GPT2LMHeadModel", {"n_embd": 16, "n_head": 2, "n_layer": 1, "n_inner": 9, "tie_word_embeddings": False, "scale_attn_weights": False, "activation_function": "relu"}),
+    "llama": ("LlamaForCausalLM", LLAMA | {"num_key_value_heads": 2, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 99.0}}),
+    "llama 3": ("LlamaForCausalLM", LLAMA | {"head_dim": 16, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 40}}),
+    "bert": ("BertModel", LLAMA),
+    "bert masked": ("BertForMaskedLM", LLAMA),
+    "bert classifier": ("BertForSequenceClassification", LLAMA | {"num_labels": 3}),
+    "t5": ("T5ForConditionalGeneration", T5_SIZES | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 16}),
+    "t5 gated": ("T5ForConditionalGeneration", T5_SIZES | {"feed_forward_proj": "gated-gelu", "num_decoder_layers": 1, "tie_word_embeddings": False}),
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def libraries():
+    global torch, transformers
+    import torch
+    import transformers
+
+
+def theirs(source, model):
+    auto = getattr(transformers, "AutoModel" + AUTO.get(type(model).__name__, "ForSeq2SeqLM"))
+    loaded, report = auto.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"] and not report["mismatched_keys"]
+    return loaded.eval()
+
+
+def both_outputs(model, reference, tokens, mask):
+    """(function of our variables, their output), at the real positions of a padded batch."""
+    inputs, options = {"input_ids": tokens, "attention_mask": mask}, {"mask": mask}
+    if isinstance(model, jf.EncoderDecoder):
+        inputs["decoder_input_ids"] = target = np.roll(tokens, 1, axis=0)
+        options = {"target": target, "source_mask": mask}
+    else:
+        inputs["position_ids"] = np.maximum(mask.cumsum(-1) - 1, 0)
+    if model.config.num_token_types:
+        inputs["token_type_ids"] = options["token_types"] = tokens % 2
+    real = ... if isinstance(model, jf.Classifier) else mask
+    output = reference(**{name: torch.tensor(value).long() for name, value in inputs.items()})[0]
+    return lambda variables: model.apply(variables, tokens, **options)[real], output[real]
+
+
+def assert_within_1e4_of_largest(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+
+
+def assert_export_is_exact(cli, source, out, loaded):
+    assert cli("export", source, f"--out={out}")[0] == 0
+    assert_same_bits(jf.load(out)[1], loaded[1])
+    return theirs(out, loaded[0])
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_tiny_models_agree_in_outputs_and_gradients_both_ways(name, tmp_path, cli):
+    kind = getattr(transformers, TINY[name][0])
+    torch.manual_seed(0)
+    reference = kind(kind.config_class(vocab_size=50, pad_token_id=None, **TINY[name][1])).eval()
+    for parameter in reference.parameters():
+        parameter.data.normal_(std=0.3)
+    reference.save_pretrained(tmp_path / "theirs", max_shard_size="8KB")
+    model, variables, _ = loaded = jf.load(tmp_path / "theirs")
+    tokens, mask = random_tokens(3, 30, vocab=50), np.arange(30) < np.array([[30], [9], [21]])
+    mask[2] = mask[2] if isinstance(model, jf.Classifier) else mask[2, ::-1]  # their classifier reads position 0
+    ours, expected = both_outputs(model, reference, tokens, mask)
+    found, pull_back = jax.vjp(jax.jit(ours), variables)
+    assert_within_1e4_of_largest(found, expected.detach().numpy())
+
+    direction = np.random.default_rng(0).standard_normal(found.shape, np.float32)
+    expected.backward(torch.tensor(direction))
+    write_model(
+        tmp_path / "gradients", type(model).__name__, model.config, pull_back(direction)[0]["params"], None, None
+    )
+    gradients = weights.read_file(tmp_path / "gradients/model.safetensors")
+    pairs = [(gradients[name], p.grad.numpy()) for name, p in reference.named_parameters() if p.grad is not None]
+    assert_within_1e4_of_largest(*(np.hstack([pair[side].ravel() for pair in pairs]) for side in (0, 1)))
+
+    exported = assert_export_is_exact(cli, tmp_path / "theirs", tmp_path / "ours", loaded)
+    assert_within_1e4_of_largest(found, both_outputs(model, exported, tokens, mask)[1].detach().numpy())
+
+
+def test_relative_buckets_equal_t5s_at_every_distance():
+    from transformers.models.t5.modeling_t5 import T5Attention
+
+    offsets = np.arange(-300, 300)
+    for causal in False, True:
+        expected = T5Attention._relative_position_bucket(torch.tensor(offsets), not causal, 32, 128)
+        assert_same_bits(jf.nn.relative_buckets(offsets, 32, 128, causal), expected.numpy())
+
+
+@pytest.mark.parametrize(
+    "name", [GPT2, *(pytest.param(n, marks=pytest.mark.slow) for n in (SMOL, MINILM, BERT, T5, FLAN))]
+)
+def test_real_checkpoints_agree(name, tmp_path, cli):
+    model, variables, tokenizer = loaded = jf.load(name)
+    reference, rows = theirs(name, model), [tokenizer.encode(text, add_special=True) for text in TEXTS]
+    tokens = np.array([row + [0] * (20 - len(row)) for row in rows])
+    mask = np.arange(20) < np.array([[len(row)] for row in rows])
+    ours, expected = both_outputs(model, reference, tokens, mask)
+    found = jax.jit(ours)(variables)
+    assert_within_1e4_of_largest(found, expected.detach().numpy())
+    if isinstance(model, jf.GPT | jf.EncoderDecoder):
+        options = {"max_new_tokens": 50, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        greedy = reference.generate(torch.tensor(rows[:1]), **options)[0, -50:].tolist()
+        assert jf.generate(model, variables, rows[0], max_new_tokens=50, temperature=0.0).tolist() == greedy
+    exported = assert_export_is_exact(cli, name, tmp_path / "out", loaded)
+    assert_within_1e4_of_largest(found, both_outputs(model, exported, tokens, mask)[1].detach().numpy())
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(TEXTS)["input_ids"] == rows
+
+
+@pytest.mark.slow
+def test_four_beams_equal_transformers_on_t5():
+    model, variables, tokenizer = jf.load(T5)
+    reference = theirs(T5, model)
+    texts = [f"translate English to {language}: {text}" for language in ("German", "French") for text in TEXTS]
+    rows = [tokenizer.encode(text, add_special=True) for text in [*texts, "summarize: " + " ".join(TEXTS)]]
+    found = jf.generate(model, variables, rows, max_new_tokens=30, beams=4, eos_id=1).tolist()
+    for row, ours in zip(rows, found, strict=True):
+        expected = reference.generate(torch.tensor([row]), max_new_tokens=30, num_beams=4)[0, 1:].tolist()
+        assert ours == expected + [1] * (30 - len(expected))
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL, MINILM, BERT, T5, FLAN])
+def test_hub_tokenizers_give_transformers_ids(name):
+    tokenizer, reference = jf.load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
+    texts = [*ODD, "long " * 600]
+    assert [tokenizer.encode(text, True, True) for text in texts] == reference(texts)["input_ids"]
+    assert not set(tokenizer.encode(ODD[-2])) & set(reference.all_special_ids) - {reference.unk_token_id}
+    whole = " ".join(ODD) * 40
+    chunks = list(tokenizer.rechunk(whole[start : start + 300] for start in range(0, len(whole), 300)))
+    assert len(chunks) > 9 and [token for chunk in chunks for token in tokenizer.encode(chunk)] == tokenizer.encode(
+        whole
+    )
+
+
+@pytest.mark.parametrize(("name", "files"), [(GPT2, ["vocab.json", "merges.txt"]), (BERT, ["vocab.txt"])])
+def test_older_vocabulary_files_give_the_same_ids(name, files, tmp_path):
+    import huggingface_hub
+
+    for file in files:
+        (tmp_path / file).symlink_to(huggingface_hub.hf_hub_download(name, file))
+    older, newer = jf.load_tokenizer(tmp_path), jf.load_tokenizer(name)
+    assert [older.encode(text, True, True) for text in ODD] == [newer.encode(text, True, True) for text in ODD]
+    assert older.eos_id == newer.eos_id
+
+
+def test_tiktokens_gpt2_is_the_hubs():
+    ours, hubs = jf.load_tokenizer("gpt2"), jf.load_tokenizer(GPT2)
+    assert ours.fingerprint == hubs.fingerprint and [*map(ours.encode, ODD)] == [*map(hubs.encode, ODD)]
+
+
+def test_the_chat_template_gives_transformers_ids_and_marks_only_replies():
+    tokenizer, reference = (
+        load(f"{SMOL}-Instruct") for load in (jf.load_tokenizer, transformers.AutoTokenizer.from_pretrained)
+    )
+    turns = zip(["user", "assistant"] * 2, ["Hi", "Hello!", "2+2?", "4"], strict=True)
+    messages = tuple({"role": role, "content": text} for role, text in turns)
+    assert (
+        chat_prompt(tokenizer, messages[:3])
+        == reference.apply_chat_template(messages[:3], add_generation_prompt=True)["input_ids"]
+    )
+    pieces = list(encode_instruction(tokenizer, messages))
+    assert [token for ids, _ in pieces for token in ids] == reference.apply_chat_template(messages)["input_ids"]
+    assert [tokenizer.decode(ids) for ids, is_reply in pieces if is_reply] == ["Hello!<|im_end|>\n", "4<|im_end|>\n"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "tokenizer"), [("gpt2", "bpe"), ("llama", "char"), ("gpt2", "gpt2"), ("llama", "byte")]
+)
+def test_a_model_trained_here_loads_in_transformers(preset, tokenizer, files, tmp_path, cli):
+    (tmp_path / "text.txt").write_text(" ".join(ODD) * 20, "utf-8")
+    config = tiny_config("lm", tmp_path, train__steps=2, data__tokenizer=tokenizer, data__bpe_vocab_size=400)
+    model = jf.GPT(jf.preset(preset, vocab_size=None, d_model=16, num_heads=2, num_layers=1, max_length=12))
+    result = jf.train(config, tmp_path / "run", model=model)
+    reference = assert_export_is_exact(cli, tmp_path / "run", tmp_path / "out", (result.model, result.variables))
+    ours, expected = both_outputs(result.model, reference, random_tokens(2, 9), np.ones((2, 9), bool))
+    assert_within_1e4_of_largest(ours(result.variables), expected.detach().numpy())
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    ids = [result.tokenizer.encode(text, parse_special=True) for text in ODD]
+    assert exported(ODD)["input_ids"] == ids and [exported.decode(row) for row in ids] == ODD
+    assert open_model(tmp_path / "out").tokenizer.eos_id == result.tokenizer.eos_id
+
+
+def evaluate(cli, *flags):
+    code, out, err = cli("eval", GPT2, "--json", *flags)
+    assert code == 0, err
+    return json.loads(out)
+
+
+def test_lambadas_first_200_passages(cli, public):
+    result = evaluate(cli, "--metric=lambada", f"--data={public('lambada/lambada_test.jsonl')}", "--limit=200")
+    assert result["correct"] == 74 and result["perplexity"] == pytest.approx(35.74, rel=1e-3)
+
+
+def test_wikitexts_first_8_windows(cli, public):
+    result = evaluate(cli, "--metric=perplexity", f"--data={public('wikitext2/wiki.test.raw')}", "--limit=8")
+    assert result["tokens"] == 8192 and result["value"] == pytest.approx(32.38, rel=1e-3)
+
+
+def test_tiny_shakespeare_has_nanogpts_token_counts(cli, public, tmp_path):
+    assert cli("prepare", public("tinyshakespeare/input.txt"), "--tokenizer=gpt2", f"--out={tmp_path}")[0] == 0
+    assert [(tmp_path / name).stat().st_size // 2 for name in ("train.bin", "val.bin")] == [301_966, 36_059]
