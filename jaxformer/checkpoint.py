@@ -1,12 +1,16 @@
 """Saving and restoring with orbax. A checkpoint is a folder with the items `params`, `optimizer` and `progress`."""
 
 import contextlib
+import errno
 import json
+import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint import checkpoint_managers as policies
@@ -19,28 +23,60 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit() and path.is_dir())
 
 
+def is_complete(folder: Path, step: int) -> bool:
+    """False for a folder that an interrupted copy left without its items."""
+    return all((folder / str(step) / item).is_dir() for item in ("params", "progress"))
+
+
+def _checksum(tree: Any) -> int:
+    """orbax does not notice changed bytes inside an array."""
+    arrays = (x for x in jax.tree.leaves(tree) if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
+    return sum(zlib.crc32(np.ravel(np.asarray(x)).view(np.uint8).data) for x in arrays)
+
+
+def _json_checksum(content: Any) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _gist(error: Exception) -> str:
+    # tensorstore buries the system's reason, such as a full disk, in a long message.
+    if reason := next((text for text in map(os.strerror, errno.errorcode) if text in str(error)), None):
+        return reason
+    return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+
+
+@contextlib.contextmanager
+def _reading(folder: Path, step: int) -> Iterator[dict[str, Any]]:
+    """Yields the step's JSON. Any failure within means that the step cannot be used."""
+    try:
+        stored = json.loads((folder / str(step) / "progress" / "metadata").read_text())
+        if _json_checksum(stored["progress"]) != stored["checksums"]["progress"]:
+            raise ValueError("the checksum of its progress is wrong")
+        yield stored
+    except Exception as error:  # orbax and tensorstore raise many kinds
+        raise InputError(
+            f"the checkpoint {folder / str(step)} is damaged, or of another model: {_gist(error)}."
+        ) from error
+
+
 def read_progress(folder: Path, step: int) -> dict[str, Any]:
     """The JSON that was saved with a step."""
-    try:
-        return json.loads((folder / str(step) / "progress" / "metadata").read_text())
-    except (OSError, ValueError) as error:
-        raise InputError(f"the checkpoint {folder / str(step)} is damaged: {error}") from error
+    with _reading(folder, step) as stored:
+        return stored["progress"]
 
 
 def restore(folder: Path, step: int, item: str, like: Any, sharding: jax.sharding.Sharding) -> Any:
     """One item of a checkpoint, placed at `sharding`. It must have the shapes of `like`, unless that is None."""
     path = epath.Path((folder / str(step) / item).resolve())
-    try:
-        with contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
-            like = reader.metadata(path).tree if like is None else like
-            target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like)
-            return reader.restore(path, args=ocp.args.StandardRestore(target))
-    except Exception as error:  # orbax and tensorstore raise many kinds
-        raise InputError(f"the checkpoint {path.parent} is damaged, or not of this model: {_gist(error)}") from error
-
-
-def _gist(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    with _reading(folder, step) as stored, contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+        if like is not None and not jax.tree.leaves(like):
+            return like  # plain SGD has no state
+        like = reader.metadata(path).tree if like is None else like
+        target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like)
+        tree = reader.restore(path, args=ocp.args.StandardRestore(target))
+        if _checksum(tree) != stored["checksums"][item]:
+            raise ValueError(f"the checksum of its {item} is wrong")
+        return tree
 
 
 class Saver:
@@ -63,14 +99,17 @@ class Saver:
         try:
             yield
         except Exception as error:
-            raise RunError(f"cannot save a checkpoint in {self.folder}: {_gist(error)}") from error
+            raise RunError(f"cannot save a checkpoint in {self.folder}: {_gist(error)}.") from error
 
     def save(self, step: int, params: Any, optimizer: Any, progress: dict[str, Any], best_loss: float | None) -> None:
         """Start a save. The arrays are copied before this returns. `best_loss` is given if this step is the best."""
+        trees = {
+            name: tree for name, tree in {"params": params, "optimizer": optimizer}.items() if jax.tree.leaves(tree)
+        }
+        checksums = {name: _checksum(tree) for name, tree in trees.items()} | {"progress": _json_checksum(progress)}
         items = ocp.args.Composite(
-            params=ocp.args.StandardSave(params),
-            optimizer=ocp.args.StandardSave(optimizer),
-            progress=ocp.args.JsonSave(progress),
+            **{name: ocp.args.StandardSave(tree) for name, tree in trees.items()},
+            progress=ocp.args.JsonSave({"progress": progress, "checksums": checksums}),
         )
         with self._reporting():
             metrics = {} if best_loss is None else {"valid_loss": best_loss}

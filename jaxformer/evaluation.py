@@ -13,9 +13,13 @@ import numpy as np
 from jaxformer import inference
 from jaxformer.config import DataConfig
 from jaxformer.data import windows
+from jaxformer.data.chats import holds_instructions, read_instructions
 from jaxformer.data.corpus import Corpus
+from jaxformer.data.datasets import DATA_SETS, FILES, files_at
 from jaxformer.data.examples import Batcher, Sequences, read_aligned, read_pairs, read_table
-from jaxformer.data.tables import class_ids
+from jaxformer.data.reading import suffix
+from jaxformer.data.records import TABLES
+from jaxformer.data.tables import class_ids, has_column
 from jaxformer.data.token_files import encode_stream, is_token_path, open_token_file
 from jaxformer.errors import InputError
 from jaxformer.loading import Loaded
@@ -24,6 +28,7 @@ from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM
 from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
 from jaxformer.tasks.base import Batch
 from jaxformer.tasks.examples import each_once
+from jaxformer.tasks.instructions import Instructions, InstructionTuning
 from jaxformer.tasks.language import next_token_batch
 from jaxformer.tasks.masked import Masker
 from jaxformer.tasks.translation import Pairs
@@ -43,12 +48,22 @@ class Request:
     beams: int = 4
     length_penalty: float = 1.0
     stride: int | None = None
+    window: int | None = None
 
 
 def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     """exp of the mean loss per token: of a text, of its masked tokens, or of targets given their sources."""
     loaded.require("--metric=perplexity", GPT, MaskedLM, EncoderDecoder)
-    model, data, length = loaded.model, request.data, loaded.model.config.max_length
+    model, data, length = loaded.model, request.data, request.window or loaded.model.config.max_length
+    if length > model.config.max_length:
+        raise InputError(
+            f"--window={length} is more than model.max_length={model.config.max_length}; use at most that."
+        )
+    if (request.stride or 0) > length:
+        raise InputError(f"--stride={request.stride} would skip tokens; use at most the window, {length}.")
+    if isinstance(model, GPT) and holds_instructions(data):
+        examples = Instructions(read_instructions(data.path, data)[: request.limit], loaded.tokenizer, length, "scored")
+        return _score(loaded, InstructionTuning(), each_once(examples, request.batch_size or 4, 3))
     if isinstance(model, EncoderDecoder):
         rows = read_pairs(data.path, data.target_path, data)[: request.limit]
         pairs = Pairs(rows, loaded.tokenizer, model.config.start_id, length, "scored")
@@ -58,15 +73,11 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     length = min(length, len(tokens))
     size = request.batch_size or max(BATCH_TOKENS // length, 1)
     if isinstance(model, MaskedLM):
-        masker = Masker(loaded.tokenizer, loaded.config.data.mask_rate)
+        masker = Masker(loaded.tokenizer, (loaded.config.data if loaded.config else data).mask_rate)
         starts = np.arange(0, len(tokens), length)[: request.limit]
         return _score(loaded, MaskedLanguageModeling(), masker.fixed_batches(tokens, starts, length, size))
 
     stride = request.stride or length
-    if stride > model.config.max_length:
-        raise InputError(
-            f"--stride={stride} would skip tokens; use at most model.max_length={model.config.max_length}."
-        )
     overlap = max(length - stride, 0)
     starts = np.arange(0, max(len(tokens) - 1 - overlap, 1), stride)[: request.limit]
 
@@ -132,7 +143,10 @@ def accuracy(loaded: Loaded, request: Request) -> dict[str, Any]:
     loaded.require("--metric=accuracy", Classifier)
     path, labels = request.data.path, loaded.class_names
     rows = read_table(path, ["text", "label"], request.data)[: request.limit]
-    wanted = class_ids((label for _, label in rows), labels, path)
+    # A hub classifier's names, such as LABEL_1 or POSITIVE, stand for the numbers in the data that it learned from.
+    numbers = [str(index) for index in range(len(labels))]
+    by_number = loaded.config is None and not any(name.isdigit() for name in labels) and rows[0][1] in numbers
+    wanted = class_ids((label for _, label in rows), numbers if by_number else labels, path)
     predicted = inference.classify(loaded, [text for text, _ in rows], request.batch_size or 64)
     correct = sum(label == labels[index] for label, index in zip(predicted, wanted, strict=True))
     return {"value": correct / len(rows), "correct": correct, "examples": len(rows)}
@@ -173,4 +187,23 @@ def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
     return {"value": correct / count, "correct": correct, "examples": count, "perplexity": float(np.exp(total / count))}
 
 
-METRICS = {"perplexity": perplexity, "lambada": lambada, "bleu": bleu, "accuracy": accuracy}
+def evaluate(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
+    """The metric's `value` and what goes with it. A run's data is read as in its training, where the file allows."""
+    data = request.data
+    if data.path in DATA_SETS:
+        files = ", ".join(name for name in FILES if name.startswith(f"{data.path}/"))
+        raise InputError(f"--data={data.path} does not say which split to score; give one of its files: {files}.")
+    if loaded.config is not None:
+        trained, tables = (
+            loaded.config.data,
+            [f for f in files_at(data.path)[:1] if suffix(f) in TABLES and f.is_file()],
+        )
+        columns = {field: getattr(trained, field) for field in ("text_column", "label_column", "target_column")}
+        kept = {
+            f: name
+            for f, name in columns.items()
+            if name and not getattr(data, f) and tables and has_column(tables[0], name, data)
+        }
+        data = dataclasses.replace(data, parse_special=data.parse_special or trained.parse_special, **kept)
+    metrics = {"perplexity": perplexity, "lambada": lambada, "bleu": bleu, "accuracy": accuracy}
+    return metrics[metric](loaded, dataclasses.replace(request, data=data))

@@ -16,7 +16,7 @@ def export(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fa
     kind, config, params = type(loaded.model).__name__, loaded.model.config, loaded.variables["params"]
     description = {"model_class": kind, "model": dataclasses.asdict(config), "labels": loaded.labels}
     if adapters_only:
-        if loaded.unmerged is None:
+        if loaded.unmerged is None or loaded.config is None:
             raise InputError(f"{loaded.name} is not a LoRA run; leave out --adapters.")
         params = weights.select(loaded.unmerged, lora.is_adapter)
         base = weights.select(loaded.unmerged, lambda name: not lora.is_adapter(name))

@@ -99,6 +99,11 @@ def fill_masks(loaded: Loaded, lines: Sequence[str], batch_size: int) -> list[st
     predictions = _map_rows(likeliest, loaded, Sequences(rows, limit, "lines"), batch_size)
     for number, row, predicted in zip(gapped, rows, predictions, strict=True):
         words = ["".join(tokenizer.decode_stream([predicted[i]], row[:i])) for i, t in enumerate(row) if t == mask_id]
+        if tokenizer.joins_spaces:
+            words = [
+                word if text[0] == " " else word.lstrip(" ")
+                for word, text in zip(words, gap.findall(lines[number]), strict=True)
+            ]
         first, *rest = gap.split(lines[number])
         filled = first + "".join(word + text for word, text in zip(words, rest, strict=True))
         results[number] = " ".join(filled.splitlines())

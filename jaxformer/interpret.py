@@ -36,8 +36,13 @@ def capture(
 ) -> tuple[Any, dict[str, Array]]:
     """`model.apply`, and the activations whose names match one of `names`, in which `*` stands for any text."""
     captured: dict[str, Array] = collections.OrderedDict()  # jit would sort a plain dict
+
+    def keep(name: str, value: Array) -> Array:
+        captured.setdefault(name, value)  # a custom layer may pass one point twice
+        return value
+
     patterns = [names] if isinstance(names, str) else names
-    return _apply(model, variables, inputs, options, dict.fromkeys(patterns, captured.setdefault)), captured
+    return _apply(model, variables, inputs, options, dict.fromkeys(patterns, keep)), captured
 
 
 def patch(

@@ -1,6 +1,7 @@
 """`jf.load`: a model with its weights and tokenizer."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -23,17 +24,19 @@ from jaxformer.nn.layers import Layer
 from jaxformer.nn.models import MODELS, Transformer, parameter_shapes
 from jaxformer.run_folder import RunFolder
 
+log = logging.getLogger(__name__)
+
 
 @dataclasses.dataclass(frozen=True)
 class Loaded:
-    """All that the commands need of a stored model. `config` is that of its run, or the default."""
+    """All that the commands need of a stored model. `config` is that of its run, if it is one."""
 
     name: str
     model: Any
     variables: Any
     tokenizer: Any
     labels: list[str] | None = None
-    config: Config = dataclasses.field(default_factory=Config)
+    config: Config | None = None
     unmerged: Any = None  # the parameters with their LoRA adapters apart, if they have any
 
     @property
@@ -131,6 +134,8 @@ def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Comput
             f"{run.path} was trained with the custom model {record.custom.get('model', record.model_class)}; "
             "load it from Python with jf.load(path, model=...)."
         )
+    if (given := describe_custom(model)) != record.custom.get("model"):
+        log.warning(f"{run.path} was trained with {record.custom.get('model', 'a stock model')}, not {given}.")
     sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params", None, sharding)
     if isinstance(model, Transformer) and "task" not in record.custom:
@@ -142,6 +147,8 @@ def _choose_step(run: RunFolder, checkpoint: str | int) -> int:
     steps = checkpoints.saved_steps(run.checkpoints)
     if not steps:
         raise InputError(f"{run.path} has no checkpoint yet; train it further.")
+    while len(steps) > 1 and not checkpoints.is_complete(run.checkpoints, steps[-1]):
+        log.warning(f"the checkpoint of step {steps.pop()} in {run.path} is incomplete; leaving it out.")
     step = {"latest": steps[-1]}.get(str(checkpoint), checkpoint)
     if checkpoint == "best":
         step = checkpoints.read_progress(run.checkpoints, steps[-1])["best_step"]

@@ -62,7 +62,7 @@ class DataParallel:
                 f"use {f'{below} or ' if below else ''}{below + parts}."
             )
 
-    def wrap(self, function: Callable[..., Any], donate: bool = False) -> Callable[..., Any]:
+    def wrap(self, function: Callable[..., Any], donate: bool = False) -> jax.stages.Wrapped:
         """Compile `function(state, batch, shared)`, where only `batch` has a leading axis over the devices."""
         mapped = jax.pmap(function, AXIS, in_axes=(None, 0, None), out_axes=None)
         options = {"xla_gpu_deterministic_ops": True} if self.deterministic else {}

@@ -1,9 +1,14 @@
-"""The files of one run, and the record of what it is. docs/runs.md describes the format."""
+"""The files of one run, and the record of what it is. docs/training.md describes the format."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from jaxformer.config import Config, flatten, from_dict
 from jaxformer.data.datasets import PATH_FIELDS
@@ -16,7 +21,7 @@ from jaxformer.files import read_description, staged, write_description, write_t
 _FREE = {
     *(f"data.{name}" for name in PATH_FIELDS),
     *(f"train.{name}" for name in ("log_every", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints")),
-    *(f"train.{name}" for name in ("accumulation", "parallel", "precision", "deterministic", "sample_tokens")),
+    *(f"train.{name}" for name in ("accumulation", "parallel", "deterministic", "sample_tokens")),
 }
 
 
@@ -40,7 +45,7 @@ class Record:
 
 
 class RunFolder:
-    """Paths and small files. Nothing is written before `create`."""
+    """Paths and small files. Only a lock is written before `create`."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
@@ -61,6 +66,38 @@ class RunFolder:
         if found := [name for name in ("checkpoints", "metrics.jsonl", "tokenizer") if (self.path / name).exists()]:
             raise InputError(f"{self.path} has {found[0]} but no config.json; choose another --workdir.")
         return None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. If no run comes of it, no trace is left."""
+        self.record()  # refuses a folder that is someone else's
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"another process is training in {self.path}; stop it, or choose another --workdir."
+            ) from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path} ({error.strerror}); choose another --workdir.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+            if not (self.path / "config.json").exists():
+                (self.path / ".lock").unlink(missing_ok=True)
+                for path in made:
+                    with contextlib.suppress(OSError):
+                        path.rmdir()
+
+    def set_aside(self, step: int) -> Path:
+        """Move a checkpoint out of the run's way, without deleting it."""
+        places = (self.path / "damaged" / (f"{step}-{n}" if n else str(step)) for n in itertools.count())
+        place = next(place for place in places if not place.exists())
+        place.parent.mkdir(exist_ok=True)
+        return (self.checkpoints / str(step)).rename(place)
 
     def tokenizer(self) -> Tokenizer | None:
         """The saved tokenizer. A custom task need not have one."""

@@ -3,6 +3,7 @@ import logging
 import os
 import shutil
 import tempfile
+from importlib import metadata
 
 import pytest
 
@@ -11,6 +12,8 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = tempfile.mkdtemp()
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 atexit.register(shutil.rmtree, compiled, ignore_errors=True)
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+if metadata.version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 

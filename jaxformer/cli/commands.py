@@ -193,6 +193,8 @@ class Eval(ReadsTables, UsesModel):
     """Score only this many of the first examples or windows."""
     json: bool = False
     """Print one JSON object, whose value is the metric."""
+    window: int | None = None
+    """For perplexity: the tokens in a window. By default the model's max_length."""
     stride: int | None = None
     """For perplexity: start a window every so many tokens, so that windows overlap."""
     beams: int = 4
@@ -207,8 +209,8 @@ class Eval(ReadsTables, UsesModel):
     """A table's column of targets, if the guess is wrong."""
 
     def run(self) -> None:
-        _at_least_one(self, "limit", "stride", "beams", "batch_size")
-        from jaxformer.evaluation import METRICS, Request
+        _at_least_one(self, "limit", "stride", "window", "beams", "batch_size")
+        from jaxformer.evaluation import Request, evaluate
 
         data = self.data_config(
             path=self.data,
@@ -216,8 +218,8 @@ class Eval(ReadsTables, UsesModel):
             label_column=self.label_column,
             target_column=self.target_column,
         )
-        request = Request(data, self.limit, self.batch_size, self.beams, self.length_penalty, self.stride)
-        result = METRICS[self.metric](self.load(), request)
+        request = Request(data, self.limit, self.batch_size, self.beams, self.length_penalty, self.stride, self.window)
+        result = evaluate(self.load(), self.metric, request)
         if self.json:
             print(json.dumps({"metric": self.metric, **result}))
         else:

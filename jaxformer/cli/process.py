@@ -1,9 +1,11 @@
 """Settings of the whole process, which only the command line may change."""
 
+import logging
 import os
 import platform
 import signal
 import sys
+import threading
 from typing import Any, NoReturn
 
 from jaxformer.errors import Interrupted
@@ -15,6 +17,9 @@ def tune() -> None:
     """Ask the allocator for huge pages, and let SIGTERM end the process in good order."""
     _restart_with_huge_pages()
     signal.signal(signal.SIGTERM, _interrupt)
+    # orbax logs a failed save or read with tracebacks from its threads. We report the cause ourselves, once.
+    logging.getLogger("absl").disabled = logging.getLogger("asyncio").disabled = True
+    threading.excepthook = sys.unraisablehook = lambda _: None
 
 
 def _interrupt(number: int, _: Any) -> NoReturn:

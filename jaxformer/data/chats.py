@@ -16,13 +16,14 @@ from jaxformer.errors import InputError
 
 Message = dict[str, Any]
 Piece = tuple[list[int], bool]  # tokens, and whether they are a reply
+_ALIASES = {"response": "completion"}
 _ESCAPE = "\U000f0000"  # a private-use character, put around special tokens that a message merely spells
 
 
 def _records(name: str, data: DataConfig) -> Iterator[tuple[str, dict[str, Any]]]:
     for file in files_at(name):
         for number, record in records(file, data, lambda cells: False) if suffix(file) in STRUCTURED else ():
-            yield f"{file}, line {number}", {column_key(key): value for key, value in record.items()}
+            yield f"{file}, line {number}", {_ALIASES.get(column_key(k), column_key(k)): v for k, v in record.items()}
 
 
 def holds_instructions(data: DataConfig) -> bool:

@@ -1,5 +1,6 @@
 """Running text as a stream: one text or many documents, and the tenth of it that is held out."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -18,8 +19,14 @@ Stream = Callable[[], Iterator[str | None]]
 
 
 def held_out(index: int, count: int) -> bool:
-    """Whether an item of a collection is for validation: every tenth, or the last of fewer than ten."""
-    return index % 10 == 9 or (count < 10 and index == count - 1)
+    """Whether an item of a collection is for validation: one of each ten, or the last of fewer than ten.
+
+    Its place among the ten varies, or a file whose labels alternate would hold out only one class.
+    """
+    block, place = divmod(index, 10)
+    if count < 10:
+        return index == count - 1
+    return block < count // 10 and place == hashlib.sha256(str(block).encode()).digest()[0] % 10
 
 
 class Corpus:

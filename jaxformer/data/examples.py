@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxformer.config import DataConfig
 from jaxformer.data.corpus import held_out
 from jaxformer.data.datasets import files_at, locate
-from jaxformer.data.reading import TextFile, suffix
+from jaxformer.data.reading import TextFile, require_small, suffix
 from jaxformer.data.records import TABLES
 from jaxformer.data.tables import read_columns
 from jaxformer.data.tokenizers import Tokenizer
@@ -20,24 +20,17 @@ from jaxformer.errors import InputError
 log = logging.getLogger(__name__)
 
 Rows = list[tuple[str, ...]]
-MAX_EXAMPLE_BYTES = 8 << 30
-
-
-def _check_size(name: str) -> None:
-    if (size := sum(file.stat().st_size for file in files_at(name))) > MAX_EXAMPLE_BYTES:
-        raise InputError(f"{name} has {size:,} bytes; examples are held in memory, up to {MAX_EXAMPLE_BYTES:,}.")
 
 
 def read_lines(name: str, encoding: str | None = None) -> list[str]:
     """A file's lines, blank ones included."""
-    _check_size(name)
-    return list(TextFile(locate(name), encoding).lines())
+    require_small(path := locate(name))
+    return list(TextFile(path, encoding).lines())
 
 
 def read_table(name: str, roles: Sequence[str], data: DataConfig, strip: bool = True) -> Rows:
     """The columns for `roles` from a table, or from each table in a folder."""
-    _check_size(name)
-    files = files_at(name)
+    require_small(*(files := files_at(name)))
     if locate(name).is_dir() and not (files := [file for file in files if suffix(file) in TABLES]):
         raise InputError(f"{name} holds no table; the endings read are {', '.join(TABLES)}.")
     return [tuple(map(str.strip, row)) if strip else row for file in files for row in read_columns(file, roles, data)]

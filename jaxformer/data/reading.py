@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 BLOCK = 1 << 18
 MAX_LINE = 1 << 28
+MAX_IN_MEMORY = 8 << 30
 # UTF-32's marks first: the little-endian one starts with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -35,6 +36,15 @@ class BinaryFile(InputError):
 def suffix(path: Path) -> str:
     """The ending that tells a file's format, without a `.gz` after it."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def require_small(*paths: Path) -> None:
+    """Refuse at once what is too large to hold in memory."""
+    if (size := sum(path.stat().st_size for path in paths)) > MAX_IN_MEMORY:
+        raise InputError(
+            f"{paths[0]} has {size:,} bytes, and data of its kind is held in memory, up to {MAX_IN_MEMORY:,}; "
+            "use a part, or JSON Lines for running text."
+        )
 
 
 def _blocks(path: Path, unpack: bool = True) -> Iterator[bytes]:

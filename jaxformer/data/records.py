@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config import DataConfig
-from jaxformer.data.reading import MAX_LINE, TextFile, suffix
+from jaxformer.data.reading import MAX_LINE, TextFile, require_small, suffix
 from jaxformer.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -77,6 +77,7 @@ def _json(file: TextFile) -> Iterator[Record]:
 
     start = next((chunk.lstrip()[0] for chunk in file.chunks() if chunk.strip()), "")
     if start == "[":
+        require_small(file.path)
         for number, record in enumerate(parse("".join(file.chunks()), 1), 1):
             yield number, _flat(record, file.path, f"record {number}")
         return
@@ -86,6 +87,7 @@ def _json(file: TextFile) -> Iterator[Record]:
 
 
 def _delimited(file: TextFile, data: DataConfig, is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
+    require_small(file.path)
     lines = list(file.lines())
     delimiter = _delimiter(file.path, lines[:200], data.delimiter, is_header)
     rows = _rows(file.path, lines, delimiter)
@@ -99,6 +101,7 @@ def _delimited(file: TextFile, data: DataConfig, is_header: Callable[[list[str]]
         start = next((i for i, (_, cells) in enumerate(rows) if sum(map(_filled, cells)) > 1), 0) if wide else 0
         if data.header is None:
             header = _looks_like_header([cells for _, cells in rows[start : start + 1000]])
+            header |= not wide and column_key(rows[start][1][0]) in ("text", "sentence")
             verdict = "a header" if header else "data, not a header"
             log.warning(f"{file.path}: taking line {rows[start][0]} as {verdict}. Set data.header if that is wrong.")
     if start:

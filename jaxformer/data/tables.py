@@ -16,17 +16,20 @@ from jaxformer.errors import InputError
 log = logging.getLogger(__name__)
 
 _USUAL_NAMES = {
-    "text": ("text", "sentence", "source", "src", "input", "prompt", "content", "review", "document", "body"),
+    "text": ("text", "sentence", "content", "review", "document", "body"),
     "label": ("label", "labels", "class", "category", "sentiment", "target"),
     "target": ("target", "tgt", "completion", "response", "output", "translation", "reference"),
 }
+# Only beside a target: alone, "source" is where a text is from, and a prompt is half of an example.
+_SOURCE_NAMES = ("source", "src", "input", "prompt")
 _ROW_NUMBERS = ("id", "idx", "index", "row", "no", "#", "unnamed:_0")
 
 
 def read_columns(path: Path, roles: Sequence[str], data: DataConfig, quiet: bool = False) -> Iterator[tuple[str, ...]]:
     """Each row's cells for `roles` (text, label, target). Rows that lack one are skipped, counted and reported."""
     chosen = {role: getattr(data, f"{role}_column") for role in roles}
-    names = {role: (column_key(name),) if name else _USUAL_NAMES[role] for role, name in chosen.items()}
+    usual = _USUAL_NAMES | ({"text": _USUAL_NAMES["text"] + _SOURCE_NAMES} if "target" in roles else {})
+    names = {role: (column_key(name),) if name else usual[role] for role, name in chosen.items()}
 
     def is_header(cells: list[str]) -> bool:
         keys = {column_key(cell) for cell in cells} - {""}
@@ -53,6 +56,12 @@ def read_columns(path: Path, roles: Sequence[str], data: DataConfig, quiet: bool
     if skipped and not quiet:
         lines = ", ".join(map(str, skipped[:5])) + (", ..." if len(skipped) > 5 else "")
         log.warning(f"{path}: skipped {len(skipped):,} rows with a missing cell or too many cells (lines {lines}).")
+
+
+def has_column(path: Path, name: str, data: DataConfig) -> bool:
+    """Whether the table has a column of this name."""
+    rows = records(path, data, lambda cells: column_key(name) in map(column_key, cells))
+    return column_key(name) in map(column_key, next(rows, (0, {}))[1])
 
 
 def _all_short(cells: list[str]) -> bool:
@@ -89,6 +98,10 @@ def _find_columns(
         matches = [by_key[name] for name in candidates if name in by_key and by_key[name] not in found.values()]
         if matches:
             found[role] = matches[0]
+        if len(matches) > 1 and not quiet:
+            log.warning(
+                f"{path}: taking {matches[0]}, not {matches[1]}, as the {role}. Set data.{role}_column if wrong."
+            )
 
     missing = [role for role in names if role not in found]
     spare = [name for name, cells in values.items() if cells and name not in found.values()]

@@ -43,7 +43,7 @@ def beam_search(
 
     def extend(search: _Search, logits: Array) -> _Search:
         length = search.length + 1
-        log_probs = rules.restrict(jax.nn.log_softmax(logits), search.seen).reshape(batch, beams, vocab)
+        log_probs = rules.ban(jax.nn.log_softmax(rules.penalise(logits, search.seen))).reshape(batch, beams, vocab)
         # Twice the width: even if every beam's best token ends it, enough candidates go on.
         candidates = (search.scores[..., None] + log_probs).reshape(batch, -1)
         scores, chosen = jax.lax.top_k(candidates, min(2 * beams, beams * vocab))

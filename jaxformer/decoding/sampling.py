@@ -25,10 +25,14 @@ class Rules:
     banned_ids: Int[Array, " banned"] | None = None
     eos_id: int | None = None
 
-    def restrict(self, logits: Array, seen: Bool[Array, "batch vocab"] | None) -> Array:
-        """The rules that hold whether the choice is random or not."""
-        if self.repetition_penalty is not None and seen is not None:
-            logits = filters.repetition_penalty(logits, seen, self.repetition_penalty)
+    def penalise(self, logits: Array, seen: Bool[Array, "batch vocab"] | None) -> Array:
+        """Apply the repetition penalty."""
+        if self.repetition_penalty is None or seen is None:
+            return logits
+        return filters.repetition_penalty(logits, seen, self.repetition_penalty)
+
+    def ban(self, logits: Array) -> Array:
+        """Rule the banned ids out."""
         return logits if self.banned_ids is None else filters.ban(logits, self.banned_ids)
 
     def choose(self, logits: Array, key: PRNGKeyArray | None) -> Int[Array, " batch"]:
@@ -65,7 +69,7 @@ class Sample(NamedTuple):
 
 def _append(sample: Sample, logits: Array, rules: Rules, key: PRNGKeyArray | None) -> Sample:
     key = None if key is None else jax.random.fold_in(key, sample.count)
-    chosen = rules.choose(rules.restrict(logits, sample.seen), key)
+    chosen = rules.choose(rules.ban(rules.penalise(logits, sample.seen)), key)
     chosen = jnp.where(sample.done, sample.tokens[:, sample.count], chosen)
     tokens = sample.tokens.at[:, sample.count].set(chosen)
     return Sample(sample.count + 1, tokens, rules.ends(chosen), mark_seen(sample.seen, chosen), sample.state)

@@ -70,6 +70,10 @@ def read_model(files: ModelFiles) -> tuple[str, ModelConfig, Any, list[str] | No
     family, kind = identify(options, files.name)
     config = read_config(family, options, files.name)
     tensors = _read_tensors(files, family)
+    if not options.get("architectures"):  # then the heads tell
+        layers = {name.rpartition(".")[0] for name in tensors}
+        heads = {"Classifier": "classifier", "MaskedLM": "transform/dense"}
+        kind = next((other for other, head in heads.items() if family.heads.get(head) in layers), kind)
 
     # The weights overrule the config on these: checkpoints of one model differ from release to release.
     changes: dict[str, Any] = {"pooler": config.pooler and (kind == "Classifier" or "pooler.dense.weight" in tensors)}

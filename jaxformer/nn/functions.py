@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from jaxformer.errors import InputError
 from jaxformer.nn.compute import fenced, spread
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -35,6 +36,8 @@ def softmax(
 
     At temperature 0 the largest entries share the probability evenly.
     """
+    if mask is not None and jnp.asarray(mask).dtype != bool:
+        raise InputError("a mask must be boolean, True where a value counts; to add to attention's scores, use bias=.")
     x = widen(x) if mask is None else jnp.where(mask, widen(x), -jnp.inf)
     if not (isinstance(temperature, float) and temperature == 1):
         cold = temperature == 0

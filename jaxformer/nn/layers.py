@@ -1,5 +1,7 @@
 """The layers that act on each token alone."""
 
+import functools
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -41,10 +43,11 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
         kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features))
-        y = matmul(x, kernel, self.compute.precision)
+        product = functools.partial(matmul, precision=self.compute.precision)
+        y = product(x, kernel)
         if self.has_variable("params", "lora"):  # a low-rank change to a frozen kernel (Hu et al., 2021)
             lora: dict[str, Array] = self.get_variable("params", "lora")
-            y = y + matmul(lora["scale"] * matmul(x, lora["down"]), lora["up"])
+            y = y + product(lora["scale"] * product(x, lora["down"]), lora["up"])
         return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
 
 

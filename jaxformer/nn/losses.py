@@ -18,10 +18,12 @@ def cross_entropy(
 ) -> Float[Array, "*batch"]:
     """-log p(target) in nats. `smoothing` moves that share of the target's weight to all classes evenly."""
     logits = widen(logits)
+    return jax.nn.logsumexp(logits, axis=-1) - _target_logit(logits, targets, smoothing)
+
+
+def _target_logit(logits: Array, targets: Array, smoothing: float) -> Array:
     chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="fill", wrap_negative_indices=False)[..., 0]
-    if smoothing:
-        chosen = (1 - smoothing) * chosen + smoothing * logits.mean(axis=-1)
-    return jax.nn.logsumexp(logits, axis=-1) - chosen
+    return (1 - smoothing) * chosen + smoothing * logits.mean(axis=-1) if smoothing else chosen
 
 
 def summed_cross_entropy(
@@ -79,9 +81,11 @@ def _forward(
         logits, pull_back = jax.vjp(functools.partial(_logits, precision=precision), hidden, head)
         vocab = logits.shape[-1]
         wanted = (1 - smoothing) * (jnp.arange(vocab) == targets[:, None]) + smoothing / vocab
-        predicted = jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
-        to_hidden, to_head = pull_back(weights[:, None] * (predicted - wanted))
-        loss = summed_cross_entropy(logits, targets, weights, smoothing)
+        largest = logits.max(axis=-1, keepdims=True)
+        terms = jnp.exp(logits - largest)
+        total = terms.sum(axis=-1, keepdims=True)
+        to_hidden, to_head = pull_back(weights[:, None] * (terms * (1 / total) - wanted))
+        loss = jnp.sum(weights * ((largest + jnp.log(total))[:, 0] - _target_logit(logits, targets, smoothing)))
         return jax.tree.map(jnp.add, head_gradient, to_head), (loss, to_hidden)
 
     zeros = jax.tree.map(jnp.zeros_like, head)

@@ -1,7 +1,8 @@
 """The one block, and the stack of them that every model is made of."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import flax.linen as nn
 import jax
@@ -94,11 +95,12 @@ class Stack(Composite):
                 for kind, context in contexts.items():
                     view = views[f"{name}/{kind}"] = LayerCache(cache.layers.get(f"{name}/{kind}"), start, keys)
                     contexts[kind] = dataclasses.replace(context, cache=view)
-            with taps.scope(name):
+            with taps.scope(name), _using(contexts["attention"].cache, name):
                 x = block(x, *contexts.values())
         if config.final_norm:
             x = taps.tap("final_norm", Norm(config, name="final_norm")(x))
-        return x, None if cache is None else Cache(jnp.asarray(mask), cache.index + length, _collect(views))
+        stored = {name: view.stored for name, view in views.items() if view.stored is not None}
+        return x, None if cache is None else Cache(jnp.asarray(mask), cache.index + length, stored)
 
     def _position_vectors(self, positions: Int[Array, "*batch length"]) -> Array | float:
         config = self.config
@@ -124,11 +126,17 @@ def _visible(real_keys: Array | None, *patterns: Array | None) -> Array | None:
     return None if visible is None else visible[..., None, :, :]
 
 
-def _collect(views: dict[str, LayerCache]) -> dict[str, tuple[Array, Array]]:
-    for name, view in views.items():
-        if view.stored is None and name.endswith("/attention"):
-            raise CacheUnused(
-                f"{name} did not call context.cache.extend, so it would forget earlier tokens; "
-                "make it do so, or generate with cache=False."
-            )
-    return {name: view.stored for name, view in views.items() if view.stored is not None}
+@contextlib.contextmanager
+def _using(cache: LayerCache | None, name: str) -> Iterator[None]:
+    """A layer that ignores its cache either forgets earlier tokens, or fails on a mask that covers them."""
+    failure = None
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if cache is None or cache.stored is not None:
+            raise
+        failure = error
+    if cache is not None and cache.stored is None:
+        raise CacheUnused(
+            f"the attention of {name} did not call context.cache.extend; make it do so, or generate with cache=False."
+        ) from failure

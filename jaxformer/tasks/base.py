@@ -57,6 +57,10 @@ class Task(abc.ABC):
     def train_batch(self, step: int) -> Batch:
         """`train.batch_size` examples. They must depend only on the seed and `step`, or a resumed run would differ."""
 
+    def largest_batch(self) -> Batch:
+        """A batch of the largest shape, so that lack of memory shows before training."""
+        return self.train_batch(0)
+
     @abc.abstractmethod
     def valid_batches(self) -> Iterable[Batch]:
         """The validation examples, the same each time, in batches of any size."""

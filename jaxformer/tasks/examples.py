@@ -70,6 +70,9 @@ class ExampleTask(FileTask):
     def train_batch(self, step: int) -> Batch:
         return self.train_examples.batch(*self.batcher.at_step(step))
 
+    def largest_batch(self) -> Batch:
+        return self.train_examples.batch(self.batcher.at_step(0)[0], int(self.batcher.widths[-1]))
+
     def valid_batches(self) -> Iterator[Batch]:
         # Few buckets: each shape is compiled, which takes longer than scoring a usual validation set.
         return each_once(self.valid_examples, self.valid_batch_size, min(self.config.data.length_buckets, 2))

@@ -8,6 +8,7 @@ import numpy as np
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data import windows
 from jaxformer.data.tokenizers import MASK, Tokenizer
+from jaxformer.errors import InputError
 from jaxformer.nn.models import MaskedLM
 from jaxformer.tasks.base import Batch, Sums
 from jaxformer.tasks.language import WindowTask
@@ -17,6 +18,8 @@ class Masker:
     """Chooses `rate` of each row's ordinary tokens. Of those, 80% become [MASK], 10% a random token, and 10% stay."""
 
     def __init__(self, tokenizer: Tokenizer, rate: float) -> None:
+        if MASK not in tokenizer.special_tokens:
+            raise InputError(f"the tokenizer {tokenizer.name} has no {MASK} token.")
         self.rate, self.mask_id = rate, tokenizer.special_tokens[MASK]
         self.special = list(tokenizer.special_tokens.values())
         unusable = self.special + tokenizer.undecodable_ids(tokenizer.vocab_size)

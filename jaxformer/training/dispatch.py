@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxformer.config import TrainConfig
+from jaxformer import memory
 from jaxformer.errors import InputError
 from jaxformer.parallel import DataParallel
 from jaxformer.training.step import State, Steps
@@ -20,34 +20,43 @@ CALL_BYTES = 32 << 20
 class Dispatcher:
     """Owns the state on the devices. `launch` returns at once; `results` is the only place that waits."""
 
-    def __init__(self, steps: Steps, layout: DataParallel, config: TrainConfig, state: State, step: int) -> None:
-        self.state, self.step = state, step
-        self._task, self._layout, self._config = steps.task, layout, config
+    state: State
+
+    def __init__(self, steps: Steps, layout: DataParallel, shapes: State) -> None:
+        """Compiles for the largest batch, and refuses it if it cannot fit, before `state` is there."""
+        self.step = 0
+        self._task, self._layout, self._config = steps.task, layout, steps.config.train
         self._run, self._evaluate = layout.wrap(steps.run, donate=True), layout.wrap(steps.evaluate)
-        self._compiled: set[Any] = set()
+        self._shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.replicated), shapes
+        )
+        self._programs: dict[Any, jax.stages.Compiled] = {}
         self._in_flight: collections.deque[tuple[int, Any]] = collections.deque()
         self._finished: list[dict[str, float]] = []
         self._clock = time.perf_counter()
         self._pace = 1
+        state = memory.tree_bytes(shapes)
+        program = self._program(self._checked(self._task.largest_batch()))
+        memory.require_room(state, memory.program_bytes(program) - state, layout.devices)
+
+    def _program(self, batch: Any) -> jax.stages.Compiled:
+        if (shape := _shape(batch)) not in self._programs:
+            self._collect(0)  # so that compiling does not count against the throughput
+            span = np.int32(0), np.int32(0)
+            self._programs[shape] = self._run.lower(self._shapes, self._stack([batch]), span).compile()
+        return self._programs[shape]
 
     def launch(self, until: int) -> None:
         """Start as many steps before `until` as share a shape and fit the time and size of one call."""
-        batches = [self._batch(self.step)]
-        shape = _shape(batches[0])
-        size = sum(x.nbytes for x in jax.tree.leaves(batches[0]))
-        slots = max(min(self._task.steps_per_dispatch, CALL_BYTES // size), 1)
-        for step in range(self.step + 1, min(until, self.step + min(slots, self._pace))):
-            if _shape(batch := self._batch(step)) != shape:
+        batches = [first := self._checked(self._task.train_batch(self.step))]
+        for step in range(self.step + 1, min(until, self.step + min(self._slots(first), self._pace))):
+            if _shape(batch := self._checked(self._task.train_batch(step))) != _shape(first):
                 break
             batches.append(batch)
-        stacked = jax.tree.map(lambda *rows: self._stack(rows, slots), *batches)
-        if shape not in self._compiled:  # a call of no steps, so that compiling does not count against the throughput
-            self._collect(0)
-            self.state, _ = jax.block_until_ready(self._run(self.state, stacked, (np.int32(0), np.int32(0))))
-            self._compiled.add(shape)
+        program, stacked = self._program(first), self._stack(batches)
         if not self._in_flight:
             self._clock = time.perf_counter()
-        self.state, sums = self._run(self.state, stacked, (np.int32(self.step), np.int32(len(batches))))
+        self.state, sums = program(self.state, stacked, (np.int32(self.step), np.int32(len(batches))))
         self._in_flight.append((len(batches), sums))
         self.step += len(batches)
 
@@ -66,19 +75,25 @@ class Dispatcher:
             self._pace = max(min(int(CALL_SECONDS / seconds), 8 * self._pace, 1 << 16), 1)
             self._finished += [{name: c[i] for name, c in columns.items()} | {"seconds": seconds} for i in range(count)]
 
-    def _batch(self, step: int) -> Any:
-        batch = jax.tree.map(np.asarray, self._task.train_batch(step))
+    def _checked(self, batch: Any) -> Any:
+        batch = jax.tree.map(np.asarray, batch)
         if (rows := {x.shape[:1] for x in jax.tree.leaves(batch)}) != {(self._config.batch_size,)}:
             raise InputError(f"the task's batch has {rows} rows; every array needs train.batch_size of them.")
         return batch
 
-    def _stack(self, rows: tuple[np.ndarray, ...], slots: int) -> np.ndarray:
-        """[devices, slots, micro-batches, examples, ...]"""
-        parts = self._layout.size, self._config.accumulation
-        shares = [row.reshape(*parts, -1, *row.shape[1:]) for row in rows]
-        stacked = np.zeros((parts[0], slots, *shares[0].shape[1:]), rows[0].dtype)
-        np.stack(shares, axis=1, out=stacked[:, : len(rows)])
-        return stacked
+    def _slots(self, batch: Any) -> int:
+        return max(min(self._task.steps_per_dispatch, CALL_BYTES // memory.tree_bytes(batch)), 1)
+
+    def _stack(self, batches: list[Any]) -> Any:
+        """Each array as [devices, slots, micro-batches, examples, ...], with the unused slots left zero."""
+
+        def stack(*arrays: np.ndarray) -> np.ndarray:
+            shares = [x.reshape(self._layout.size, self._config.accumulation, -1, *x.shape[1:]) for x in arrays]
+            stacked = np.zeros((self._layout.size, self._slots(batches[0]), *shares[0].shape[1:]), arrays[0].dtype)
+            np.stack(shares, axis=1, out=stacked[:, : len(arrays)])
+            return stacked
+
+        return jax.tree.map(stack, *batches)
 
     def validate(self) -> dict[str, float]:
         """The task's sums over its validation batches."""

@@ -1,14 +1,16 @@
 """From a config and the user's parts to all that the loop needs. Bad input is refused here, with nothing written."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import jax
 import optax
 
-from jaxformer import checkpoint
+from jaxformer import checkpoint, memory
 from jaxformer.config import Config, ModelConfig
-from jaxformer.data.vocabularies import LEARNED
+from jaxformer.data.token_files import is_token_path
+from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.loading import Loaded, build, describe_custom, open_model
 from jaxformer.nn.models import Transformer
@@ -16,7 +18,7 @@ from jaxformer.optim import make_optimizer
 from jaxformer.parallel import DataParallel, choose_compute
 from jaxformer.run_folder import Record, RunFolder, differences
 from jaxformer.tasks import TASKS, Task, stock_task
-from jaxformer.training.step import Steps
+from jaxformer.training.step import State, Steps
 from jaxformer.training.transfer import adopt_architecture
 
 
@@ -30,10 +32,7 @@ class Experiment:
     steps: Steps
     layout: DataParallel
     source: Loaded | None
-
-    def example_batch(self) -> Any:
-        """One example, which is enough to find the parameters' shapes."""
-        return jax.tree.map(lambda x: x[:1], self.steps.task.train_batch(0))
+    shapes: State
 
 
 def set_up(
@@ -46,6 +45,8 @@ def set_up(
     layout.check(config.train)
     if config.train.lora_rank and config.init_from is None:
         raise InputError("train.lora_rank adapts a trained model; name one in init_from.")
+    if config.init_from is None and config.sequence_length < config.model.max_length:
+        raise InputError("train.sequence_length is for init_from; from scratch, lower model.max_length instead.")
     task = task() if isinstance(task, type) else task
     custom = {} if task is None or type(task) is TASKS[config.task] else {"task": type(task).__name__}
     task = task or stock_task(config)
@@ -59,7 +60,7 @@ def set_up(
         later = "model.", "train.sequence_length"
         found = [text for name, text in differences(stored.config, config).items() if not name.startswith(later)]
         changed = [] if stored.data_fingerprint == fingerprint else ["the data's content differs"]
-        run.refuse_if_different(found + changed)
+        run.refuse_if_different(found + changed + _tokenizer_changes(config, run))
 
     tokenizer, source = run.tokenizer() if stored else None, None
     if config.init_from is not None:
@@ -93,7 +94,20 @@ def set_up(
         run.refuse_if_different([*differences(stored.config, config).values(), *parts])
     optimizer = optimizer or make_optimizer(config.optimizer, config.train.steps, compute.precision)
     steps = Steps(model, task, optimizer, config)
-    return Experiment(run, record, stored, steps, layout, source)
+    memory.require_room(0, memory.least_activation_bytes(config, layout.size), layout.devices)
+    shapes = jax.eval_shape(steps.init, steps.example_batch())
+    memory.require_room(memory.tree_bytes(shapes), 0, layout.devices)
+    return Experiment(run, record, stored, steps, layout, source, shapes)
+
+
+def _tokenizer_changes(config: Config, run: RunFolder) -> list[str]:
+    """A tokenizer that is given as a folder can change under its name."""
+    name = config.data.tokenizer
+    if config.init_from or name in (*LEARNED, "byte", *ENCODINGS) or not Path(name).expanduser().is_dir():
+        return []
+    saved = run.tokenizer()
+    same = saved is None or is_token_path(config.data.path) or saved.fingerprint == load_tokenizer(name).fingerprint
+    return [] if same else [f"the tokenizer in {name} has changed"]
 
 
 def _is_custom(source: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxformer import checkpoint, lora
@@ -22,13 +23,14 @@ from jaxformer.nn.compute import Compute
 from jaxformer.optim import schedule
 from jaxformer.run_folder import RunFolder
 from jaxformer.tasks import Task
+from jaxformer.training import start
+from jaxformer.training.diagnosis import first_non_finite
 from jaxformer.training.dispatch import Dispatcher
 from jaxformer.training.experiment import Experiment, set_up
 from jaxformer.training.progress import Progress
 from jaxformer.training.reporting import Reporter
 from jaxformer.training.signals import StopRequest
 from jaxformer.training.step import State
-from jaxformer.training.transfer import carry_over
 
 log = logging.getLogger(__name__)
 
@@ -78,56 +80,47 @@ def train(
         Interrupted: on SIGINT or SIGTERM, after saving.
     """
     show_progress()
-    experiment = set_up(config, RunFolder(os.fspath(workdir)), model, task, optimizer)
-    config, run, task = experiment.record.config, experiment.run, experiment.steps.task
-    state, progress = _starting_point(experiment)
-    trains = progress.step < config.train.steps
-    if trains:
-        try:
-            run.create(experiment.record, task.tokenizer)
-            state = _Loop(experiment, state, progress, callbacks).run()
-        except OSError as error:
-            raise RunError(f"cannot write to {run.path}: {error}") from error
-    else:
-        log.info(f"{run.path} has finished its {progress.step:,} steps; raise train.steps to go on.")
+    run = RunFolder(os.fspath(workdir))
+    with run.locked():
+        experiment = set_up(config, run, model, task, optimizer)
+        config, task, resumed = experiment.record.config, experiment.steps.task, start.resume(experiment)
+        trains = resumed is None or resumed[1].step < config.train.steps
+        if resumed is not None and not trains:
+            log.info(f"{run.path} has finished its {config.train.steps:,} steps; raise train.steps to go on.")
+            state = resumed[0]
+        else:
+            state = _Loop(experiment, resumed, callbacks).run()
 
     model = build(experiment.steps.model, config.model, Compute(blockwise_attention=True))
     variables = {"params": lora.merge(jax.device_put(state.params, jax.local_devices()[0]))}
     del state
     history = run.history()
     metrics = {name: value for line in history for name, value in line.items()}
-    sample = task.sample(model, variables) if trains and config.train.sample_tokens else None
+    sample = _sample(experiment, model, variables) if trains and config.train.sample_tokens else None
     return TrainResult(model, variables, task.tokenizer, metrics, history, sample)
 
 
-def _starting_point(experiment: Experiment) -> tuple[State, Progress]:
-    run, config, sharding = experiment.run, experiment.record.config, experiment.layout.replicated
-    init, batch = jax.jit(experiment.steps.init, out_shardings=sharding), experiment.example_batch()
-    if saved := checkpoint.saved_steps(run.checkpoints):
-        shapes = init.eval_shape(batch)._asdict()
-        state = State(*(checkpoint.restore(run.checkpoints, saved[-1], n, shapes[n], sharding) for n in shapes))
-        progress = Progress(**checkpoint.read_progress(run.checkpoints, saved[-1]))
-        if progress.step < config.train.steps:
-            log.info(f"resuming {run.path} from step {progress.step:,}")
-        if experiment.stored and (before := experiment.stored.config.train.steps) != config.train.steps:
-            log.info(f"train.steps rose from {before:,} to {config.train.steps:,}; continuing on the new schedule.")
-        return state, progress
-    state = init(batch)
-    if experiment.source is not None:
-        params = carry_over(state.params, experiment.source, experiment.record.labels)
-        del state
-        state = jax.jit(experiment.steps.begin, out_shardings=sharding, donate_argnums=0)(params)
-    return state, Progress()
+def _sample(experiment: Experiment, model: Any, variables: Any) -> str | None:
+    try:
+        return experiment.steps.task.sample(model, variables)
+    except Exception as error:
+        if "model" not in experiment.record.custom:
+            raise
+        log.warning(f"there is no sample, since the custom model could not generate: {error!r}")  # the run is safe
+        return None
 
 
 class _Loop:
-    def __init__(self, experiment: Experiment, state: State, progress: Progress, callbacks: Sequence[Callback]) -> None:
-        self.experiment, self.progress, self.callbacks = experiment, progress, callbacks
+    def __init__(
+        self, experiment: Experiment, resumed: tuple[State, Progress] | None, callbacks: Sequence[Callback]
+    ) -> None:
+        self.experiment, self.callbacks = experiment, callbacks
         config = experiment.record.config
         self.config = config.train
         self.rate = None if "optimizer" in experiment.record.custom else schedule(config.optimizer, config.train.steps)
-        self.devices = Dispatcher(experiment.steps, experiment.layout, config.train, state, progress.step)
-        self.saved_step = progress.step
+        self.devices = Dispatcher(experiment.steps, experiment.layout, experiment.shapes)
+        state, self.progress = resumed or start.begin(experiment)
+        self.devices.state, self.devices.step, self.saved_step = state, self.progress.step, self.progress.step
         model, layout = experiment.steps.model, experiment.layout
         precision = f" in {model.compute.precision}" if hasattr(model, "compute") else ""
         learned, total = optax.tree.size(experiment.steps.trainable(state.params)), optax.tree.size(state.params)
@@ -137,6 +130,13 @@ class _Loop:
         )
 
     def run(self) -> State:
+        try:
+            self.experiment.run.create(self.experiment.record, self.experiment.steps.task.tokenizer)
+            return self._steps()
+        except OSError as error:
+            raise RunError(f"reading or writing failed at step {self.progress.step:,}: {error}") from error
+
+    def _steps(self) -> State:
         config, run = self.config, self.experiment.run
         with (
             StopRequest() as stop,
@@ -163,8 +163,8 @@ class _Loop:
         config, progress = self.config, self.progress
         for sums in self.devices.results(wait):
             progress.add(sums)
-            if progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-                raise self._diverged(f"the loss or gradient was not finite {MAX_SKIPPED_IN_A_ROW} times in a row")
+            if progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, config.steps):
+                raise self._diverged(f"the loss or gradient was not finite {progress.skipped_in_a_row} times in a row")
             if self._due(progress.step, config.log_every) and (line := progress.train_line()):
                 if self.rate is not None:
                     line["learning_rate"] = float(self.rate(progress.updates - 1))
@@ -194,19 +194,22 @@ class _Loop:
         suspect = progress.skipped_in_a_row and not self._due(progress.step, self.config.eval_every)
         if progress.step == self.saved_step or suspect:
             return
-        if not _all_finite(self.devices.state):
+        if not all(np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves(self.devices.state.params)):
             raise self._diverged("the weights are not finite")
         best_loss = progress.best_loss if progress.best_step == progress.step else None
         self.saver.save(progress.step, *self.devices.state, dataclasses.asdict(progress), best_loss)
         self.saved_step = progress.step
 
     def _diverged(self, reason: str) -> RunError:
+        steps, step, parts = (
+            self.experiment.steps,
+            self.progress.step,
+            self.experiment.layout.size * self.config.accumulation,
+        )
+        place = first_non_finite(steps, self.devices.state.params, steps.task.train_batch(step - 1), parts)
+        reason += f", first in {place}" if place else ""
         kept = f"The checkpoint of step {self.saved_step:,} is intact" if self.saved_step else "Nothing was saved"
         return RunError(
-            f"training diverged at step {self.progress.step:,}: {reason}. {kept}; try a lower optimizer.learning_rate."
+            f"training diverged at step {step:,}: {reason}. {kept}; "
+            "try a lower optimizer.learning_rate, in a new --workdir."
         )
-
-
-@jax.jit
-def _all_finite(tree: Any) -> jax.Array:
-    return jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]))

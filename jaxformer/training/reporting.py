@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ class Reporter:
         run.drop_metrics_after(start)
         self._open = contextlib.ExitStack()
         self._file = self._open.enter_context(run.metrics.open("a", encoding="utf-8"))
-        self._events = self._open.enter_context(_event_writer(run, start))
+        self._events = self._open.enter_context(contextlib.closing(_Events(run, start)))
         self._bar = None
         if sys.stderr.isatty():
             self._bar = self._open.enter_context(
@@ -43,10 +44,7 @@ class Reporter:
         """One line of metrics, flushed."""
         self._file.write(json.dumps(line) + "\n")
         self._file.flush()
-        for name, value in line.items():
-            if name != "step":
-                self._events.add_scalar(name, value, line["step"])
-        self._events.flush()
+        self._events.write(line)
         parts = [f"{name} {value:.4f}" for name, value in line.items() if name.startswith(("train_", "valid_"))]
         if "train_loss" in line:
             parts.append(f"{line['tokens_per_second']:,.0f} tokens/s")
@@ -73,10 +71,25 @@ class Reporter:
         self._open.close()
 
 
-def _event_writer(run: RunFolder, start: int) -> Any:
-    with _hidden("torch"):  # tensorboardX imports PyTorch if it can, for a type hint: seconds and 200 MB
-        import tensorboardX
-    return tensorboardX.SummaryWriter(str(run.path.resolve() / "tensorboard"), purge_step=start + 1)
+class _Events:
+    """TensorBoard's file, written in this thread: tensorboardX's own thread would hide a failed write, and hang."""
+
+    def __init__(self, run: RunFolder, start: int) -> None:
+        with _hidden("torch"):  # tensorboardX imports PyTorch if it can, for a type hint: seconds and 200 MB
+            from tensorboardX.event_file_writer import EventsWriter
+            from tensorboardX.proto.event_pb2 import Event
+        (folder := run.path.resolve() / "tensorboard").mkdir(exist_ok=True)
+        self._event, self._writer = Event, EventsWriter(str(folder / "events"))
+        # Makes TensorBoard forget the steps that are about to be repeated.
+        self._writer.write_event(Event(step=start + 1, session_log={"status": "START"}))
+
+    def write(self, line: dict[str, Any]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in line.items() if name != "step"]
+        self._writer.write_event(self._event(wall_time=time.time(), step=line["step"], summary={"value": values}))
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
 
 
 @contextlib.contextmanager

@@ -32,6 +32,10 @@ class Steps:
     optimizer: optax.GradientTransformation
     config: Config
 
+    def example_batch(self) -> Any:
+        """One example, which is enough to find the parameters' shapes."""
+        return jax.tree.map(lambda x: x[:1], self.task.train_batch(0))
+
     def init(self, batch: Any) -> State:
         """Fresh parameters for a model that takes batches like this one."""
         key = jax.random.key(self.config.seed)

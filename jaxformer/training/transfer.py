@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 
-from jaxformer import weights
+from jaxformer import lora, weights
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
 from jaxformer.loading import Loaded
+from jaxformer.training.step import Steps
 
 log = logging.getLogger(__name__)
 
@@ -21,19 +22,25 @@ def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
     return dataclasses.replace(source, **{name: getattr(own, name) for name in names})
 
 
-def carry_over(fresh: Any, source: Loaded, labels: list[str] | None) -> Any:
-    """`fresh` parameters with the source's values wherever it has the same name. What stays fresh is announced."""
-    params, old = weights.flatten(fresh), weights.flatten(source.variables["params"])
+def carry_over(shapes: Any, source: Loaded, labels: list[str] | None, steps: Steps) -> Any:
+    """Parameters of these shapes, with the source's values wherever it has the same name. The rest is announced."""
+    wanted, old = weights.flatten(shapes), weights.flatten(source.variables["params"])
     if labels != source.labels:
         old = {name: value for name, value in old.items() if not name.startswith("classifier/")}
-    new = [name for name in params if name not in old and "/lora/" not in name]
+    new = [name for name in wanted if name not in old and "/lora/" not in name]
     if stacks := [name for name in new if "/block_" in name and name.split("/")[0] not in source.variables["params"]]:
         kind = type(source.model).__name__
         raise InputError(f"init_from={source.name} is of the kind {kind}, and has nothing for this task's {stacks[0]}.")
-    for name in params.keys() & old.keys():
-        value = jax.device_put(old[name], params[name].sharding, may_alias=False)  # training will reuse its memory
-        # A task may add special tokens after the source's last id. Their rows stay fresh.
-        grown = value.shape != params[name].shape
-        params[name] = params[name].at[tuple(map(slice, value.shape))].set(value) if grown else value
+    if getattr(source.model, "causal", None) != getattr(steps.model, "causal", None):
+        log.warning(f"only one of {source.name} and this task's model is causal, so the weights were not made for it.")
+    whole = {name: old[name] for name in wanted if name in old and old[name].shape == wanted[name].shape}
+    draw = jax.jit(lambda batch: weights.select(steps.init(batch).params, lambda name: name not in whole))
+    fresh = weights.flatten(draw(steps.example_batch()))
+    if steps.config.train.lora_rank and (idle := [name for name in fresh if not lora.is_adapter(name)]):
+        raise InputError(
+            f"{source.name} lacks all or part of {idle[0]}, and LoRA would not train it; use train.freeze."
+        )
+    # A task may add special tokens after the source's last id. Only their rows stay fresh.
+    grown = {name: x.at[tuple(map(slice, old[name].shape))].set(old[name]) for name, x in fresh.items() if name in old}
     log.info(f"starting from {source.name}" + (f"; newly initialised: {', '.join(new)}" if new else ""))
-    return weights.nest(params)
+    return weights.nest(fresh | grown | whole)

@@ -113,4 +113,5 @@ def test_bad_commands_exit_2(cli, arguments):
 def test_divergence_exits_1(cli, files, tmp_path):
     config = config_file(changed(tiny_config("lm", files), optimizer__learning_rate=1e30), tmp_path / "config.py")
     code, _, err = cli("train", f"--config={config}", f"--workdir={tmp_path}/run")
-    assert code == 1 and "diverged at step 6" in err and not list((tmp_path / "run/checkpoints").iterdir())
+    assert code == 1 and "diverged at step 6" in err and "first in block_0/" in err
+    assert not list((tmp_path / "run/checkpoints").iterdir())

@@ -9,8 +9,8 @@ import pyarrow.parquet
 import pytest
 
 import jaxformer as jf
-from jaxformer.data import examples
-from jaxformer.data.examples import Batcher, read_pairs, read_table
+from jaxformer.data import reading
+from jaxformer.data.examples import Batcher, read_pairs, read_table, split_rows
 from jaxformer.data.tables import class_ids, class_names
 
 ROWS = [("a fine, warm film", "1"), ("dull; far too long", "0"), ("you must see it", "1"), ("not worth the time", "0")]
@@ -80,6 +80,15 @@ def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path, seed):
     assert read(tmp_path, content.encode(rng.choice(["utf-8", "utf-16", "utf-8-sig"]))) == rows
 
 
+def test_a_column_called_source_is_not_the_text(tmp_path):
+    assert read(tmp_path, "source,content,label\nwiki,some words,1\n") == [("some words", "1")]
+
+
+def test_labels_that_take_turns_are_all_held_out_and_all_trained():
+    train, valid = split_rows([(str(index), str(index % 10)) for index in range(1000)], "file")
+    assert len(valid) == 100 and len({label for _, label in train}) == len({label for _, label in valid}) == 10
+
+
 def test_skipped_rows_are_counted_with_their_lines(tmp_path, messages):
     assert read(tmp_path, 'text,label\n"two\nlines",1\nno label\nstray, comma,0\n,1\n') == [("two\nlines", "1")]
     assert "skipped 3 rows" in messages[0] and "lines 4, 5, 6" in messages[0]
@@ -107,7 +116,7 @@ def test_unreadable_tables_are_named(tmp_path, content, fields, message):
 
 
 def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(examples, "MAX_EXAMPLE_BYTES", 10)
+    monkeypatch.setattr(reading, "MAX_IN_MEMORY", 10)
     with pytest.raises(jf.InputError, match="up to 10"):
         read(tmp_path, TWINS["comma"])
 

@@ -46,7 +46,7 @@ def test_a_guessed_encoding_is_reported_and_can_be_overruled(tmp_path, messages)
 
 
 @pytest.mark.parametrize("form", ["folder", "jsonl", "json", "csv"])
-def test_documents_end_in_the_end_token_and_every_tenth_is_held_out(tmp_path, form):
+def test_documents_end_in_the_end_token_and_one_in_ten_is_held_out(tmp_path, form):
     documents = [f"document {number:02}" for number in range(21)]
     path = tmp_path / f"corpus.{form}"
     if form == "folder":
@@ -59,8 +59,9 @@ def test_documents_end_in_the_end_token_and_every_tenth_is_held_out(tmp_path, fo
         records = [{"id": number, "text": text} for number, text in enumerate(documents)]
         forms = {"jsonl": "\n\n".join(map(json.dumps, records)), "json": json.dumps(records, indent=1)}
         path.write_text(forms.get(form, "\n".join(["text", *documents])))
-    valid = [documents.pop(19), documents.pop(9)][::-1]
-    assert texts(path) == (END.join([*documents, ""]), END.join([*valid, ""]))
+    train, valid = (text.split(END) for text in texts(path))
+    assert train.pop() == valid.pop() == "" and [text[-2] for text in valid] == ["0", "1"]
+    assert train == [text for text in documents if text not in valid]
 
 
 def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path, monkeypatch):
@@ -109,11 +110,12 @@ def test_nanogpts_bare_files_are_read(tmp_path, valid):
         ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "cannot read"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n', "line 3, is not valid JSON"),
         ("a.jsonl", b'{"x": "a", "y": "b"}', "no obvious text column; it has x, y"),
+        ("a.csv", b"prompt,completion\nwhat is it,a cat\n", "no obvious text column"),
         ("train.bin", b"\1\0\2", "cut short"),
         ("train.bin", np.array([1, 257], np.uint16).tobytes(), "the id 257"),
         ("train.bin", np.arange(99, dtype=np.uint32).tobytes(), "wider than uint16"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_files_are_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

@@ -142,7 +142,9 @@ def test_the_repetition_penalty_covers_prompt_and_output():
 @pytest.mark.parametrize("kind", [jf.GPT, jf.EncoderDecoder])
 def test_one_beam_is_greedy(kind):
     model, variables, _ = built(kind)
-    run = functools.partial(jf.generate, model, variables, random_tokens(20, 3), max_new_tokens=10)
+    run = functools.partial(
+        jf.generate, model, variables, random_tokens(20, 3), max_new_tokens=10, repetition_penalty=2
+    )
     for end, length_penalty in itertools.product(range(0, 11, 2), (0.0, 2.0)):
         assert_same_bits(run(beams=1, eos_id=end, length_penalty=length_penalty), run(temperature=0.0, eos_id=end))
 
@@ -154,7 +156,7 @@ def test_the_widest_beam_is_exhaustive_search(kind):
     going_on = [list(ids) for length in range(4) for ids in itertools.product((0, 1), repeat=length)]
     whole = [[*ids, last] for ids in going_on for last in range(3) if last == end or len(ids) == 3]
     answers = set()
-    for penalty in 0.0, 1.0, 3.0:
+    for penalty in -9.0, 0.0, 1.0, 3.0:
         found = jf.generate(model, variables, prompts, max_new_tokens=4, beams=81, eos_id=end, length_penalty=penalty)
         for prompt, row in zip(prompts, found.tolist(), strict=True):
             scores = [sum(log_softmax(next_logits(prompt, ids[:i]))[t] for i, t in enumerate(ids)) for ids in whole]
@@ -182,14 +184,15 @@ def test_repeat_calls_do_not_recompile_and_memory_is_projected_once():
             assert counts == ((0, 0) if seed else (2, 4))  # two layers, traced for the first step and for the loop
 
 
-def test_an_attention_layer_that_ignores_the_cache_is_refused():
+@pytest.mark.parametrize("uses_mask", [False, True])
+def test_an_attention_layer_that_ignores_the_cache_is_refused(uses_mask):
     class Forgetful(jf.nn.Attention):
         def __call__(self, x, context):
-            return x
+            return jf.nn.attention(x, x, x, context.mask[..., 0, :, :]) if uses_mask else x
 
     model = jf.GPT(small(), attention=Forgetful)
     with pytest.raises(jf.InputError, match="cache=False"):
-        jf.generate(model, random_variables(model, random_tokens(2)), [1], temperature=0.0)
+        jf.generate(model, random_variables(model, random_tokens(2)), [1, 2], temperature=0.0)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def rewrite(folder, tensors=lambda tensors: tensors, **options):
 )
 def test_export_then_import_returns_the_same_bits(tmp_path, preset, kind, changes):
     variables = written(tmp_path / "out", preset, kind, **changes)
+    rewrite(tmp_path / "out", architectures=None)  # older checkpoints do not say
     model, loaded, tokenizer = jf.load(tmp_path / "out")
     assert_same_bits(loaded, variables)
     assert type(model) is kind and tokenizer is None
@@ -107,7 +108,7 @@ def test_an_unknown_id_and_an_unreachable_hub_are_told_apart(tmp_path):
                 self.send_header("X-Error-Code", "RepoNotFound")
                 self.end_headers()
 
-    script = "from jaxformer.cli import main\nfor name in 'unknown', 'unreachable': assert main(['generate', f'a/{name}']) == 2"
+    script = "from jaxformer.cli import main\nfor x in 'a/unknown', 'a/unreachable': assert main(['generate', x]) == 2"
     with http.server.HTTPServer(("127.0.0.1", 0), NoSuchModel) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}

@@ -31,15 +31,46 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 4.0, "low_freq_fa
 T5_SIZES = {"d_model": 16, "d_kv": 6, "num_heads": 2, "num_layers": 2, "d_ff": 20, "decoder_start_token_id": 0}
 TINY = {
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 40}),
-    "gpt2 untied": ("GPT2LMHeadModel", {"n_embd": 16, "n_head": 2, "n_layer": 1, "n_inner": 9, "tie_word_embeddings": False, "scale_attn_weights": False, "activation_function": "relu"}),
-    "llama": ("LlamaForCausalLM", LLAMA | {"num_key_value_heads": 2, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 99.0}}),
-    "llama 3": ("LlamaForCausalLM", LLAMA | {"head_dim": 16, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 40}}),
+    "gpt2 untied": (
+        "GPT2LMHeadModel",
+        {
+            "n_embd": 16,
+            "n_head": 2,
+            "n_layer": 1,
+            "n_inner": 9,
+            "tie_word_embeddings": False,
+            "scale_attn_weights": False,
+            "activation_function": "relu",
+        },
+    ),
+    "llama": (
+        "LlamaForCausalLM",
+        LLAMA
+        | {"num_key_value_heads": 2, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 99.0}},
+    ),
+    "llama 3": (
+        "LlamaForCausalLM",
+        LLAMA
+        | {
+            "head_dim": 16,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "tie_word_embeddings": True,
+            "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 40},
+        },
+    ),
     "bert": ("BertModel", LLAMA),
     "bert masked": ("BertForMaskedLM", LLAMA),
     "bert classifier": ("BertForSequenceClassification", LLAMA | {"num_labels": 3}),
-    "t5": ("T5ForConditionalGeneration", T5_SIZES | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 16}),
-    "t5 gated": ("T5ForConditionalGeneration", T5_SIZES | {"feed_forward_proj": "gated-gelu", "num_decoder_layers": 1, "tie_word_embeddings": False}),
-}  # fmt: skip
+    "t5": (
+        "T5ForConditionalGeneration",
+        T5_SIZES | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 16},
+    ),
+    "t5 gated": (
+        "T5ForConditionalGeneration",
+        T5_SIZES | {"feed_forward_proj": "gated-gelu", "num_decoder_layers": 1, "tie_word_embeddings": False},
+    ),
+}
 
 
 @pytest.fixture(autouse=True)

@@ -28,6 +28,20 @@ def test_softmax_of_bfloat16_and_of_huge_values_is_exact():
     assert_close(jf.nn.softmax(np.array([1e30, -1e30])), np.array([1.0, 0.0]))
 
 
+def test_an_additive_mask_is_refused():
+    with pytest.raises(jf.InputError, match="bias="):
+        jf.nn.attention(normal(2, 4), normal(2, 4), normal(2, 4), np.array([0, -np.inf]))
+
+
+def test_capturing_a_point_that_is_passed_twice_changes_nothing():
+    class Twice(jf.nn.Layer):
+        def __call__(self, x):
+            return jf.nn.attention(x, x, x) - jf.nn.attention(-x, x, x)
+
+    layer = Twice(jf.ModelConfig())
+    assert_close(jf.capture(layer, {}, normal(2, 4), names=["*"])[0], layer.apply({}, normal(2, 4)))
+
+
 def test_a_query_that_sees_nothing_gives_zeros_and_finite_gradients():
     x, mask = normal(2, 4), np.array([[True, False], [False, False]])
     assert_close(jf.nn.attention(x, x, x, mask), np.stack([x[0], 0 * x[1]]))

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+import sacrebleu
 
 import jaxformer as jf
 from jaxformer.data.tokenizers import MASK
@@ -37,7 +38,10 @@ def test_translate_keeps_blank_lines_and_reports_long_ones(trained, cli, tmp_pat
 def test_bleu_and_perplexity_do_not_depend_on_the_batch_size(trained, cli, files):
     _, folder, _ = trained("translation")
     data = f"--data={files}/source.txt", f"--references={files}/target.txt", "--limit=23"
-    for metric, low, high in ("bleu", 90, 100.001), ("perplexity", 1, 1.2):
+    outputs = cli("translate", folder, f"--input={files}/source.txt", "--batch-size=23")[1].splitlines()
+    bleu = sacrebleu.corpus_bleu(outputs[:23], [(files / "target.txt").read_text("utf-8").splitlines()[:23]]).score
+    assert bleu > 50
+    for metric, low, high in ("bleu", bleu - 1e-9, bleu + 1e-9), ("perplexity", 1, 1.2):
         first, second = (evaluate(cli, folder, f"--metric={metric}", *data, f"--batch-size={n}") for n in (5, 23))
         assert first["value"] == pytest.approx(second["value"], rel=1e-5) and low < first["value"] < high
     assert first["tokens"] == sum(
@@ -55,6 +59,14 @@ def test_predict_spells_labels_as_in_training_and_accuracy_counts_every_row(trai
     (tmp_path / "a.tsv").write_text("sentence\tlabel\ntwo\tmaybe\n")
     code, _, err = cli("eval", folder, "--metric=accuracy", f"--data={tmp_path}/a.tsv")
     assert code == 2 and "the label 'maybe', which training did not" in err
+
+
+def test_eval_reads_the_columns_that_training_read(trained, cli, tmp_path):
+    path = shutil.copytree(trained("classification")[1], tmp_path / "run") / "config.json"
+    path.write_text(path.read_text().replace('"text_column": null', '"text_column": "body"'))
+    (tmp_path / "a.csv").write_text("text,body,label\ntwo,one,Has one\n")
+    assert evaluate(cli, path.parent, "--metric=accuracy", f"--data={tmp_path}/a.csv")["value"] == 1
+    assert "sst2/dev.tsv" in cli("eval", path.parent, "--metric=accuracy", "--data=sst2")[2]
 
 
 def test_predict_fills_masks_and_perplexity_is_the_validation_loss(trained, cli, files, tmp_path):

@@ -109,6 +109,8 @@ def test_a_chat_model_learns_its_replies_and_generate_applies_the_template(tmp_p
     config = instruction_config(tmp_path, [conversation("hi", "ho"), conversation("no", "yes")] * 10, train__steps=100)
     jf.train(config, tmp_path / "run")
     assert cli("generate", tmp_path / "run", "--chat", "--prompt=no", "--temperature=0")[:2] == (0, "no\nyes\n")
+    scored = json.loads(cli("eval", tmp_path / "run", "--metric=perplexity", f"--data={config.data.path}", "--json")[1])
+    assert scored["tokens"] == 10 * (3 + 4) and scored["value"] < 1.1
 
 
 def test_templates_are_sandboxed_and_a_message_cannot_spell_a_special_token(tmp_path):

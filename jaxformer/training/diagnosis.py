@@ -1,0 +1,39 @@
+"""Finding where a diverged run's values stop being finite."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxformer import taps, weights
+from jaxformer.training.step import Steps
+
+
+def first_non_finite(steps: Steps, params: Any, batch: Any, parts: int) -> str | None:
+    """The first activation, else the loss, else a gradient, that is not finite on one of the batch's `parts`."""
+
+    @jax.jit
+    def finite(params: Any, rows: Any) -> dict[str, jax.Array]:
+        def loss(part: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
+            flags: dict[str, jax.Array] = collections.OrderedDict()  # jit would sort a plain dict
+
+            def visit(name: str, value: jax.Array) -> jax.Array:
+                flags[name] = jnp.isfinite(value).all()
+                return value
+
+            with taps.listen(visit):
+                total = steps.sums(weights.overlay(params, part), rows, jax.random.key(0))["loss"]
+            return visit("the loss", total), flags
+
+        gradients, flags = jax.grad(loss, has_aux=True)(steps.trainable(params))
+        flags |= {f"the gradient of {name}": jnp.isfinite(x).all() for name, x in weights.flatten(gradients).items()}
+        return flags
+
+    params = jax.device_put(params, jax.local_devices()[0])
+    for part in range(parts):
+        flags = finite(params, jax.tree.map(lambda x, part=part: np.split(np.asarray(x), parts)[part], batch))
+        if name := next((name for name, flag in flags.items() if not flag), None):
+            return name
+    return None

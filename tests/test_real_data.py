@@ -1,0 +1,34 @@
+"""Long checks. docs/results.md has the commands that give each config's full result."""
+
+import json
+
+import numpy as np
+import pytest
+
+import jaxformer as jf
+from tests.support import finish, start
+
+pytestmark = pytest.mark.slow
+
+
+def trained_by_command(name, folder, *fields):
+    """In a process of its own, with the compiler's usual effort."""
+    flags = [f"--config={name}", f"--workdir={folder}", *(f"--config.{field}" for field in fields)]
+    finish(start("train.py", *flags, env={"XLA_FLAGS": ""}), timeout=1200)
+    return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+def test_shakespeare_char_reaches_its_loss(tmp_path):
+    assert trained_by_command("shakespeare_char", tmp_path)["valid_loss"] <= 1.60
+
+
+def test_masked_lm_beats_the_unigram_entropy_in_a_fifth_of_its_steps(tmp_path):
+    (task := jf.MaskedLanguageModeling()).setup(jf.load_config("masked_lm"), None)
+    shares = np.unique(task.data.valid, return_counts=True)[1] / len(task.data.valid)
+    entropy = -np.sum(shares * np.log(shares))
+    assert trained_by_command("masked_lm", tmp_path, "train.steps=300")["valid_loss"] < entropy - 0.5
+
+
+def test_kills_in_saves_and_in_tokenising_change_nothing():
+    out, _ = finish(start("benchmarks/soak.py", "--kills=4"), timeout=900)
+    assert "the same weights" in out
