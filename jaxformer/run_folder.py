@@ -123,7 +123,8 @@ class RunFolder:
 
     def drop_metrics_after(self, step: int) -> None:
         """Forget what happened after the checkpoint that a run resumes from: it is about to happen again."""
-        write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in self.history() if line["step"] <= step))
+        kept = [line for line in self.history() if line["step"] <= step] if step else []
+        write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
     def refuse_if_different(self, differences: list[str]) -> None:
         """Keep two experiments out of one folder."""

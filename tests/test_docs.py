@@ -38,6 +38,7 @@ def test_research_page(tmp_path, monkeypatch):
         jf.train(scope["config"], "runs/counting", task=scope["Counting"]())
 
 
+@pytest.mark.slow
 def test_the_toy_example_prints_every_matrix_and_learns_to_stop(capsys):
     runpy.run_path(str(ROOT / "examples/toy_translation.py"))
     out = capsys.readouterr().out

@@ -1,5 +1,6 @@
 """Settings of the whole process, which only the command line may change."""
 
+import io
 import logging
 import os
 import platform
@@ -17,6 +18,8 @@ def tune() -> None:
     """Ask the allocator for huge pages, and let SIGTERM end the process in good order."""
     _restart_with_huge_pages()
     signal.signal(signal.SIGTERM, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a model's text, whatever the locale
     # orbax logs a failed save or read with tracebacks from its threads. We report the cause ourselves, once.
     logging.getLogger("absl").disabled = logging.getLogger("asyncio").disabled = True
     threading.excepthook = sys.unraisablehook = lambda _: None

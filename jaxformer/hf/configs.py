@@ -1,6 +1,7 @@
 """config.json to `ModelConfig` and back."""
 
 import dataclasses
+import math
 from typing import Any
 
 from jaxformer.config import ModelConfig
@@ -52,28 +53,30 @@ def _explicit(config: ModelConfig) -> dict[str, Any]:
     return dataclasses.asdict(config) | derived | rates
 
 
-def _mathematics(config: ModelConfig, kind: str) -> dict[str, Any]:
-    """The fields that decide what a model of this kind computes."""
-    fields = _explicit(config)
-    unused = ["init", "num_classes", *(name for name in fields if name.endswith("dropout"))]
-    unused += [] if kind == "Classifier" else ["pooling"] + ["pooler"] * (kind != "GPT")
-    unused += [] if kind == "EncoderDecoder" else ["num_decoder_layers", "start_id"]
-    unused += ["tie_embeddings", "head_bias", "head_transform", "scale_logits"] * (kind in ("Encoder", "Classifier"))
-    unused += ["norm_bias"] * (config.norm == "rmsnorm")
-    unused += [name for name in fields if name.startswith(("rotary", "position_base"))] * (
-        "rotary" not in config.positions
-    )
-    unused += [name for name in fields if name.startswith("relative")] * (config.positions != "relative")
-    return {
-        name: round(value, 15) if isinstance(value, float) else value
-        for name, value in fields.items()
-        if name not in unused
+def _differences(wanted: ModelConfig, possible: ModelConfig, kind: str) -> list[str]:
+    """The fields in which two configs make a model of this kind compute different things."""
+    idle = {
+        ("init", "num_classes", "dropout"): True,
+        ("pooling",): kind != "Classifier",
+        ("pooler",): kind in ("Encoder", "MaskedLM"),
+        ("num_decoder_layers", "start_id"): kind != "EncoderDecoder",
+        ("tie_embeddings", "head_bias", "head_transform", "scale_logits"): kind in ("Encoder", "Classifier"),
+        ("norm_bias",): wanted.norm == "rmsnorm",
+        ("rotary_", "position_base"): "rotary" not in wanted.positions,
+        ("relative_",): wanted.positions != "relative",
     }
+    parts = [part for group, holds in idle.items() if holds for part in group]
+    found = []
+    for (name, ours), theirs in zip(_explicit(wanted).items(), _explicit(possible).values(), strict=True):
+        close = isinstance(ours, float) and isinstance(theirs, float) and math.isclose(ours, theirs)
+        if ours != theirs and not close and not any(part in name for part in parts):
+            found.append(f"{name}={theirs} (not {ours})")
+    return found
 
 
 def write_config(config: ModelConfig, kind: str) -> tuple[Family, Options]:
     """The family that can represent a model, and its config. It can if reading that back gives the same model."""
-    obstacles, wanted = [], _mathematics(config, kind)
+    obstacles = []
     for model_type, family in FAMILIES.items():
         if kind not in family.classes.values():
             continue
@@ -82,16 +85,10 @@ def write_config(config: ModelConfig, kind: str) -> tuple[Family, Options]:
         fields = _explicit(config) | {"activation": (activations or list(family.activations))[0]}
         options = {key: fields[field] for field, (key, _) in family.keys.items()} | family.write(config)
         try:
-            possible = _explicit(read_config(family, options, model_type))
+            changes = _differences(config, read_config(family, options, model_type), kind)
         except InputError as error:
-            obstacles.append(f"for {model_type}, {error.__cause__}".rstrip("."))
-            continue
-        possible = {name: round(value, 15) if isinstance(value, float) else value for name, value in possible.items()}
-        if not (
-            changes := [
-                f"{name}={possible[name]} (not {value})" for name, value in wanted.items() if possible[name] != value
-            ]
-        ):
+            changes = [f"another shape ({error.__cause__})"]
+        if not changes:
             return family, {"architectures": [architecture], "model_type": model_type, "dtype": "float32", **options}
         obstacles.append(f"{model_type} needs {', '.join(changes)}")
     raise InputError(

@@ -1,5 +1,6 @@
 """Predicting one label for a text."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from jaxformer.nn.losses import summed_cross_entropy
 from jaxformer.nn.models import Classifier
 from jaxformer.tasks.base import Batch, Sums
 from jaxformer.tasks.examples import ExampleTask
+
+log = logging.getLogger(__name__)
 
 
 class Labelled:
@@ -54,9 +57,15 @@ class Classification(ExampleTask):
             raise InputError(f"model.num_classes={config.model.num_classes}, but {path} has {len(labels)}; unset it.")
         limit = config.sequence_length
         self.use(
-            Labelled(train, self.tokenizer, labels, limit, path),
+            examples := Labelled(train, self.tokenizer, labels, limit, path),
             Labelled(valid, self.tokenizer, labels, limit, valid_path or f"the held-out part of {path}"),
         )
+        counts = np.bincount(examples.classes, minlength=len(labels))
+        shown = ", ".join(f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False))
+        log.info(f"{len(labels)} classes in the training rows: {shown}")
+        words = [label for label in labels if label_key(label)[0]]
+        if 0 < len(words) < len(labels):
+            log.warning(f"{path} has numbers as labels, but also {words[0]!r}, which becomes a class of its own.")
         return self.sized_model(num_classes=len(labels))
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:

@@ -27,7 +27,7 @@ from jaxformer.training import start
 from jaxformer.training.diagnosis import first_non_finite
 from jaxformer.training.dispatch import Dispatcher
 from jaxformer.training.experiment import Experiment, set_up
-from jaxformer.training.progress import Progress
+from jaxformer.training.progress import Progress, means
 from jaxformer.training.reporting import Reporter
 from jaxformer.training.signals import StopRequest
 from jaxformer.training.step import State
@@ -143,6 +143,8 @@ class _Loop:
             contextlib.closing(checkpoint.Saver(run.checkpoints, config.keep_checkpoints)) as self.saver,
             contextlib.closing(Reporter(run, self.progress.step, config.steps)) as self.reporter,
         ):
+            if self.progress.step == 0 and self.experiment.source is not None:  # what fine-tuning has to beat
+                self._report({"step": 0, **means(self._validate(), "valid")})
             periods = config.log_every, config.eval_every, config.checkpoint_every
             while (step := self.devices.step) < config.steps and not stop.signal:
                 self.devices.launch(until=min(config.steps, *(step - step % every + every for every in periods)))
@@ -172,13 +174,16 @@ class _Loop:
                     line["epoch"] = progress.step * config.batch_size / examples
                 self._report(line)
             if self._due(progress.step, config.eval_every):
-                sums = self.devices.validate()
-                if not math.isfinite(sums["loss"]):
-                    raise self._diverged("the validation loss is not finite")
-                self._report(progress.valid_line(sums))
+                self._report(progress.valid_line(self._validate()))
             if self._due(progress.step, config.checkpoint_every) or progress.best_step == progress.step:
                 self._save()
         self.reporter.advance(progress)
+
+    def _validate(self) -> dict[str, float]:
+        sums = self.devices.validate()
+        if not math.isfinite(sums["loss"]):
+            raise self._diverged("the validation loss is not finite")
+        return sums
 
     def _report(self, line: dict[str, Any]) -> None:
         self.reporter.write(line, self.progress)
@@ -206,7 +211,7 @@ class _Loop:
             self.progress.step,
             self.experiment.layout.size * self.config.accumulation,
         )
-        place = first_non_finite(steps, self.devices.state.params, steps.task.train_batch(step - 1), parts)
+        place = first_non_finite(steps, self.devices.state.params, steps.task.train_batch(max(step - 1, 0)), parts)
         reason += f", first in {place}" if place else ""
         kept = f"The checkpoint of step {self.saved_step:,} is intact" if self.saved_step else "Nothing was saved"
         return RunError(

@@ -61,6 +61,12 @@ def test_predict_spells_labels_as_in_training_and_accuracy_counts_every_row(trai
     assert code == 2 and "the label 'maybe', which training did not" in err
 
 
+def test_a_stray_word_among_numeric_labels_is_reported(tmp_path, messages):
+    (tmp_path / "labels.csv").write_text("text,label\na,1\nb,n/a\nc,0\nd,1\n")
+    jf.Classification().setup(tiny_config("classification", tmp_path), None)
+    assert "0 (1), 1 (1), n/a (1)" in messages[-2] and "also 'n/a'" in messages[-1]
+
+
 def test_eval_reads_the_columns_that_training_read(trained, cli, tmp_path):
     path = shutil.copytree(trained("classification")[1], tmp_path / "run") / "config.json"
     path.write_text(path.read_text().replace('"text_column": null', '"text_column": "body"'))

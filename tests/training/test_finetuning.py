@@ -59,7 +59,7 @@ def test_lora_learns_resumes_and_exports_its_adapters_alone(trained, files, tmp_
     fields = {"train__lora_rank": 4, "train__lora_targets": "*/value,*feed_forward/*", "train__steps": 100}
     config = tiny_config("lm", tmp_path, init_from=source, **fields)
     result = jf.train(config, run := tmp_path / "run")
-    assert result.metrics["valid_loss"] < 0.2 < 1 < result.history[0]["train_loss"]
+    assert result.metrics["valid_loss"] < 0.2 < 1 < result.history[0]["valid_loss"] and result.history[0]["step"] == 0
     layers = "attention/value", "feed_forward/hidden", "feed_forward/output"
     assert changed_names(base.variables, result.variables) == {f"stack/block_0/{layer}/kernel" for layer in layers}
     assert optimizer_size(run, 100) == 2 * 4 * (64 + 96 + 96)
