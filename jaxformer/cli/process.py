@@ -22,7 +22,8 @@ def tune() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a model's text, whatever the locale
     # orbax logs a failed save or read with tracebacks from its threads. We report the cause ourselves, once.
     logging.getLogger("absl").disabled = logging.getLogger("asyncio").disabled = True
-    threading.excepthook = sys.unraisablehook = lambda _: None
+    threading.excepthook = lambda _: None
+    sys.unraisablehook = lambda _: None
 
 
 def _interrupt(number: int, _: Any) -> NoReturn:
