@@ -155,8 +155,8 @@ def test_relative_buckets_equal_t5s_at_every_distance():
 def test_real_checkpoints_agree(name, tmp_path, cli):
     model, variables, tokenizer = loaded = jf.load(name)
     reference, rows = theirs(name, model), [tokenizer.encode(text, add_special=True) for text in TEXTS]
-    tokens = np.array([row + [0] * (20 - len(row)) for row in rows])
-    mask = np.arange(20) < np.array([[len(row)] for row in rows])
+    tokens = np.array([row + [0] * (24 - len(row)) for row in rows])
+    mask = np.arange(24) < np.array([[len(row)] for row in rows])
     ours, expected = both_outputs(model, reference, tokens, mask)
     found = jax.jit(ours)(variables)
     assert_within_1e4_of_largest(found, expected.detach().numpy())
