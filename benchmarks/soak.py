@@ -1,6 +1,6 @@
 """Kill a run with SIGKILL at random moments, and check that it ends bit for bit as an unbroken one.
 
-The run saves at every other step, so that most kills land in a save. Every fifth is aimed at tokenising instead.
+The run saves at every other step, so that many kills land in a save. Every fifth is aimed at tokenising instead.
 """
 
 import json
