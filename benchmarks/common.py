@@ -33,13 +33,27 @@ def machine(*packages: str) -> str:
 
 def environment(huge_pages: bool) -> dict[str, str]:
     """`train.py` gives itself huge pages. A peer gets them only where its row says so."""
-    return os.environ | {"GLIBC_TUNABLES": HUGE_PAGES if huge_pages else ""}
+    return os.environ | {"GLIBC_TUNABLES": HUGE_PAGES if huge_pages else "", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+
+def accelerator() -> bool:
+    """Whether JAX finds a GPU or TPU. Another process asks, so that this one does not occupy it."""
+    code = "import jax; print(jax.default_backend())"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip() != "cpu"
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held so far: on its accelerator, if it uses one."""
+    if (jax := sys.modules.get("jax")) and jax.default_backend() != "cpu":
+        return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def report(seconds: float) -> None:
     """In a worker: hand over one timing and the peak memory so far, and wait for the next turn."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps([seconds, peak]), flush=True)
+    print(json.dumps([seconds, peak_bytes()]), flush=True)
     if not sys.stdin.readline():
         os._exit(0)
 
@@ -71,6 +85,17 @@ def take_turns(sides: dict[str, tuple[Sequence[object], bool]], rounds: int) -> 
                 timings[name].append(seconds)
                 time.sleep(0.2)  # lets the side's threads stop spinning
     return {name: (timings[name][1:], peaks[name]) for name in sides}
+
+
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
+    """Round by round, so that a machine whose speed drifts changes both sides alike."""
+    return [above / below for above, below in zip(numerators, denominators, strict=True)]
+
+
+def torch_modes() -> tuple[str, ...]:
+    """The modes that PyTorch may pick its best from. Without the instructions, bfloat16 takes hours."""
+    rounded = "avx512_bf16" in cpu_description() or accelerator()
+    return ("eager", "compile", "bfloat16", "compile-bfloat16") if rounded else ("eager", "compile")
 
 
 def spread(values: Sequence[float], scale: float = 1, digits: int = 0) -> str:

@@ -1,14 +1,16 @@
-"""Time and peak memory of a training step: jaxformer's real trainer against PyTorch, on GPT-2's architecture.
+"""Time and peak memory of a training step with AdamW: jaxformer's real trainer against PyTorch.
 
-python benchmarks/step_time.py [--shapes tiny mid] [--peers eager bfloat16 compile compile-bfloat16]
+python benchmarks/step_time.py [--shapes tiny mid] [--peers eager compile]
 """
 
 import contextlib
 import dataclasses
 import io
+import json
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -25,51 +27,74 @@ class Shape(NamedTuple):
     length: int
     batch: int
     steps_per_turn: int
+    encoder: bool = False
+
+    @property
+    def flops(self) -> int:
+        """Of a step's matrix products. Only the half of causal attention that is not masked counts."""
+        stack = 12 * self.width**2 + self.length * self.width
+        with_encoder = 16 * self.width**2 + 4 * self.length * self.width
+        per_token = self.layers * (stack + with_encoder * self.encoder) + self.width * self.vocab
+        return 6 * per_token * self.batch * self.length
 
 
 SHAPES = {
-    "tiny": Shape(4, 4, 128, 65, 64, 12, 40),
-    "mid": Shape(6, 6, 384, 65, 256, 8, 3),
-    "bpe": Shape(4, 4, 256, 50304, 128, 8, 3),
+    "tiny": Shape(4, 4, 128, 65, 64, 12, 30),
+    "mid": Shape(6, 6, 384, 65, 256, 8, 2),
+    "bpe": Shape(4, 4, 256, 50304, 128, 8, 2),
     "124M": Shape(12, 12, 768, 50304, 1024, 1, 1),
+    "encoder-decoder": Shape(3, 4, 256, 8000, 32, 32, 3, encoder=True),
     "124M-accelerator": Shape(12, 12, 768, 50304, 1024, 16, 10),
+    "encoder-decoder-accelerator": Shape(6, 8, 512, 32000, 128, 128, 10, encoder=True),
 }
 
 
-def random_rows(shape: Shape, step: int) -> np.ndarray:
-    return np.random.default_rng(step).integers(shape.vocab, size=(shape.batch, shape.length + 1))
+def random_batch(shape: Shape, step: int) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(step)
+    rows, source = rng.integers(shape.vocab, size=(2, shape.batch, shape.length + 1))
+    real = np.arange(shape.length) < rng.integers(shape.length // 2, shape.length + 1, (shape.batch, 1))
+    read = {"source": source[:, 1:], "source_mask": real} if shape.encoder else {}
+    return read | {"inputs": rows[:, :-1], "targets": rows[:, 1:]}
 
 
-def run_jaxformer(shape: Shape, precision: Any, workdir: str) -> None:
+def jaxformer_parts(shape: Shape, **train: Any) -> tuple[Any, Any]:
+    """A config, and the stock task with random tokens in place of files."""
     import jaxformer as jf
 
-    class RandomTokens(jf.LanguageModeling):
-        fingerprint, setup = jf.Task.fingerprint, jf.Task.setup
+    class RandomTokens(jf.Translation if shape.encoder else jf.LanguageModeling):
+        fingerprint, setup, train_rows = jf.Task.fingerprint, jf.Task.setup, jf.Task.train_rows
+        largest_batch = jf.Task.largest_batch
 
         def train_batch(self, step: int) -> dict[str, np.ndarray]:
-            rows = random_rows(shape, step).astype(np.int32)
-            return {"inputs": rows[:, :-1], "targets": rows[:, 1:], "weights": rows[:, 1:] >= 0}
+            return random_batch(shape, step) | {"weights": np.ones((shape.batch, shape.length), bool)}
 
-    sizes = {"num_layers": shape.layers, "num_heads": shape.heads, "d_model": shape.width}
-    never = 10**6
-    config = jf.Config(
-        model=jf.preset("gpt2", **sizes, vocab_size=shape.vocab, max_length=shape.length),
-        train=jf.TrainConfig(
-            steps=never,
-            batch_size=shape.batch,
-            precision=precision,
-            log_every=shape.steps_per_turn,
-            eval_every=never,
-            checkpoint_every=never,
-        ),
-        optimizer=jf.OptimizerConfig(warmup=0.0),
-    )
+    sizes = {"num_layers": shape.layers, "num_heads": shape.heads, "d_model": shape.width, "max_length": shape.length}
+    model = jf.preset("gpt2", **sizes, vocab_size=shape.vocab, activation="relu" if shape.encoder else "gelu_tanh")
+    never = dict.fromkeys(("steps", "eval_every", "checkpoint_every"), 10**6)
+    train_config = jf.TrainConfig(**never, batch_size=shape.batch, log_every=shape.steps_per_turn, **train)
+    return jf.Config(model=model, train=train_config, optimizer=jf.OptimizerConfig(warmup=0.0)), RandomTokens()
 
-    def end_turn(step: int, metrics: dict[str, float], variables: Any) -> None:
-        common.report(shape.batch * shape.length / metrics["tokens_per_second"])
 
+def run_jaxformer(shape: Shape, workdir: str, **train: Any) -> None:
+    import jax
+
+    import jaxformer as jf
+
+    config, task = jaxformer_parts(shape, **train)
+    rows_of, clock = task.train_rows, time.perf_counter()
+
+    def take_turn(step: int, rows: slice) -> Any:
+        """A turn ends when the trainer asks for the next one's first batch. All its work so far is waited for."""
+        nonlocal clock
+        if step and step % shape.steps_per_turn == 0:
+            jax.block_until_ready(jax.live_arrays())
+            common.report((time.perf_counter() - clock) / shape.steps_per_turn)
+            clock = time.perf_counter()
+        return rows_of(step, rows)
+
+    task.train_rows = take_turn
     with contextlib.redirect_stderr(io.StringIO()):
-        jf.train(config, workdir, task=RandomTokens(), callbacks=[end_turn])
+        jf.train(config, workdir, task=task)
 
 
 def run_pytorch(shape: Shape, mode: str) -> None:
@@ -77,62 +102,89 @@ def run_pytorch(shape: Shape, mode: str) -> None:
     import torch_gpt
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = torch_gpt.TorchGPT(*shape[:5]).to(device)
+    model = (torch_gpt.TorchEncoderDecoder if shape.encoder else torch_gpt.TorchGPT)(*shape[:5]).to(device)
     optimizer = torch_gpt.adamw(model, 1e-3, 0.95)
     forward = torch.compile(model) if "compile" in mode else model
 
     def steps() -> None:
         for step in range(shape.steps_per_turn):
-            rows = torch.from_numpy(random_rows(shape, step)).to(device)
+            batch = {name: torch.from_numpy(x).to(device) for name, x in random_batch(shape, step).items()}
             with torch.autocast(device, torch.bfloat16, enabled="bfloat16" in mode):
-                loss = forward(rows[:, :-1], rows[:, 1:])
+                loss = forward(**batch)
             torch_gpt.update(model, optimizer, loss)
         loss.item()
 
     common.serve(steps, per=shape.steps_per_turn)
 
 
+def run_products(precision: str) -> None:
+    """Reports the seconds that one FLOP of a large matrix product takes."""
+    import jax
+
+    from jaxformer.fast_paths import bfloat16_is_faster
+    from jaxformer.nn.compute import matmul
+
+    size = 2048 if jax.default_backend() == "cpu" else 16384
+    x = jax.random.normal(jax.random.key(0), (size, size))
+    rounded = bfloat16_is_faster() if precision == "auto" else precision == "bfloat16"
+    product = jax.jit(lambda x: matmul(x, x, "bfloat16" if rounded else "float32"))
+    common.serve(lambda: [product(x).block_until_ready() for _ in range(6)], per=6 * 2 * size**3)
+
+
+def jaxformer_side(shape: Shape, workdir: str, **train: Any) -> tuple[list[str], bool]:
+    return [__file__, "jaxformer", json.dumps(shape), workdir, json.dumps(train)], True
+
+
 @dataclasses.dataclass
 class Benchmark:
-    shapes: tuple[str, ...] = ("tiny", "mid", "bpe", "124M")
-    """Or 124M-accelerator."""
-    peers: tuple[str, ...] = ("eager", "bfloat16") if "avx512_bf16" in common.cpu_description() else ("eager",)
-    """PyTorch's modes: eager, bfloat16, compile, compile-bfloat16. Add +hugepages to give one our allocator setting."""
+    shapes: tuple[str, ...] | None = None
+    """Of tiny, mid, bpe, 124M and encoder-decoder; the last two also with -accelerator. By default all that suit."""
+    peers: tuple[str, ...] | None = None
+    """PyTorch's modes: eager, compile, bfloat16, compile-bfloat16. Add +hugepages to give one our allocator setting."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """jaxformer's train.precision."""
     rounds: int = 5
 
     def rows(self) -> Iterator[list[str]]:
-        yield [
-            "shape",
-            *(f"{side}: ms; peak MB" for side in ("jaxformer", *self.peers)),
-            "speed-up over each",
-            "over best",
+        large = common.accelerator()
+        peers = self.peers or [
+            mode + pages for pages in ("", "+hugepages")[: 2 - large] for mode in common.torch_modes()
         ]
-        ratios = []
-        for name in self.shapes:
+        groups = {"best": [mode for mode in peers if "+" not in mode], "best with huge pages": peers}
+        groups = {label: modes for label, modes in groups.items() if modes and ("+" in modes[-1]) == ("huge" in label)}
+        timed = [f"{side}: ms; peak MB" for side in ("jaxformer", *peers)]
+        yield ["shape", *timed, *(f"speed-up over {label}" for label in groups), "GFLOP/s of products", "share reached"]
+        medians = []
+        for name in self.shapes or [name for name in SHAPES if name.endswith("accelerator") == large]:
+            shape = SHAPES[name]
             with tempfile.TemporaryDirectory() as workdir:
-                sides = {"jaxformer": ([__file__, "worker", name, self.precision, workdir], True)}
-                sides |= {mode: ([__file__, "worker", name, mode], "+hugepages" in mode) for mode in self.peers}
+                sides = {"products": ([__file__, "products", self.precision], True)}
+                sides |= {"jaxformer": jaxformer_side(shape, workdir, precision=self.precision)}
+                sides |= {mode: ([__file__, "pytorch", name, mode], "+hugepages" in mode) for mode in peers}
                 results = common.take_turns(sides, self.rounds)
-            ours, *theirs = (statistics.median(seconds) for seconds, _ in results.values())
-            ratios.append([seconds / ours for seconds in (*theirs, min(theirs))])
-            cells = [f"{common.spread(seconds, 1000)}; {peak / 1e6:,.0f}" for seconds, peak in results.values()]
-            yield [name, *cells, *_ratios(ratios[-1])]
-        means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
-        yield ["geometric mean", *[""] * (1 + len(self.peers)), *_ratios(means)]
-
-
-def _ratios(values: list[float]) -> list[str]:
-    return [", ".join(f"{value:.2f}" for value in values[:-1]), f"{values[-1]:.2f}"]
+            per_flop, ours = results.pop("products")[0], results["jaxformer"][0]
+            best = [min((results[mode][0] for mode in modes), key=statistics.median) for modes in groups.values()]
+            gains = [common.ratios(theirs, ours) for theirs in best]
+            medians += [] if shape.encoder else [list(map(statistics.median, gains))]
+            yield [
+                name,
+                *(f"{common.spread(seconds, 1000)}; {peak / 1e6:,.0f}" for seconds, peak in results.values()),
+                *(common.spread(gain, digits=2) for gain in gains),
+                common.spread([1e-9 / seconds for seconds in per_flop]),
+                common.spread(common.ratios(per_flop, ours), shape.flops, digits=2),
+            ]
+        means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*medians, strict=True)]
+        yield ["geometric mean of the GPTs", *[""] * len(timed), *means, "", ""]
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["worker", name, precision, workdir]:
-            run_jaxformer(SHAPES[name], precision, workdir)
-        case ["worker", name, mode]:
+        case ["jaxformer", shape, workdir, train]:
+            run_jaxformer(Shape(*json.loads(shape)), workdir, **json.loads(train))
+        case ["pytorch", name, mode]:
             run_pytorch(SHAPES[name], mode)
+        case ["products", precision]:
+            run_products(precision)
         case _:
             benchmark = tyro.cli(Benchmark, description=__doc__)
             print(common.machine("torch"))

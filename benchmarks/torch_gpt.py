@@ -1,4 +1,4 @@
-"""The peer: GPT-2's architecture in idiomatic PyTorch, with fused attention and fused AdamW."""
+"""The peers: GPT-2's architecture and an encoder-decoder in idiomatic PyTorch, with fused attention and fused AdamW."""
 
 import math
 
@@ -49,6 +49,31 @@ class TorchGPT(nn.Module):
         hidden = self.layers(self.tokens(inputs) + self.positions.weight[: inputs.shape[1]])
         logits = functional.linear(self.final_norm(hidden), self.tokens.weight)
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+class TorchEncoderDecoder(nn.Module):
+    """`nn.Transformer` with one tied vocabulary and learned positions. It returns the mean loss."""
+
+    def __init__(self, layers: int, heads: int, width: int, vocab: int, length: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocab, width)
+        nn.init.normal_(self.tokens.weight, std=0.02)
+        self.positions = nn.Parameter(0.02 * torch.randn(2, length, width))
+        self.body = nn.Transformer(width, heads, layers, layers, 4 * width, 0.0, batch_first=True, norm_first=True)
+        self.register_buffer("causal", nn.Transformer.generate_square_subsequent_mask(length))
+
+    def forward(
+        self, source: torch.Tensor, source_mask: torch.Tensor, inputs: torch.Tensor, targets: torch.Tensor
+    ) -> torch.Tensor:
+        hidden = self.body(
+            self.tokens(source) + self.positions[0],
+            self.tokens(inputs) + self.positions[1],
+            tgt_mask=self.causal,
+            tgt_is_causal=True,
+            src_key_padding_mask=~source_mask,
+            memory_key_padding_mask=~source_mask,
+        )
+        return functional.cross_entropy(functional.linear(hidden, self.tokens.weight).flatten(0, 1), targets.flatten())
 
 
 def adamw(model: nn.Module, rate: float, beta2: float) -> torch.optim.AdamW:

@@ -1,6 +1,8 @@
 """Whether a run fits in a device's memory."""
 
 import contextlib
+import ctypes
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -25,8 +27,19 @@ def capacity(devices: tuple[Any, ...]) -> int | None:
 
 
 def tree_bytes(tree: Any) -> int:
-    """The size of all arrays, or of the arrays that shapes stand for."""
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    """What one device holds of all arrays, or of the arrays that shapes stand for."""
+
+    def size(x: Any) -> int:
+        sharding = getattr(x, "sharding", None)
+        return math.prod(sharding.shard_shape(x.shape) if sharding else x.shape) * x.dtype.itemsize
+
+    return sum(map(size, jax.tree.leaves(tree)))
+
+
+def release_freed() -> None:
+    """Give freed memory back to the system. glibc would keep the compiler's, which is of no use for large arrays."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def program_bytes(compiled: jax.stages.Compiled) -> int:
@@ -43,13 +56,14 @@ def least_activation_bytes(config: Config, devices: int) -> int:
     return 2 * rows * tokens * config.model.d_model * config.model.num_layers
 
 
-def require_room(state: int, rest: int, devices: tuple[Any, ...]) -> None:
+def require_room(state: int, rest: int, layout: Any) -> None:
     """Refuse a run whose weights and optimiser `state` and the `rest`, in bytes, exceed a device."""
-    if (room := capacity(devices)) is None or state + rest <= room:
+    if (room := capacity(layout.devices)) is None or state + rest <= room:
         return
-    remedy = "raise train.accumulation, or lower train.batch_size or model.max_length"
+    remedy = "raise train.accumulation, set train.remat, or lower train.batch_size or model.max_length"
     if state > 0.75 * room:
         remedy = "lower model.d_model or model.num_layers, or train a part with train.lora_rank or train.freeze"
+        remedy = f"set train.parallel=fsdp, {remedy}" if layout.mesh.devices.shape[0] > 1 else remedy
     share = f", {state / 1e9:,.2f} of it for weights and optimiser state" if state else ""
     raise InputError(
         f"training needs at least {(state + rest) / 1e9:,.2f} GB on each device{share}, "

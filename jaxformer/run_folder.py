@@ -22,6 +22,7 @@ _FREE = {
     *(f"data.{name}" for name in PATH_FIELDS),
     *(f"train.{name}" for name in ("log_every", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints")),
     *(f"train.{name}" for name in ("accumulation", "parallel", "deterministic", "sample_tokens")),
+    *(f"train.{name}" for name in ("replicas", "remat", "scan_layers", "fused_attention")),
 }
 
 

@@ -47,8 +47,12 @@ class TrainConfig(Checked):
     lora_alpha: Positive | None = None
     lora_targets: str = "*attention/*,*feed_forward/*"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    parallel: Literal["pmap"] = "pmap"
+    parallel: Literal["pmap", "fsdp"] = "pmap"
     deterministic: bool = False
+    replicas: Count = 1
+    remat: bool = False
+    scan_layers: bool = False
+    fused_attention: bool = True
     log_every: Count = 20
     eval_every: Count = 250
     eval_tokens: Count | None = 1_048_576

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxformer.errors import InputError
 
 Precision = Literal["float32", "bfloat16"]
+Kernel = Literal["cudnn", "splash"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,25 +21,38 @@ class Compute:
 
     With `precision="bfloat16"` the operands of matrix products are rounded to bfloat16. Their sums, and all else
     (weights, norms, softmax, losses), stay float32. That path has reverse-mode derivatives only.
+
+    Attributes:
+        blockwise_attention: never hold all the scores of a long sequence, and skip most that causality hides.
+        attention_kernel: a GPU's or a TPU's fused kernel, for bfloat16 attention wherever shape and mask allow.
+        remat: keep only each block's input for the gradient, and compute the rest again.
+        scan_layers: compile one block and loop over the layers.
     """
 
     precision: Precision = "float32"
     blockwise_attention: bool = False
+    attention_kernel: Kernel | None = None
+    remat: bool = False
+    scan_layers: bool = False
 
     def __post_init__(self) -> None:
         if self.precision not in typing.get_args(Precision):
             raise InputError(f"precision={self.precision!r} is not allowed; use float32 or bfloat16.")
+        if self.attention_kernel not in (None, *typing.get_args(Kernel)):
+            raise InputError(f"attention_kernel={self.attention_kernel!r} is not allowed; use cudnn, splash or None.")
 
 
 def matmul(
     a: Float[Array, "*batch m k"], b: Array, precision: Precision = "float32", transpose_b: bool = False
 ) -> Float[Array, "*batch m n"]:
     """`a @ b` or `a @ bᵀ`, where `b` is one matrix or has the same batch axes as `a`."""
+    if b.ndim == 2 and a.ndim != 2:  # with batch axes, the gradient of `b` would start by transposing `a`
+        return matmul(a.reshape(-1, a.shape[-1]), b, precision, transpose_b).reshape(*a.shape[:-1], -1)
     if precision == "float32":
         # Left to themselves, GPUs and TPUs round float32 operands to fewer bits.
+        if a.ndim == 2 and b.ndim == 2:
+            return jax.lax.dot_general(a, b, (((1,), (int(transpose_b),)), ((), ())), precision="highest")
         return jnp.matmul(a, b.mT if transpose_b else b, precision="highest")
-    if b.ndim == 2:
-        return _rounded(a.reshape(-1, a.shape[-1]), b, transpose_b).reshape(*a.shape[:-1], -1)
     return _rounded(a, b, transpose_b)
 
 
@@ -46,8 +60,12 @@ def _product(a: Array, b: Array, transpose_b: bool) -> Array:
     batch = tuple(range(a.ndim - 2))
     axes = ((a.ndim - 1,), (b.ndim - (1 if transpose_b else 2),)), (batch, batch)
     a, b = (fenced(x.astype(jnp.bfloat16)) for x in (a, b))
-    product = jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32)
-    return jax.lax.optimization_barrier(product) if jax.default_backend() == "cpu" else product
+    return pinned(jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32))
+
+
+def pinned(x: Array) -> Array:
+    """`x`, computed once. XLA's CPU backend would repeat cheap operations, such as all residual sums, in each reader."""
+    return jax.lax.optimization_barrier(x) if jax.default_backend() == "cpu" else x
 
 
 def fenced(x: Array) -> Array:
@@ -56,7 +74,7 @@ def fenced(x: Array) -> Array:
     Its bfloat16 products take that layout only: given a transposed operand, it widens the product to float32, or
     fails at run time. And a sum runs up to 30 times slower once the operations before it are merged into it.
     """
-    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape) if jax.default_backend() == "cpu" else x
+    return pinned(x.ravel()).reshape(x.shape)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

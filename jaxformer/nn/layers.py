@@ -3,6 +3,7 @@
 import functools
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -46,7 +47,7 @@ class Dense(nn.Module):
         product = functools.partial(matmul, precision=self.compute.precision)
         y = product(x, kernel)
         if self.has_variable("params", "lora"):  # a low-rank change to a frozen kernel (Hu et al., 2021)
-            lora: dict[str, Array] = self.get_variable("params", "lora")
+            lora: dict[str, Array] = nn.meta.unbox(self.get_variable("params", "lora"))
             y = y + product(lora["scale"] * product(x, lora["down"]), lora["up"])
         return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
 
@@ -90,7 +91,8 @@ class FeedForward(Layer):
     @nn.compact
     def __call__(self, x: Float[Array, "*batch d_model"], train: bool = False) -> Float[Array, "*batch d_model"]:
         config = self.config
-        activation, bias = ACTIVATIONS[config.activation], config.feed_forward_bias
+        # The gradient then needs only the activation's input, not the terms within it.
+        activation, bias = jax.checkpoint(ACTIVATIONS[config.activation]), config.feed_forward_bias
         hidden = self.dense("hidden", x, config.hidden_size, bias)
         if config.activation.endswith("glu"):
             hidden = hidden * activation(self.dense("gate", x, config.hidden_size, bias))

@@ -1,6 +1,7 @@
 """Cross-entropy: from logits, or straight from hidden states without ever holding all the logits."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxformer.nn.compute import Precision, matmul
 from jaxformer.nn.functions import widen
+
+Product = Callable[[Array, Array], Array]
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 512, 4096  # tokens; a CPU's chunk should stay near its cache
 
@@ -41,11 +44,13 @@ def chunked_cross_entropy(
     weights: Array,
     smoothing: float = 0.0,
     precision: Precision = "float32",
+    tied: bool = False,
 ) -> Float[Array, ""]:
     """`summed_cross_entropy` of `hidden @ kernel + bias`, a chunk of tokens at a time.
 
     Each chunk's gradient is taken while its logits exist, so nothing is computed twice. First-order, reverse-mode
-    derivatives only; `weights` count as constants.
+    derivatives only; `weights` count as constants. `tied` says that `kernel` is a transposed embedding table, which
+    is then read as it lies in memory.
     """
     chunks = -(-targets.size // (CPU_CHUNK if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK))
     rows = -(-targets.size // chunks)
@@ -56,29 +61,33 @@ def chunked_cross_entropy(
         return x.reshape(chunks, rows, *x.shape[1:])
 
     targets = jnp.where(weights != 0, targets, 0)
-    return _chunked(smoothing, precision, split(hidden), (kernel, bias), split(targets), split(widen(weights)))
+    product, head = (
+        functools.partial(matmul, precision=precision, transpose_b=tied),
+        (kernel.T if tied else kernel, bias),
+    )
+    return _chunked(smoothing, product, split(hidden), head, split(targets), split(widen(weights)))
 
 
-def _logits(hidden: Array, head: tuple[Array, Array | None], precision: Precision) -> Array:
+def _logits(hidden: Array, head: tuple[Array, Array | None], product: Product) -> Array:
     kernel, bias = head
-    logits = matmul(hidden, kernel, precision)
+    logits = product(hidden, kernel)
     return logits if bias is None else logits + bias
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked(smoothing: float, precision: Precision, hidden: Array, head: Any, targets: Array, weights: Array) -> Array:
+def _chunked(smoothing: float, product: Product, hidden: Array, head: Any, targets: Array, weights: Array) -> Array:
     def loss(chunk: tuple[Array, Array, Array]) -> Array:
-        return summed_cross_entropy(_logits(chunk[0], head, precision), *chunk[1:], smoothing)
+        return summed_cross_entropy(_logits(chunk[0], head, product), *chunk[1:], smoothing)
 
     return jax.lax.map(loss, (hidden, targets, weights)).sum()
 
 
 def _forward(
-    smoothing: float, precision: Precision, hidden: Array, head: Any, targets: Array, weights: Array
+    smoothing: float, product: Product, hidden: Array, head: Any, targets: Array, weights: Array
 ) -> tuple[Array, Any]:
     def visit(head_gradient: Any, chunk: Any) -> Any:
         hidden, targets, weights = chunk
-        logits, pull_back = jax.vjp(functools.partial(_logits, precision=precision), hidden, head)
+        logits, pull_back = jax.vjp(functools.partial(_logits, product=product), hidden, head)
         vocab = logits.shape[-1]
         wanted = (1 - smoothing) * (jnp.arange(vocab) == targets[:, None]) + smoothing / vocab
         largest = logits.max(axis=-1, keepdims=True)
@@ -94,7 +103,7 @@ def _forward(
     return losses.sum(), (hidden_gradient, head_gradient)
 
 
-def _backward(smoothing: float, precision: Precision, gradients: Any, scale: Array) -> tuple[Any, ...]:
+def _backward(smoothing: float, product: Product, gradients: Any, scale: Array) -> tuple[Any, ...]:
     return *jax.tree.map(lambda gradient: gradient * scale, gradients), None, None
 
 

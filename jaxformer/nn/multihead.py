@@ -5,17 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxformer import taps
+from jaxformer.nn import kernels
 from jaxformer.nn.cache import KeyValues, LayerCache
 from jaxformer.nn.compute import Precision, matmul
-from jaxformer.nn.functions import softmax, widen
+from jaxformer.nn.functions import dropout, softmax, widen
 from jaxformer.nn.layers import Layer, Norm
-from jaxformer.nn.positions import rotary, rotary_speeds
+from jaxformer.nn.positions import causal_mask, rotary, rotary_speeds
 
-QUERY_BLOCK = 128
+QUERY_BLOCK = 128  # on a CPU, where a block should stay near the cache; accelerators take four times as many
 
 
 def attention(
@@ -55,6 +57,7 @@ class Context:
         cache: earlier tokens' keys and values, while decoding.
         train: whether dropout is on.
         bias: to add to the scores, from relative positions.
+        made_of: a mask, and the rules that gave it. Fast paths follow the rules while `mask` is that very array.
     """
 
     mask: Bool[Array, "*#batch 1 #queries keys"] | None = None
@@ -64,6 +67,12 @@ class Context:
     cache: LayerCache | None = None
     train: bool = False
     bias: Float[Array, "*#batch heads queries keys"] | None = None
+    made_of: tuple[Array | None, kernels.Rules] | None = None
+
+    @property
+    def rules(self) -> kernels.Rules | None:
+        """What `mask` amounts to, if that is only causality and padding."""
+        return self.made_of[1] if self.made_of and self.made_of[0] is self.mask else None
 
 
 class Attention(Layer):
@@ -108,29 +117,31 @@ class Attention(Layer):
         context: Context,
     ) -> Float[Array, "*batch heads queries value_size"]:
         """Each head's result. This is the one place that picks the attention kernel."""
+        compute, rules, length = self.compute, context.rules, queries.shape[-2]
+        scale = self.config.attention_scale or queries.shape[-1] ** -0.5
+        rate = self.config.dropout_at("attention") if context.train else 0.0
+        key = self.make_rng("dropout") if rate else None
 
-        def rule(queries: Array, keys: Array, values: Array, mask: Array | None, bias: Array | None) -> Any:
-            return attention(
-                queries,
-                keys,
-                values,
-                mask,
-                scale=self.config.attention_scale,
-                bias=bias,
-                dropout=lambda weights: self.drop(weights, "attention", context.train),
-                precision=self.compute.precision,
-            )
+        def plain(queries: Array, keys: Array, values: Array, mask: Any, bias: Any, key: Any) -> Any:
+            drop = (lambda weights: dropout(weights, rate, key)) if rate else None
+            options = {"scale": scale, "bias": bias, "dropout": drop, "precision": compute.precision}
+            return attention(queries, keys, values, mask, **options)  # type: ignore[arg-type]
 
-        if self.compute.blockwise_attention and context.causal and not taps.listening():
-            return _causal_blocks(rule, queries, keys, values, context.mask, context.bias)
-        return rule(queries, keys, values, context.mask, context.bias)
+        def of_block(start: Array, queries: Array, keys: Array, values: Array, mask: Any, bias: Any) -> Array:
+            if rules and rules.causal:
+                earlier = causal_mask(queries.shape[-2], keys.shape[-2], start)
+                mask = earlier if mask is None else mask & earlier
+            return plain(queries, keys, values, mask, bias, key if key is None else jax.random.fold_in(key, start))
 
-
-def _causal_blocks(rule: Callable[..., Array], queries: Array, keys: Array, values: Array, *tables: Any) -> Array:
-    """Apply `rule` to blocks of queries, each with only the keys that precede its end: about half of the work."""
-    results = []
-    for start in range(0, queries.shape[-2], QUERY_BLOCK):
-        block, seen = slice(start, start + QUERY_BLOCK), slice(start + QUERY_BLOCK)
-        parts = [None if table is None else table[..., block, seen] for table in tables]
-        results.append(rule(queries[..., block, :], keys[..., seen, :], values[..., seen, :], *parts))
-    return jnp.concatenate(results, axis=-2)
+        if not taps.listening():
+            kernel = compute.attention_kernel if compute.precision == "bfloat16" else None
+            if kernel and rules and not rate and context.bias is None and kernels.fits(kernel, queries, keys, values):
+                return kernels.fused(kernel, queries, keys, values, rules, scale)
+            block = QUERY_BLOCK * (1 if jax.default_backend() == "cpu" else 4)
+            if compute.blockwise_attention and length > block * (1 if context.causal else kernels.BANDS):
+                mask = context.mask
+                if rules:  # so that no mask of queries by keys is ever built
+                    mask = None if rules.real_keys is None else rules.real_keys[..., None, None, :]
+                inputs = queries, keys, values, mask, context.bias
+                return kernels.blockwise(of_block, *inputs, causal=context.causal, block=block)
+        return plain(queries, keys, values, context.mask, context.bias, key)

@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -12,6 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxformer import taps
 from jaxformer.errors import InputError
 from jaxformer.nn.cache import Cache, LayerCache
+from jaxformer.nn.compute import pinned
+from jaxformer.nn.kernels import Rules
 from jaxformer.nn.layers import Embedding, FeedForward, Layer, Norm
 from jaxformer.nn.multihead import Attention, Context
 from jaxformer.nn.positions import causal_mask, padding_mask, relative_buckets, sinusoidal_positions, token_positions
@@ -40,7 +45,7 @@ class Block(Composite):
             pre_norm = self.config.norm_position == "pre"
             with taps.scope(name):
                 branch = taps.tap("output", sublayer(norm(x) if pre_norm else x, argument))
-            x = x + self.drop(branch, "residual", context.train)
+            x = pinned(x + self.drop(branch, "residual", context.train))
             return x if pre_norm else norm(x)
 
         x = residual(taps.tap("input", x), "attention", self.attention, context)
@@ -77,30 +82,64 @@ class Stack(Composite):
         positions, keys = jax.lax.dynamic_slice_in_dim(key_positions, start, length, axis=-1), key_positions.shape[-1]
         visible = _visible(mask, attention_mask, causal_mask(length, keys, start) if self.causal else None)
         bias = self._relative_bias(positions, key_positions) if config.positions == "relative" else None
-        contexts = {"attention": Context(visible, self.causal and cache is None, positions, train=train, bias=bias)}
+        made_of = (visible, Rules(self.causal, mask)) if attention_mask is None and cache is None else None
+        own = Context(visible, self.causal and cache is None, positions, train=train, bias=bias, made_of=made_of)
+        contexts = {"attention": own}
         if memory is not None:
             if memory_mask is not None:
                 memory = jnp.where(memory_mask[..., None], memory, 0)  # a weight of zero would not silence a NaN
-            contexts["cross_attention"] = Context(_visible(memory_mask), False, positions, memory, train=train)
+            made_of = _visible(memory_mask), Rules(False, memory_mask)
+            contexts["cross_attention"] = Context(made_of[0], False, positions, memory, train=train, made_of=made_of)
 
         x = x + self._position_vectors(positions)
         x = Norm(config, name="embedding_norm")(x) if config.embedding_norm else x
         x = self.drop(taps.tap("embedding", x), "embedding", train)
-        views: dict[str, LayerCache] = {}
-        for layer in range(self.depth or config.num_layers):
-            name = f"block_{layer}"
-            if layer == 0 or not config.share_layers:
-                block = Block(config, self.compute, self.attention, self.feed_forward, name=name)
-            if cache is not None:
-                for kind, context in contexts.items():
-                    view = views[f"{name}/{kind}"] = LayerCache(cache.layers.get(f"{name}/{kind}"), start, keys)
-                    contexts[kind] = dataclasses.replace(context, cache=view)
-            with taps.scope(name), _using(contexts["attention"].cache, name):
-                x = block(x, *contexts.values())
+        x, stored = self._blocks(x, contexts, cache)
         if config.final_norm:
             x = taps.tap("final_norm", Norm(config, name="final_norm")(x))
-        stored = {name: view.stored for name, view in views.items() if view.stored is not None}
         return x, None if cache is None else Cache(jnp.asarray(mask), cache.index + length, stored)
+
+    def _blocks(self, x: Array, contexts: dict[str, Context], cache: Cache | None) -> tuple[Array, dict[str, Any]]:
+        """`x` after all blocks, and what their attention layers have put in the cache."""
+        config, names = self.config, [f"block_{layer}" for layer in range(self.depth or self.config.num_layers)]
+        new_block = functools.partial(Block, config, self.compute, self.attention, self.feed_forward)
+
+        def through(block: Block, x: Array) -> Array:
+            return block(x, *contexts.values())
+
+        # Activations, caches and new parameters belong to one layer each, and could not leave these transformations.
+        if cache is None and not taps.listening() and not self.is_initializing():
+            if self.compute.scan_layers and not config.share_layers:
+                return self._scan(functools.partial(new_block(parent=None).apply, method=through), x, names), {}
+            through = nn.remat(through) if self.compute.remat else through
+        views: dict[str, LayerCache] = {}
+        for name in names:
+            if name == names[0] or not config.share_layers:
+                block = new_block(name=name)
+            if cache is not None:
+                for kind, context in contexts.items():
+                    view = LayerCache(cache.layers.get(f"{name}/{kind}"), cache.index, cache.mask.shape[-1])
+                    views[f"{name}/{kind}"], contexts[kind] = view, dataclasses.replace(context, cache=view)
+            with taps.scope(name), _using(contexts["attention"].cache, name):
+                x = through(block, x)
+        return x, {name: view.stored for name, view in views.items() if view.stored is not None}
+
+    def _scan(self, apply: Callable[..., Any], x: Array, names: list[str]) -> Array:
+        """One loop for each run of layers with like parameters: all of them, unless LoRA adapts only some."""
+        if (self.attention, self.feed_forward) != (Attention, FeedForward):
+            raise InputError("scan_layers cannot tell a custom layer which block it is in; turn it off.")
+
+        def layer(x: Array, own: tuple[Any, dict[str, Array]]) -> tuple[Array, None]:
+            return apply({"params": own[0]}, x, rngs=own[1]), None
+
+        body: Any = jax.checkpoint(layer, prevent_cse=False) if self.compute.remat else layer
+        for _, alike in itertools.groupby((self.get_variable("params", name) for name in names), jax.tree.structure):
+            layers = list(alike)
+            keys = (
+                {"dropout": jax.random.split(self.make_rng("dropout"), len(layers))} if self.has_rng("dropout") else {}
+            )
+            x, _ = jax.lax.scan(body, x, (jax.tree.map(lambda *each: jnp.stack(each), *layers), keys))
+        return x
 
     def _position_vectors(self, positions: Int[Array, "*batch length"]) -> Array | float:
         config = self.config

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -56,6 +57,16 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def train_batch(self, step: int) -> Batch:
         """`train.batch_size` examples. They must depend only on the seed and `step`, or a resumed run would differ."""
+
+    def train_rows(self, step: int, rows: slice) -> Batch:
+        """These rows of `train_batch(step)`: one process's share. Override it to spare reading the others."""
+        batch = self.train_batch(step)
+        return batch if rows == self.all_rows else jax.tree.map(lambda x: x[rows], batch)
+
+    @property
+    def all_rows(self) -> slice:
+        """What a single process asks `train_rows` for."""
+        return slice(0, self.config.train.batch_size)
 
     def largest_batch(self) -> Batch:
         """A batch of the largest shape, so that lack of memory shows before training."""
@@ -109,10 +120,9 @@ class FileTask(Task):
             return x if at is None else jnp.take_along_axis(x, at[..., None], axis=-2)
 
         if has_stock_head(model):
-            terms = model.head_terms(chosen(model.hidden_states(*inputs, train=train)[0]))
-            loss = chunked_cross_entropy(
-                terms[0], terms[1], terms[2], targets, weights, smoothing, model.compute.precision
-            )
+            hidden, kernel, bias = model.head_terms(chosen(model.hidden_states(*inputs, train=train)[0]))
+            precision, tied = model.compute.precision, model.config.tie_embeddings
+            loss = chunked_cross_entropy(hidden, kernel, bias, targets, weights, smoothing, precision, tied)
         else:
             loss = summed_cross_entropy(chosen(model(*inputs, train=train)), targets, weights, smoothing)
         return {"loss": loss, "weight": weights.sum()}

@@ -12,10 +12,11 @@ from jaxformer.config import Config, ModelConfig
 from jaxformer.data.token_files import is_token_path
 from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
 from jaxformer.errors import InputError
+from jaxformer.fast_paths import choose_compute
 from jaxformer.loading import Loaded, build, describe_custom, open_model
 from jaxformer.nn.models import Transformer
 from jaxformer.optim import make_optimizer
-from jaxformer.parallel import DataParallel, choose_compute
+from jaxformer.parallel import Layout
 from jaxformer.run_folder import Record, RunFolder, differences
 from jaxformer.tasks import TASKS, Task, stock_task
 from jaxformer.training.step import State, Steps
@@ -30,7 +31,7 @@ class Experiment:
     record: Record
     stored: Record | None
     steps: Steps
-    layout: DataParallel
+    layout: Layout
     source: Loaded | None
     shapes: State
 
@@ -41,8 +42,7 @@ def set_up(
     """Read the data and build the model, once it is clear that the folder is free or holds this same experiment."""
     if not isinstance(config, Config):
         raise InputError(f"config is a {type(config).__name__}; pass a jf.Config, such as jf.load_config(path).")
-    layout = DataParallel(deterministic=config.train.deterministic)
-    layout.check(config.train)
+    layout = Layout.of(config.train)
     if config.train.lora_rank and config.init_from is None:
         raise InputError("train.lora_rank adapts a trained model; name one in init_from.")
     if config.init_from is None and config.sequence_length < config.model.max_length:
@@ -77,7 +77,7 @@ def set_up(
         )
         config = dataclasses.replace(config, model=adopt_architecture(config.model, architecture), train=train)
     config = task.config = dataclasses.replace(config, model=task.setup(config, tokenizer))
-    compute = choose_compute(config.train)
+    compute = choose_compute(config)
     model = build(model or task.model_class, config.model, compute)
     if isinstance(model, Transformer) and "task" not in custom and not isinstance(model, task.model_class):
         raise InputError(f"the task {config.task} trains a {task.model_class.__name__}, not a {type(model).__name__}.")
@@ -93,10 +93,10 @@ def set_up(
         ]
         run.refuse_if_different([*differences(stored.config, config).values(), *parts])
     optimizer = optimizer or make_optimizer(config.optimizer, config.train.steps, compute.precision)
-    steps = Steps(model, task, optimizer, config)
-    memory.require_room(0, memory.least_activation_bytes(config, layout.size), layout.devices)
+    steps = Steps(model, task, optimizer, config, layout, stock=not custom.keys() & {"model", "task"})
+    memory.require_room(0, memory.least_activation_bytes(config, layout.size), layout)
     shapes = jax.eval_shape(steps.init, steps.example_batch())
-    memory.require_room(memory.tree_bytes(shapes), 0, layout.devices)
+    memory.require_room(memory.tree_bytes(layout.placed(shapes)), 0, layout)
     return Experiment(run, record, stored, steps, layout, source, shapes)
 
 

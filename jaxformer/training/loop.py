@@ -118,7 +118,8 @@ class _Loop:
         config = experiment.record.config
         self.config = config.train
         self.rate = None if "optimizer" in experiment.record.custom else schedule(config.optimizer, config.train.steps)
-        self.devices = Dispatcher(experiment.steps, experiment.layout, experiment.shapes)
+        self.devices = Dispatcher(experiment.steps, experiment.shapes)
+        self.devices.require_room()
         state, self.progress = resumed or start.begin(experiment)
         self.devices.state, self.devices.step, self.saved_step = state, self.progress.step, self.progress.step
         model, layout = experiment.steps.model, experiment.layout

@@ -1,8 +1,10 @@
 """The one train step, and the loop over steps that is compiled with it."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxformer import lora
 from jaxformer.config import Config
 from jaxformer.errors import InputError
-from jaxformer.parallel import AXIS
+from jaxformer.parallel import Layout
 from jaxformer.tasks.base import Sums, Task
 from jaxformer.weights import overlay
 
@@ -25,12 +27,17 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Steps:
-    """Pure functions of one device's share of the data. Sums cross devices over the axis `AXIS`."""
+    """Pure functions of the whole state, and of batches with a leading axis over the devices of `layout`.
+
+    `stock` says that the model and the task are ours, and so read parameters only through their layers.
+    """
 
     model: Any
     task: Task
     optimizer: optax.GradientTransformation
     config: Config
+    layout: Layout
+    stock: bool
 
     def example_batch(self) -> Any:
         """One example, which is enough to find the parameters' shapes."""
@@ -54,40 +61,48 @@ class Steps:
 
     def sums(self, params: Any, batch: Any, key: PRNGKeyArray | None) -> Sums:
         """The task's sums on one micro-batch. A key turns training mode on."""
+        params = params if self.stock else nn.meta.unbox(params)  # gathers all shards at once
         rngs = {} if key is None else {"dropout": key}
         sums = self.model.apply({"params": params}, rngs=rngs, method=lambda m: self.task.loss(m, batch, bool(rngs)))
         if not (isinstance(sums, dict) and {"loss", "weight"} <= set(sums)) or any(map(jnp.ndim, sums.values())):
             raise InputError("a task's loss must return a dict of scalar sums, with the keys loss and weight.")
         return {name: jnp.asarray(value, jnp.float32) for name, value in sums.items()}
 
-    def evaluate(self, params: Any, batch: Any, _: None) -> Sums:
+    def evaluate(self, params: Any, shares: Any, _: None) -> Sums:
         """The task's sums over all devices, with dropout off."""
-        return jax.lax.psum(self.sums(params, batch, None), AXIS)
+        return self.layout.total(
+            lambda params, _, batch, *__: ({}, self.sums(params, batch, None)), params, {}, shares
+        )[1]
 
-    def gradients(self, params: Any, micro_batches: Any, step: Array) -> tuple[Any, Sums]:
+    def gradients(self, params: Any, shares: Any, step: Array) -> tuple[Any, Sums]:
         """The gradient of the mean loss. Sums are added over micro-batches and devices, and divided once."""
-        count = len(jax.tree.leaves(micro_batches)[0])
-        step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), 1), step)
+        count = self.config.train.accumulation
 
-        def of_micro_batch(index: Array | int) -> tuple[Any, Sums]:
-            def loss(part: Any) -> tuple[Array, Sums]:
-                key = jax.random.fold_in(step_key, jax.lax.axis_index(AXIS) * count + index)
+        def on_device(params: Any, part: Any, micro_batches: Any, step: Array, device: Array) -> tuple[Any, Sums]:
+            step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), 1), step)
+
+            def loss(part: Any, index: Array | int) -> tuple[Array, Sums]:
+                key = jax.random.fold_in(step_key, device * count + index)
                 sums = self.sums(overlay(params, part), jax.tree.map(lambda x: x[index], micro_batches), key)
                 return sums["loss"], sums
 
-            return jax.grad(loss, has_aux=True)(self.trainable(params))
+            of_micro_batch = functools.partial(jax.grad(loss, has_aux=True), part)
+            if count == 1:
+                return of_micro_batch(0)
 
-        if count == 1:
-            total = of_micro_batch(0)
-        else:
-            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_micro_batch, 0))
-            total = jax.lax.fori_loop(0, count, lambda i, total: optax.tree.add(total, of_micro_batch(i)), zeros)
-        gradients, sums = jax.lax.psum(total, AXIS)
+            def add(total: Any, index: Array) -> tuple[Any, Sums]:
+                gradients, sums = of_micro_batch(index)
+                return optax.tree.add(total, gradients), sums
+
+            total, sums = jax.lax.scan(add, optax.tree.zeros_like(part), jnp.arange(count))
+            return total, jax.tree.map(jnp.sum, sums)
+
+        gradients, sums = self.layout.total(on_device, params, self.trainable(params), shares, step)
         return optax.tree.scale(1 / jnp.where(sums["weight"] > 0, sums["weight"], 1), gradients), sums
 
-    def update(self, state: State, micro_batches: Any, step: Array) -> tuple[State, Sums]:
+    def update(self, state: State, shares: Any, step: Array) -> tuple[State, Sums]:
         """One optimiser step, unless there was nothing to predict or a value is not finite."""
-        gradients, sums = self.gradients(state.params, micro_batches, step)
+        gradients, sums = self.gradients(state.params, shares, step)
         norm = optax.tree.norm(gradients)
 
         def apply(part: State) -> State:
@@ -99,18 +114,20 @@ class Steps:
         return State(overlay(state.params, part.params), part.optimizer), sums | {"grad_norm": norm}
 
     def run(self, state: State, batches: Any, span: tuple[Array, Array]) -> tuple[State, Sums]:
-        """Steps `first` to `first + count` on the leading batches, with each step's sums.
+        """Steps `first` to `first + count` on the leading slots of `batches`, with each step's sums.
 
         `count` is a run-time value, so one program serves every length, and a step's result does not depend on how
         steps were grouped.
         """
         first, count = span
-        one = jax.tree.map(lambda x: x[0, 0], batches)
-        names = [*jax.eval_shape(self.sums, state.params, one, jax.random.key(0)), "grad_norm"]
+
+        @jax.jit  # so that it is traced once, for the names of its sums and for the loop
+        def update(state: State, index: Array) -> tuple[State, Sums]:
+            return self.update(state, jax.tree.map(lambda x: x[:, index], batches), first + index)
 
         def body(index: Array, carry: tuple[State, Sums]) -> tuple[State, Sums]:
-            state, sums = self.update(carry[0], jax.tree.map(lambda x: x[index], batches), first + index)
+            state, sums = update(carry[0], index)
             return state, {name: column.at[index].set(sums[name]) for name, column in carry[1].items()}
 
-        slots = len(jax.tree.leaves(batches)[0])
-        return jax.lax.fori_loop(0, count, body, (state, {name: jnp.zeros(slots) for name in names}))
+        slots, names = jax.tree.leaves(batches)[0].shape[1], update.eval_shape(state, count)[1]
+        return jax.lax.fori_loop(jnp.int32(0), count, body, (state, {name: jnp.zeros(slots) for name in names}))
