@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from jaxformer import environment
 from jaxformer.config import Config, flatten, from_dict
 from jaxformer.data.datasets import PATH_FIELDS
 from jaxformer.data.tokenizers import Tokenizer
@@ -51,6 +52,9 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
+        self.report = self.path / "report.html"
+        self._samples = self.path / "samples.jsonl"
+        self._environments = self.path / "environment.jsonl"
 
     def record(self) -> Record | None:
         """What the folder holds, or None if a run may start there."""
@@ -63,7 +67,8 @@ class RunFolder:
                 return Record(from_dict(content), **run)
             except (KeyError, TypeError, AttributeError, InputError) as error:
                 raise InputError(f"{self.path / 'config.json'} is damaged: {error}") from error
-        if found := [name for name in ("checkpoints", "metrics.jsonl", "tokenizer") if (self.path / name).exists()]:
+        ours = self.checkpoints, self.metrics, self.path / "tokenizer", self.report, self._samples, self._environments
+        if found := [path.name for path in ours if path.exists()]:
             raise InputError(f"{self.path} has {found[0]} but no config.json; choose another --workdir.")
         return None
 
@@ -113,18 +118,29 @@ class RunFolder:
 
     def history(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl, without one that a crash left unfinished."""
-        lines = []
-        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            try:
-                lines.append(json.loads(text))
-            except ValueError:
-                continue
-        return [line for line in lines if isinstance(line, dict) and "step" in line]
+        return _read_lines(self.metrics, "step")
+
+    def add_sample(self, step: int, text: str) -> None:
+        """Keep what the model wrote at this step."""
+        with self._samples.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, "text": text}) + "\n")
+
+    def samples(self) -> dict[int, str]:
+        """Each sample under its step, oldest first."""
+        return {line["step"]: line["text"] for line in _read_lines(self._samples, "step", "text")}
 
     def drop_metrics_after(self, step: int) -> None:
         """Forget what happened after the checkpoint that a run resumes from: it is about to happen again."""
-        kept = [line for line in self.history() if line["step"] <= step] if step else []
-        write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+        for path in self.metrics, *filter(Path.exists, [self._samples]):
+            _write_lines(path, [line for line in _read_lines(path, "step") if line["step"] <= step] if step else [])
+
+    def note_environment(self, devices: Sequence[Any]) -> None:
+        """Record the versions and the hardware of this start. A run may resume on others."""
+        _write_lines(self._environments, [*self.environments(), environment.describe(devices)])
+
+    def environments(self) -> list[dict[str, Any]]:
+        """What was noted at each start, oldest first."""
+        return _read_lines(self._environments, "started")
 
     def refuse_if_different(self, differences: list[str]) -> None:
         """Keep two experiments out of one folder."""
@@ -132,6 +148,20 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds another experiment: {'; '.join(differences)}. Choose a new --workdir for this one."
             )
+
+
+def _read_lines(path: Path, *keys: str) -> list[dict[str, Any]]:
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return [line for line in lines if isinstance(line, dict) and all(key in line for key in keys)]
+
+
+def _write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
 
 
 def differences(stored: Config, wanted: Config) -> dict[str, str]:
