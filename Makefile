@@ -4,13 +4,17 @@ VENV ?= .venv
 EXTRAS ?=
 BIN := $(VENV)/bin
 
-.PHONY: train test test-parity test-slow lint bench
+.PHONY: train test test-browser test-parity test-slow lint bench
 
 train: $(VENV)/.with-$(EXTRAS)
 	$(BIN)/python train.py --config=configs/gpt_small.py $(ARGS)
 
 test: $(VENV)/.with-test
 	$(BIN)/pytest -q -n 2 --dist=loadfile $(ARGS)
+
+# Needs Chromium or Chrome: on the PATH, or named in $CHROMIUM.
+test-browser: $(VENV)/.with-test $(VENV)/.with-browser
+	$(BIN)/pytest -q -m browser $(ARGS)
 
 # Needs PyTorch and the model hub.
 test-parity: $(VENV)/.with-test $(VENV)/.with-parity

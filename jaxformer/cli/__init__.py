@@ -9,9 +9,17 @@ from typing import Any, NoReturn
 
 import tyro
 
-from jaxformer.cli import commands, process
+from jaxformer.cli import commands, process, reports
 from jaxformer.console import show_progress
 from jaxformer.errors import InputError, Interrupted, RunError, suggest
+
+COMMANDS: dict[str, type] = {
+    kind.__name__.lower(): kind
+    for kind in (
+        *(commands.Train, commands.Generate, commands.Translate, commands.Predict, commands.Eval),
+        *(commands.Prepare, commands.Export, reports.Inspect, reports.Compare),
+    )
+}
 
 
 def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -31,12 +39,12 @@ def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str
 def _dispatch(arguments: Sequence[str]) -> None:
     name, *flags = arguments or ["--help"]
     if name in ("-h", "--help"):
-        lines = (f"  {name:<10} {(command.__doc__ or '').splitlines()[0]}" for name, command in commands.ALL.items())
+        lines = (f"  {name:<10} {(command.__doc__ or '').splitlines()[0]}" for name, command in COMMANDS.items())
         print("usage: jaxformer COMMAND [--help]\n\n" + "\n".join(lines))
         return
-    if name not in commands.ALL:
-        raise InputError(f"there is no command {name}; {suggest(name, commands.ALL)}")
-    kind: Any = commands.ALL[name]
+    if name not in COMMANDS:
+        raise InputError(f"there is no command {name}; {suggest(name, COMMANDS)}")
+    kind: Any = COMMANDS[name]
     parse = functools.partial(tyro.cli, kind, prog=f"jaxformer {name}", config=(tyro.conf.FlagCreatePairsOff,))
     if issubclass(kind, commands.TakesConfig):
         flags, overrides = _split_overrides(flags)

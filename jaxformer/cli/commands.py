@@ -12,7 +12,7 @@ from jaxformer.config import Config, DataConfig, load_config, override
 from jaxformer.errors import InputError
 
 
-def _at_least_one(flags: Any, *names: str) -> None:
+def at_least_one(flags: Any, *names: str) -> None:
     for name in names:
         if (value := getattr(flags, name)) is not None and value < 1:
             raise InputError(f"--{name.replace('_', '-')}={value} is not allowed; use at least 1.")
@@ -149,7 +149,7 @@ class Translate(ReadsFiles, UsesModel):
     """Changes speed and memory, not the result."""
 
     def run(self) -> None:
-        _at_least_one(self, "beams", "max_new_tokens", "batch_size")
+        at_least_one(self, "beams", "max_new_tokens", "batch_size")
         lines = _read_input(self.input, self.encoding)
         from jaxformer.inference import translate
 
@@ -168,7 +168,7 @@ class Predict(ReadsFiles, UsesModel):
     """Changes speed and memory, not the result."""
 
     def run(self) -> None:
-        _at_least_one(self, "batch_size")
+        at_least_one(self, "batch_size")
         lines = _read_input(self.input, self.encoding)
         from jaxformer.inference import classify, fill_masks
         from jaxformer.nn.models import Classifier, MaskedLM
@@ -209,7 +209,7 @@ class Eval(ReadsTables, UsesModel):
     """A table's column of targets, if the guess is wrong."""
 
     def run(self) -> None:
-        _at_least_one(self, "limit", "stride", "window", "beams", "batch_size")
+        at_least_one(self, "limit", "stride", "window", "beams", "batch_size")
         from jaxformer.evaluation import Request, evaluate
 
         data = self.data_config(
@@ -269,8 +269,3 @@ class Export(UsesModel):
 
         export(self.load(), Path(self.out).expanduser(), self.format == "jaxformer" or self.adapters, self.adapters)
         print(self.out)
-
-
-ALL: dict[str, type] = {
-    kind.__name__.lower(): kind for kind in (Train, Generate, Translate, Predict, Eval, Prepare, Export)
-}

@@ -1,0 +1,85 @@
+"""A run as its folder's files tell it: each metric against steps, tokens or time."""
+
+import bisect
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxformer.config import flatten
+from jaxformer.errors import InputError
+from jaxformer.files import read_description
+from jaxformer.run_folder import Record, RunFolder
+
+Point = tuple[float, float]
+AXES = {"step": "step", "tokens": "tokens", "seconds": "seconds of training"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A run's record and metrics, at the moment of reading."""
+
+    name: str
+    record: Record
+    history: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, folder: RunFolder, name: str) -> "Run":
+        """Refuses a folder that holds no run."""
+        if not (folder.path / "config.json").is_file():
+            raise InputError(f"{folder.path} has no config.json; give a run's folder, such as runs/gpt_small.")
+        if "run" not in read_description(folder.path / "config.json") or (record := folder.record()) is None:
+            raise InputError(f"{folder.path} is a model, not a run, and has no metrics; give its run's folder.")
+        return cls(name, record, folder.history())
+
+    @property
+    def step(self) -> int:
+        """The last step that was logged."""
+        return self.history[-1]["step"] if self.history else 0
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The config's fields by their dotted names, and the parts that the user brought."""
+        return flatten(self.record.config) | {f"custom {part}": text for part, text in self.record.custom.items()}
+
+    def curve(self, metric: str, against: str = "step") -> list[Point]:
+        """The finite values of a metric, against one of `AXES`."""
+        lines = (line for line in self.history if isinstance(line.get(metric), int | float))
+        return [
+            (line[against] if against in line else self.spent(against, line["step"]), line[metric])
+            for line in lines
+            if math.isfinite(line[metric])
+        ]
+
+    def best(self) -> Point | None:
+        """The step with the lowest validation loss, and that loss."""
+        return min(self.curve("valid_loss"), key=lambda point: point[1], default=None)
+
+    def spent(self, what: str, step: float) -> float:
+        """The `tokens` or `seconds` up to a step. Only training lines have them; between those it is interpolated."""
+        known = self._spent[what]
+        if len(known) == 1:
+            return 0
+        after = min(bisect.bisect_left(known, (step,), lo=1), len(known) - 1)
+        (first, start), (last, end) = known[after - 1 : after + 1]
+        return end - (end - start) * (last - step) / (last - first)
+
+    @functools.cached_property
+    def _spent(self) -> dict[str, list[Point]]:
+        return {
+            what: sorted(({0: 0} | {line["step"]: line[what] for line in self.history if what in line}).items())
+            for what in ("tokens", "seconds")
+        }
+
+
+def read_runs(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:
+    """Each is named by the part of its path that tells it from the others."""
+    if not folders:
+        raise InputError("no run was given; name one or more run folders.")
+    paths = [Path(os.path.abspath(Path(folder).expanduser())) for folder in folders]
+    shared = os.path.commonpath([path.parent for path in paths])
+    names = (path.relative_to(shared).as_posix() for path in paths)
+    return [Run.read(RunFolder(os.fspath(folder)), name) for folder, name in zip(folders, names, strict=True)]

@@ -1,0 +1,76 @@
+"""report.html: one run's curves, samples, config and environment."""
+
+import itertools
+from typing import Any
+
+from jaxformer.config import Config, flatten
+from jaxformer.files import write_text
+from jaxformer.report.charts import Line, chart
+from jaxformer.report.curves import Run
+from jaxformer.report.pages import render
+from jaxformer.report.tables import Table, abbreviated, duration
+from jaxformer.run_folder import RunFolder
+
+MOST_SAMPLES = 20
+# metric: (title, whether its axis starts at zero)
+_GAUGES = {
+    "learning_rate": ("Learning rate", True),
+    "grad_norm": ("Gradient norm", False),
+    "tokens_per_second": ("Tokens per second", True),
+    "mfu": ("Share of the devices' peak FLOP/s", True),
+}
+
+
+def write_report(run: RunFolder) -> None:
+    """Replace the folder's report.html, in one step, with what its other files now say."""
+    found, defaults = Run.read(run, run.path.resolve().name), flatten(Config())
+    samples = list(run.samples().items())[::-1]
+    fields = [(name, str(value), value != defaults.get(name)) for name, value in found.fields.items()]
+    page = render(
+        "run.html",
+        title=found.name,
+        subtitle=f"{found.record.model_class}, trained on {found.record.config.data.path}"
+        if "task" not in found.record.custom
+        else f"{found.record.model_class}, trained on the task {found.record.custom['task']}",
+        figures=_figures(found),
+        charts=_charts(found),
+        samples=samples[:: -(-len(samples) // MOST_SAMPLES) or 1],
+        fields=fields,
+        environment=_environment(run.environments()),
+    )
+    write_text(run.report, page)
+
+
+def _figures(run: Run) -> dict[str, str]:
+    figures = {"steps": f"{run.step:,} of {run.record.config.train.steps:,}"}
+    if best := run.best():
+        figures[f"best validation loss, at step {best[0]:,}"] = f"{best[1]:.4f}"
+    if losses := run.curve("train_loss"):
+        figures["last training loss"] = f"{losses[-1][1]:.4f}"
+        figures["tokens"] = abbreviated(run.spent("tokens", run.step))
+        figures["of training"] = duration(run.spent("seconds", run.step))
+    if skipped := run.curve("skipped_steps"):
+        figures["non-finite steps skipped"] = f"{skipped[-1][1]:,}"
+    return figures
+
+
+def _charts(run: Run) -> list[dict[str, Any]]:
+    """The loss, any other metric of the task, and then the gauges."""
+    logged = dict.fromkeys(itertools.chain.from_iterable(run.history))
+    metrics = dict.fromkeys(name.partition("_")[2] for name in logged if name.startswith(("train_", "valid_")))
+    charts = []
+    for metric in sorted(metrics, key=lambda metric: metric != "loss"):
+        lines = (
+            Line("training", run.curve(f"train_{metric}")),
+            Line("validation", run.curve(f"valid_{metric}"), 1, True),
+        )
+        charts.append(chart(metric.replace("_", " ").capitalize(), "step", lines))
+    charts += [chart(title, "step", [Line("", run.curve(name))], zero) for name, (title, zero) in _GAUGES.items()]
+    return list(filter(None, charts))
+
+
+def _environment(starts: list[dict[str, Any]]) -> Table | None:
+    """A column for the first start, and for each later one on other versions or hardware."""
+    changes = [next(alike) for _, alike in itertools.groupby(starts, lambda start: start | {"started": None})]
+    names = dict.fromkeys(itertools.chain.from_iterable(changes))
+    return Table([], [[name, *(str(start.get(name, "")) for start in changes)] for name in names]) if starts else None
