@@ -7,13 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxformer import decoding, nn
+    from jaxformer import decoding, nn, plots
     from jaxformer.config import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig, load_config
     from jaxformer.data.tokenizers import Tokenizer
     from jaxformer.data.vocabularies import load_tokenizer
     from jaxformer.decoding import generate
     from jaxformer.errors import InputError, Interrupted, RunError
-    from jaxformer.interpret import capture, patch
+    from jaxformer.interpret import ablate_heads, activation_shapes, capture, logit_lens, patch, patch_sweep
     from jaxformer.loading import load
     from jaxformer.nn.models import GPT, Classifier, Decoder, Encoder, EncoderDecoder, MaskedLM
     from jaxformer.presets import preset
@@ -25,18 +25,19 @@ __version__ = "0.1.0"
 __all__ = [
     "GPT", "Classification", "Classifier", "Config", "DataConfig", "Decoder", "Encoder", "EncoderDecoder", "InputError",
     "Interrupted", "LanguageModeling", "MaskedLM", "MaskedLanguageModeling", "ModelConfig", "OptimizerConfig",
-    "RunError", "Task", "Tokenizer", "TrainConfig", "TrainResult", "Translation", "capture", "decoding", "generate",
-    "load", "load_config", "load_tokenizer", "nn", "patch", "preset", "train",
+    "RunError", "Task", "Tokenizer", "TrainConfig", "TrainResult", "Translation", "ablate_heads", "activation_shapes",
+    "capture", "decoding", "generate", "load", "load_config", "load_tokenizer", "logit_lens", "nn", "patch",
+    "patch_sweep", "plots", "preset", "train",
 ]  # fmt: skip
 
-_SUBPACKAGES = ("decoding", "nn")
+_SUBPACKAGES = ("decoding", "nn", "plots")
 _HOMES = {
     "config": ("Config", "DataConfig", "ModelConfig", "OptimizerConfig", "TrainConfig", "load_config"),
     "data.tokenizers": ("Tokenizer",),
     "data.vocabularies": ("load_tokenizer",),
     "decoding": ("generate",),
     "errors": ("InputError", "Interrupted", "RunError"),
-    "interpret": ("capture", "patch"),
+    "interpret": ("ablate_heads", "activation_shapes", "capture", "logit_lens", "patch", "patch_sweep"),
     "loading": ("load",),
     "nn.models": ("GPT", "Classifier", "Decoder", "Encoder", "EncoderDecoder", "MaskedLM"),
     "presets": ("preset",),

@@ -1,6 +1,7 @@
 """Against PyTorch and Transformers: tiny random models of every family, and real checkpoints."""
 
 import json
+import runpy
 
 import jax
 import numpy as np
@@ -11,7 +12,8 @@ from jaxformer import weights
 from jaxformer.data.chats import chat_prompt, encode_instruction
 from jaxformer.hf.checkpoints import write_model
 from jaxformer.loading import open_model
-from tests.support import assert_same_bits, random_tokens, tiny_config
+from jaxformer.outline import open_outline
+from tests.support import ROOT, assert_same_bits, finish, random_tokens, start, tiny_config
 
 pytestmark = pytest.mark.parity
 GPT2, SMOL, MINILM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "sentence-transformers/all-MiniLM-L6-v2"
@@ -87,6 +89,20 @@ def theirs(source, model):
     return loaded.eval()
 
 
+def tiny_reference(name):
+    kind = getattr(transformers, TINY[name][0])
+    torch.manual_seed(0)
+    reference = kind(kind.config_class(vocab_size=50, pad_token_id=None, **TINY[name][1])).eval()
+    for parameter in reference.parameters():
+        parameter.data.normal_(std=0.3)
+    return reference
+
+
+def padded(rows):
+    tokens = np.array([row + [0] * (24 - len(row)) for row in rows])
+    return tokens, np.arange(24) < np.array([[len(row)] for row in rows])
+
+
 def both_outputs(model, reference, tokens, mask):
     """(function of our variables, their output), at the real positions of a padded batch."""
     inputs, options = {"input_ids": tokens, "attention_mask": mask}, {"mask": mask}
@@ -114,11 +130,7 @@ def assert_export_is_exact(cli, source, out, loaded):
 
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_models_agree_in_outputs_and_gradients_both_ways(name, tmp_path, cli):
-    kind = getattr(transformers, TINY[name][0])
-    torch.manual_seed(0)
-    reference = kind(kind.config_class(vocab_size=50, pad_token_id=None, **TINY[name][1])).eval()
-    for parameter in reference.parameters():
-        parameter.data.normal_(std=0.3)
+    reference = tiny_reference(name)
     reference.save_pretrained(tmp_path / "theirs", max_shard_size="8KB")
     model, variables, _ = loaded = jf.load(tmp_path / "theirs")
     tokens, mask = random_tokens(3, 30, vocab=50), np.arange(30) < np.array([[30], [9], [21]])
@@ -155,8 +167,7 @@ def test_relative_buckets_equal_t5s_at_every_distance():
 def test_real_checkpoints_agree(name, tmp_path, cli):
     model, variables, tokenizer = loaded = jf.load(name)
     reference, rows = theirs(name, model), [tokenizer.encode(text, add_special=True) for text in TEXTS]
-    tokens = np.array([row + [0] * (24 - len(row)) for row in rows])
-    mask = np.arange(24) < np.array([[len(row)] for row in rows])
+    tokens, mask = padded(rows)
     ours, expected = both_outputs(model, reference, tokens, mask)
     found = jax.jit(ours)(variables)
     assert_within_1e4_of_largest(found, expected.detach().numpy())
@@ -261,3 +272,55 @@ def test_wikitexts_first_8_windows(cli, public):
 def test_tiny_shakespeare_has_nanogpts_token_counts(cli, public, tmp_path):
     assert cli("prepare", public("tinyshakespeare/input.txt"), "--tokenizer=gpt2", f"--out={tmp_path}")[0] == 0
     assert [(tmp_path / name).stat().st_size // 2 for name in ("train.bin", "val.bin")] == [301_966, 36_059]
+
+
+def assert_insides_agree(source, model, variables, tokens, mask):
+    """Every layer's attention weights and hidden states, at the real positions."""
+    reference = transformers.AutoModel.from_pretrained(source, dtype=torch.float32, attn_implementation="eager").eval()
+    inputs = {"input_ids": torch.tensor(tokens).long(), "attention_mask": torch.tensor(mask).long()}
+    with torch.no_grad():
+        expected = reference(**inputs, output_attentions=True, output_hidden_states=True)
+    found = jax.jit(lambda variables: jf.capture(model, variables, tokens, mask, names="*")[1])(variables)
+    blocks = [f"block_{layer}" for layer in range(model.config.num_layers)]
+    last = "final_norm" if model.config.final_norm else f"{blocks[-1]}/output"  # their last state is after that norm
+    names = ["embedding", *(f"{block}/output" for block in blocks[:-1]), last]
+    for name, state in zip(names, expected.hidden_states, strict=True):
+        assert_within_1e4_of_largest(np.asarray(found[name])[mask], state.numpy()[mask])
+    for block, table in zip(blocks, expected.attentions, strict=True):
+        ours = np.asarray(found[f"{block}/attention/weights"])
+        assert_within_1e4_of_largest(ours.swapaxes(1, 2)[mask], table.numpy().swapaxes(1, 2)[mask])
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert masked"])
+def test_tiny_models_agree_in_attention_weights_and_hidden_states(name, tmp_path):
+    tiny_reference(name).save_pretrained(tmp_path)
+    mask = np.arange(30) < np.array([[30], [9]])
+    assert_insides_agree(tmp_path, *jf.load(tmp_path)[:2], random_tokens(2, 30, vocab=50), mask)
+
+
+@pytest.mark.parametrize("name", [GPT2, MINILM, pytest.param(BERT, marks=pytest.mark.slow)])
+def test_real_checkpoints_agree_in_attention_weights_and_hidden_states(name):
+    model, variables, tokenizer = jf.load(name)
+    assert_insides_agree(name, model, variables, *padded([tokenizer.encode(text, True) for text in TEXTS]))
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_inspect_counts_the_parameters_that_transformers_has(name, tmp_path, cli):
+    (reference := tiny_reference(name)).save_pretrained(tmp_path, max_shard_size="8KB")
+    assert open_outline(tmp_path).model.config == jf.load(tmp_path)[0].config
+    assert f" {reference.num_parameters():,}\n" in cli("inspect", tmp_path, "--length=4")[1]
+
+
+def test_inspect_downloads_no_weights(tmp_path):
+    out, _ = finish(start("-m", "jaxformer", "inspect", GPT2, env={"HF_HUB_CACHE": str(tmp_path)}))
+    assert "124,439,808" in out and list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))
+    # Two for each weight of a product, and for each layer 2 x 2 x length x width in attention (Kaplan et al., 2020).
+    assert f"{2 * (12 * 12 * 768**2 + 50257 * 768) + 12 * 4 * 1024 * 768:,}" in out
+
+
+@pytest.mark.slow
+def test_the_example_finds_gpt2s_published_induction_heads():
+    scope = runpy.run_path(str(ROOT / "examples/induction_heads.py"))
+    assert sorted(scope["found"]) == [(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)]
+    whole, without, control = scope["losses"]
+    assert without > 2 * max(whole, control)
