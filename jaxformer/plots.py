@@ -103,7 +103,10 @@ def positions(table: ArrayLike, *, title: str = "") -> Figure:
     """Position vectors, `[length, d_model]`: from `jf.nn.sinusoidal_positions`, or a model's learned table."""
     table = _array(table, "table", "length", "d_model")
     figure, axes = _single(title)
-    figure.colorbar(_cells(axes, table, None, None, aspect="auto", **_shades(table)))
+    # A learned table has a few large entries, beside which all others would look white.
+    shades = _shades(table, percentile=99)
+    beyond = np.abs(table).max() > 1.01 * shades.get("vmax", np.inf)
+    figure.colorbar(_cells(axes, table, None, None, aspect="auto", **shades), extend="both" if beyond else "neither")
     axes.set(xlabel="feature", ylabel="position")
     return figure
 
@@ -199,10 +202,13 @@ def _inches(shape: tuple[int, ...]) -> tuple[float, float]:
     return max(cell * shape[1], 1.5) + 2.4, max(cell * shape[0], 1.5) + 1.6
 
 
-def _shades(values: np.ndarray) -> dict[str, Any]:
+def _shades(values: np.ndarray, percentile: float = 100) -> dict[str, Any]:
+    """With negative values, white is zero, and the deepest shades start at this percentile of the sizes."""
     finite = values[np.isfinite(values)]
-    reach = np.abs(finite).max(initial=0)
-    return {"cmap": "RdBu", "vmin": -reach, "vmax": reach} if (finite < 0).any() else {"cmap": "Blues"}
+    if not (finite < 0).any():
+        return {"cmap": "Blues"}
+    reach = np.percentile(np.abs(finite[finite != 0]), percentile)
+    return {"cmap": "RdBu", "vmin": -reach, "vmax": reach}
 
 
 def _cells(

@@ -47,6 +47,8 @@ def test_masks_positions_and_signed_tables():
     np.testing.assert_array_equal(shown(jf.plots.mask([[True, False]], "ab").axes[0]), [[1, 0], [1, 0]])
     table = np.sin(np.arange(60).reshape(10, 6))
     np.testing.assert_array_equal(shown(jf.plots.positions(table).axes[0]), table)
+    spiked = np.where(np.arange(600).reshape(100, 6) == 7, 50, np.tile(table, (10, 1)))
+    assert jf.plots.positions(spiked).axes[0].images[0].get_clim() == pytest.approx((-1, 1), abs=0.01)
     curves = jf.plots.position_curves(table, [4, 1]).axes[0].lines
     np.testing.assert_array_equal([line.get_ydata() for line in curves], table.T[[4, 1]])
     assert jf.plots.heat_map([[-1, 3, np.nan]]).axes[0].images[0].get_clim() == (-3, 3)
