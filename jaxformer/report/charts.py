@@ -29,8 +29,9 @@ def thin(points: Sequence[Point], parts: int) -> list[Point]:
         return list(points)
     heights, kept = [y for _, y in points], {0, len(points) - 1}
     for part in range(parts):
-        indices = range(part * len(points) // parts, (part + 1) * len(points) // parts)
-        kept |= {min(indices, key=heights.__getitem__), max(indices, key=heights.__getitem__)}
+        start = part * len(points) // parts
+        some = heights[start : (part + 1) * len(points) // parts]
+        kept |= {start + some.index(min(some)), start + some.index(max(some))}
     return [points[index] for index in sorted(kept)]
 
 

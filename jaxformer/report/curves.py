@@ -47,11 +47,10 @@ class Run:
 
     def curve(self, metric: str, against: str = "step") -> list[Point]:
         """The finite values of a metric, against one of `AXES`."""
-        lines = (line for line in self.history if isinstance(line.get(metric), int | float))
         return [
             (line[against] if against in line else self.spent(against, line["step"]), line[metric])
-            for line in lines
-            if math.isfinite(line[metric])
+            for line in self.history
+            if metric in line and isinstance(line[metric], (float, int)) and math.isfinite(line[metric])
         ]
 
     def best(self) -> Point | None:

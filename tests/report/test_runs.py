@@ -34,6 +34,13 @@ def test_a_long_history_is_thinned_but_keeps_its_spikes(tmp_path):
     np.testing.assert_allclose(line[[line[:, 1].argmax(), line[:, 1].argmin()]], [[7_777, 9], [12_345, 1]], rtol=0.01)
 
 
+def test_a_report_loads_neither_matplotlib_nor_jax(tmp_path):
+    script = "import sys; from jaxformer import report, run_folder as r; report.write_report(r.RunFolder(sys.argv[1]))"
+    run = made_up_run(tmp_path, {1: 2.0}, {1: 2.5})
+    out, _ = finish(start("-c", f"{script}; print({{'jax', 'matplotlib'}} & {{*sys.modules}})", run.path))
+    assert out == "set()\n" and run.report.exists()
+
+
 def test_samples_past_the_checkpoint_are_dropped_and_text_stays_text(tmp_path):
     run = made_up_run(tmp_path, {}, {}, data__path=f"{MARKUP}\udcff")
     assert "No metrics have been logged yet" in report(run)
