@@ -1,6 +1,7 @@
 """The page of `jaxformer inspect --text`: where each head attends on one text, and what the model predicts there."""
 
 import base64
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,7 @@ def write_attention_page(loaded: Loaded, text: str, target: str | None, parse_sp
 
     names = ["Source", "Target, as the decoder reads it"] if len(rows) == 2 else [""]
     texts: list[dict[str, Any]] = [
-        {"name": name, "ids": row, "tokens": [_spelling(tokenizer, token) for token in row]}
-        for name, row in zip(names, rows, strict=True)
+        {"name": name, "ids": row, "tokens": _spellings(tokenizer, row)} for name, row in zip(names, rows, strict=True)
     ]
     data: dict[str, Any] = {"texts": texts, "predicts": "at" if isinstance(model, MaskedLM) else "after", "kinds": []}
     if isinstance(model, Classifier):
@@ -98,11 +98,26 @@ def _checked(loaded: Loaded, flag: str, ids: list[int]) -> list[int]:
     return ids
 
 
+def _spellings(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    """Tokens that share a character's bytes each show the whole of it, with their place among them."""
+    words, start = [_spelling(tokenizer, token) for token in ids], 0
+    for broken, group in itertools.groupby(["\ufffd" in word for word in words]):
+        stop = start + len(list(group))
+        for end in range(start + 2, stop + 1) if broken else ():
+            if end - start > 1 and "\ufffd" not in (whole := tokenizer.decode(ids[start:end])):
+                words[start:end] = [f"{whole} ({n + 1}/{end - start})" for n in range(end - start)]
+                start = end
+        start = stop
+    return words
+
+
 def _spelling(tokenizer: Tokenizer, token: int) -> str:
     try:
-        return tokenizer.decode([token]) or " "  # SentencePiece drops the space that starts a text
+        once, twice = tokenizer.decode([token]), tokenizer.decode([token, token])
     except InputError:  # a model's vocabulary may be padded
         return f"<id {token}>"
+    # SentencePiece drops the space that starts a text.
+    return f" {once}" if not once or twice == f"{once} {once}" else once
 
 
 def _packed(weights: np.ndarray) -> str:

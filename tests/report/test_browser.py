@@ -113,10 +113,10 @@ def test_an_encoder_decoder_has_three_kinds_of_attention(visit, tmp_path):
 @pytest.mark.parametrize("kind", [jf.MaskedLM, jf.Classifier, jf.Encoder])
 def test_markup_in_tokens_labels_and_names_stays_text(visit, tmp_path, kind):
     tokenizer = load_tokenizer("byte").with_special(MARKUP)
-    attention_page(tmp_path / "page.html", kind, f"{MARKUP}\n", tokenizer=tokenizer, labels=[MARKUP, "plain"])
+    attention_page(tmp_path / "page.html", kind, f"{MARKUP}\n\r ", tokenizer=tokenizer, labels=[MARKUP, "plain"])
     page = visit(tmp_path / "page.html")
     page.locator("#tokens .token").first.hover()
-    assert page.locator("#tokens .token").all_text_contents() == [MARKUP, "↵"]
+    assert page.locator("#tokens .token").all_text_contents() == [MARKUP, "↵", "␍", "␣"]
     assert page.locator("h1").text_content() == page.locator(".chosen").first.text_content() == MARKUP
     assert page.locator("#predicted .word").count() == {jf.MaskedLM: 5, jf.Classifier: 2, jf.Encoder: 0}[kind]
     assert kind is not jf.Classifier or MARKUP in page.locator("#predicted .word").all_text_contents()

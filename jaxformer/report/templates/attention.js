@@ -14,9 +14,9 @@ function element(tag, className, ...children) {
 }
 
 function visible(text) {
-  if (/^ +$/.test(text)) return "␣".repeat(text.length);
+  if (!text.trim()) text = text.replaceAll(" ", "␣");
   const escape = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
-  return text.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/[\p{Cc}\p{Cf}]/gu, escape);
+  return text.replaceAll("\n", "↵").replaceAll("\r", "␍").replaceAll("\t", "⇥").replace(/[\p{Cc}\p{Cf}]/gu, escape);
 }
 
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
