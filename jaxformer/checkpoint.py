@@ -6,7 +6,6 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,15 +14,25 @@ import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint import checkpoint_managers as policies
 
+from jaxformer import hosts
 from jaxformer.errors import InputError, RunError
 
-
-def saved_steps(folder: Path) -> list[int]:
-    """The steps that have a folder, oldest first. A save under way has another name until it is complete."""
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit() and path.is_dir())
+Folder = Any  # a pathlib.Path, or an epath.Path for a URL
 
 
-def is_complete(folder: Path, step: int) -> bool:
+def saved_steps(folder: Folder) -> list[int]:
+    """The steps that have a folder, oldest first, without a save that is under way."""
+    paths = [path for path in folder.glob("*") if path.name.isdigit() and path.is_dir()]
+    if "://" in str(folder):  # on a disk such a save has another name; an object store cannot rename
+        paths = [path for path in paths if (path / "commit_success.txt").exists()]
+    return sorted(int(path.name) for path in paths)
+
+
+def _absolute(folder: Folder) -> epath.Path:
+    return epath.Path(folder if "://" in str(folder) else folder.resolve())
+
+
+def is_complete(folder: Folder, step: int) -> bool:
     """False for a folder that an interrupted copy left without its items."""
     return all((folder / str(step) / item).is_dir() for item in ("params", "progress"))
 
@@ -31,7 +40,7 @@ def is_complete(folder: Path, step: int) -> bool:
 def _checksum(tree: Any) -> int:
     """orbax does not notice changed bytes inside an array."""
     arrays = (x for x in jax.tree.leaves(tree) if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
-    return sum(zlib.crc32(np.ravel(np.asarray(x)).view(np.uint8).data) for x in arrays)
+    return sum(zlib.crc32(np.ravel(hosts.whole(x)).view(np.uint8).data) for x in arrays)
 
 
 def _json_checksum(content: Any) -> int:
@@ -46,7 +55,7 @@ def _gist(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def _reading(folder: Path, step: int) -> Iterator[dict[str, Any]]:
+def _reading(folder: Folder, step: int) -> Iterator[dict[str, Any]]:
     """Yields the step's JSON. Any failure within means that the step cannot be used."""
     try:
         stored = json.loads((folder / str(step) / "progress" / "metadata").read_text())
@@ -59,30 +68,35 @@ def _reading(folder: Path, step: int) -> Iterator[dict[str, Any]]:
         ) from error
 
 
-def read_progress(folder: Path, step: int) -> dict[str, Any]:
+def read_progress(folder: Folder, step: int) -> dict[str, Any]:
     """The JSON that was saved with a step."""
     with _reading(folder, step) as stored:
         return stored["progress"]
 
 
-def restore(folder: Path, step: int, item: str, like: Any, sharding: jax.sharding.Sharding) -> Any:
-    """One item of a checkpoint, placed at `sharding`. It must have the shapes of `like`, unless that is None."""
-    path = epath.Path((folder / str(step) / item).resolve())
-    with _reading(folder, step) as stored, contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
-        if like is not None and not jax.tree.leaves(like):
-            return like  # plain SGD has no state
-        like = reader.metadata(path).tree if like is None else like
-        target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like)
-        tree = reader.restore(path, args=ocp.args.StandardRestore(target))
-        if _checksum(tree) != stored["checksums"][item]:
+def restore(folder: Folder, step: int, item: str, like: Any = None) -> Any:
+    """One item of a checkpoint, whatever layout saved it.
+
+    `like` gives shapes with their shardings, and all processes must then call. Without it, the arrays are NumPy's.
+    """
+    if like is not None and not jax.tree.leaves(like):
+        return like  # plain SGD has no state
+    path, agreed = _absolute(folder / str(step) / item), contextlib.nullcontext if like is None else hosts.together
+    with agreed(), _reading(folder, step), contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+        if like is None:
+            like = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), reader.metadata(path).tree)
+        tree = reader.restore(path, args=ocp.args.StandardRestore(like))
+    checksum = _checksum(tree)
+    with agreed(), _reading(folder, step) as stored:
+        if checksum != stored["checksums"][item]:
             raise ValueError(f"the checksum of its {item} is wrong")
-        return tree
+    return tree
 
 
 class Saver:
     """Writes checkpoints in the background, and keeps the newest `keep` and the one with the best validation loss."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Folder, keep: int) -> None:
         self.folder = folder
 
         def merit(metrics: dict[str, float]) -> float:
@@ -92,7 +106,7 @@ class Saver:
         kept = policies.AnyPreservationPolicy([policies.LatestN(n=keep), policies.BestN(get_metric_fn=merit, n=1)])
         options = ocp.CheckpointManagerOptions(best_fn=merit, preservation_policy=kept, cleanup_tmp_directories=True)
         with self._reporting():
-            self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+            self._manager = ocp.CheckpointManager(_absolute(folder), options=options)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old version or the new one, and reading our own descriptions."""
 
 import contextlib
+import contextvars
 import json
 import os
 import shutil
@@ -12,6 +13,8 @@ from typing import Any
 from jaxformer.errors import InputError
 
 FORMAT_VERSION = 1
+
+_cache: contextvars.ContextVar[Path | None] = contextvars.ContextVar("cache", default=None)
 
 
 @contextlib.contextmanager
@@ -64,4 +67,14 @@ def read_description(path: Path) -> dict[str, Any]:
 def cache_folder() -> Path:
     """Where downloads and tokenised text are kept. All of it can be deleted between runs."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxformer"
-    return Path(os.environ.get("JAXFORMER_CACHE") or default).expanduser()
+    return _cache.get() or Path(os.environ.get("JAXFORMER_CACHE") or default).expanduser()
+
+
+@contextlib.contextmanager
+def caching_in(folder: Path) -> Iterator[None]:
+    """Within this block, `folder` is the cache."""
+    token = _cache.set(folder)
+    try:
+        yield
+    finally:
+        _cache.reset(token)

@@ -104,8 +104,9 @@ def open_model(
     model: Any = None,
     precision: Precision = "float32",
     base: str | os.PathLike[str] | None = None,
+    on_host: bool = False,
 ) -> Loaded:
-    """`load`, with all else that is known of the model."""
+    """`load`, with all else that is known of the model. `on_host` leaves the weights in NumPy arrays."""
     files, compute = ModelFiles(os.fspath(source)), Compute(precision, blockwise_attention=True)
     if not (description := files.json("config.json")):
         raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
@@ -119,7 +120,8 @@ def open_model(
         kind, config, params, labels = read_model(files)
         model = build(model or MODELS[kind], config, compute)
         loaded = Loaded(files.name, model, {"params": params}, read_tokenizer(files), labels)
-    params = jax.device_put(loaded.variables["params"], jax.local_devices()[0])
+    params = loaded.variables["params"]
+    params = params if on_host else jax.device_put(params, jax.local_devices()[0])
     adapted = any("/lora/" in name for name in weights.flatten(params))
     return dataclasses.replace(loaded, variables={"params": lora.merge(params)}, unmerged=params if adapted else None)
 
@@ -136,8 +138,7 @@ def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Comput
         )
     if (given := describe_custom(model)) != record.custom.get("model"):
         log.warning(f"{run.path} was trained with {record.custom.get('model', 'a stock model')}, not {given}.")
-    sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params", None, sharding)
+    params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params")
     if isinstance(model, Transformer) and "task" not in record.custom:
         _check_fit(run.path, params, model)
     return Loaded(str(run.path), model, {"params": params}, run.tokenizer(), record.labels, record.config)
@@ -169,7 +170,7 @@ def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.Path
         # A folder from elsewhere must not make us read other paths on this machine.
         if base is None and not is_hub_id(wanted["name"]):
             raise InputError(f"{folder} holds adapters for {wanted['name']}; say where that is, with --base or base=.")
-        names, source = weights.flatten(parameter_shapes(model)), open_model(base or wanted["name"])
+        names, source = weights.flatten(parameter_shapes(model)), open_model(base or wanted["name"], on_host=True)
         frozen = weights.select(source.variables["params"], lambda name: name in names and not lora.is_adapter(name))
         if weights.digest(frozen) != wanted["sha256"]:
             raise InputError(f"{source.name} does not have the weights that the adapters in {folder} were trained on.")

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxformer import weights
@@ -50,9 +51,11 @@ def trainable(params: Any, config: TrainConfig) -> Any:
 
 
 def merge(params: Any) -> Any:
-    """Plain parameters, with each adapter added into its kernel."""
+    """Plain parameters, with each adapter added into its kernel. Those on the host stay there."""
     flat = weights.flatten(params)
     for layer in [name.removesuffix("/lora/up") for name in flat if name.endswith("/lora/up")]:
         down, up, scale = (flat.pop(f"{layer}/lora/{part}") for part in ("down", "up", "scale"))
-        flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + scale * matmul(down, up)
+        kernel = flat[f"{layer}/kernel"]
+        merged = kernel + scale * matmul(down, up)
+        flat[f"{layer}/kernel"] = np.asarray(merged) if isinstance(kernel, np.ndarray) else merged
     return weights.nest(flat)

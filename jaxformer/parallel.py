@@ -62,6 +62,12 @@ class Layout:
             )
         return cls(Mesh(np.array(devices).reshape(train.replicas if train.parallel == "fsdp" else count, -1), AXES))
 
+    def __str__(self) -> str:
+        replicas, shards = self.mesh.devices.shape
+        processes = len({device.process_index for device in self.mesh.devices.flat})
+        notes = [f"{replicas} x {shards} shards"] * (shards > 1) + [f"{processes} processes"] * (processes > 1)
+        return f"{self.size} x {self.devices[0].device_kind}" + (f" ({', '.join(notes)})" if notes else "")
+
     @property
     def size(self) -> int:
         """The number of devices, and so of shares of a batch."""

@@ -11,6 +11,7 @@ from typing import Any
 import filelock
 
 from jaxformer import environment
+from jaxformer.checkpoint_store import CheckpointStore
 from jaxformer.config import Config, flatten, from_dict
 from jaxformer.data.datasets import PATH_FIELDS
 from jaxformer.data.tokenizers import Tokenizer
@@ -51,11 +52,17 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.checkpoints = self.path / "checkpoints"
+        self.store = CheckpointStore(self.path)
         self.metrics = self.path / "metrics.jsonl"
+        self.lock = self.path / ".lock"
         self.report = self.path / "report.html"
         self._samples = self.path / "samples.jsonl"
         self._environments = self.path / "environment.jsonl"
+
+    @property
+    def checkpoints(self) -> Any:
+        """The folder of checkpoints, which may be a URL."""
+        return self.store.folder
 
     def record(self) -> Record | None:
         """What the folder holds, or None if a run may start there."""
@@ -68,7 +75,8 @@ class RunFolder:
                 return Record(from_dict(content), **run)
             except (KeyError, TypeError, AttributeError, InputError) as error:
                 raise InputError(f"{self.path / 'config.json'} is damaged: {error}") from error
-        ours = self.checkpoints, self.metrics, self.path / "tokenizer", self.report, self._samples, self._environments
+        ours = self.path / "checkpoints", self.metrics, self.path / "tokenizer", self.report, self._samples
+        ours += (self._environments, self.store.pointer)
         if found := [path.name for path in ours if path.exists()]:
             raise InputError(f"{self.path} has {found[0]} but no config.json; choose another --workdir.")
         return None
@@ -78,7 +86,7 @@ class RunFolder:
         """Keep other processes out. If no run comes of it, no trace is left."""
         self.record()  # refuses a folder that is someone else's
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        lock = filelock.FileLock(self.lock, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -93,14 +101,15 @@ class RunFolder:
         finally:
             lock.release()
             if not (self.path / "config.json").exists():
-                (self.path / ".lock").unlink(missing_ok=True)
+                self.lock.unlink(missing_ok=True)
                 for path in made:
                     with contextlib.suppress(OSError):
                         path.rmdir()
 
-    def set_aside(self, step: int) -> Path:
+    def set_aside(self, step: int) -> Any:
         """Move a checkpoint out of the run's way, without deleting it."""
-        places = (self.path / "damaged" / (f"{step}-{n}" if n else str(step)) for n in itertools.count())
+        home = self.checkpoints if self.store.pointer.exists() else self.path
+        places = (home / "damaged" / (f"{step}-{n}" if n else str(step)) for n in itertools.count())
         place = next(place for place in places if not place.exists())
         place.parent.mkdir(exist_ok=True)
         return (self.checkpoints / str(step)).rename(place)
@@ -113,6 +122,7 @@ class RunFolder:
         """Write the record, and the tokenizer if it is not there yet."""
         run = dataclasses.asdict(record)
         write_description(self.path / "config.json", run.pop("config") | {"run": run})
+        self.store.claim()
         if tokenizer is not None and not (self.path / "tokenizer").exists():
             with staged(self.path / "tokenizer") as draft:
                 tokenizer.save(draft)

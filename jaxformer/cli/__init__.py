@@ -4,12 +4,13 @@ import functools
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import tyro
 
-from jaxformer.cli import commands, process, reports
+from jaxformer.cli import cluster, commands, process, reports
 from jaxformer.console import show_progress
 from jaxformer.errors import InputError, Interrupted, RunError, suggest
 
@@ -75,4 +76,10 @@ def main(arguments: Sequence[str]) -> int:
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     """The entry point of a process of its own, which it may tune."""
     process.tune()
-    sys.exit(main(sys.argv[1:] if arguments is None else arguments))
+    code = 1
+    try:
+        code = main(sys.argv[1:] if arguments is None else arguments)
+    except Exception:
+        traceback.print_exc()
+    cluster.leave(code)
+    sys.exit(code)

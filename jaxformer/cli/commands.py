@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
+from jaxformer.cli.cluster import JoinsCluster
 from jaxformer.config import Config, DataConfig, load_config, override
 from jaxformer.errors import InputError
 
@@ -33,7 +34,7 @@ class TakesConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Train(TakesConfig):
+class Train(TakesConfig, JoinsCluster):
     """Train a model, or resume its run.
 
     Any field of the config can be changed with --config.FIELD=VALUE, as in --config.train.steps=500.
@@ -44,12 +45,18 @@ class Train(TakesConfig):
     """A Python file that defines get_config(), or a bundled config's name, such as gpt_small."""
     workdir: str | None = None
     """The run folder. By default runs/<config name>."""
+    checkpoint_dir: str | None = None
+    """Keep the checkpoints in this folder or gs:// URL, not in the run folder."""
+    profile: bool = False
+    """Capture a profiler trace of some early steps, in the run folder's profile/."""
 
     def run(self, overrides: dict[str, str]) -> None:
         config = self.resolve(self.config, overrides)
-        from jaxformer.training import train
+        workdir = self.workdir or Path("runs", Path(self.config).stem)
+        with self.joined():
+            from jaxformer.training import train
 
-        result = train(config, self.workdir or Path("runs", Path(self.config).stem))
+            result = train(config, workdir, checkpoint_dir=self.checkpoint_dir, profile=self.profile)
         if result.sample is not None:
             print(result.sample)
 

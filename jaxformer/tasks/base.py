@@ -97,6 +97,17 @@ class FileTask(Task):
     def fingerprint(self, config: Config) -> str:
         return data_digest(config.data)
 
+    @abc.abstractmethod
+    def read_rows(self, step: int, rows: slice) -> Batch:
+        """These rows of a step's batch, without reading the others."""
+
+    def train_batch(self, step: int) -> Batch:
+        return self.read_rows(step, self.all_rows)
+
+    def train_rows(self, step: int, rows: slice) -> Batch:
+        overridden = getattr(self.train_batch, "__func__", None) is not FileTask.train_batch
+        return super().train_rows(step, rows) if overridden else self.read_rows(step, rows)
+
     @property
     def valid_batch_size(self) -> int:
         """One micro-batch over all devices: known to fit in memory."""

@@ -67,8 +67,9 @@ class ExampleTask(FileTask):
             f"padded to {', '.join(map(str, self.batcher.widths))} tokens."
         )
 
-    def train_batch(self, step: int) -> Batch:
-        return self.train_examples.batch(*self.batcher.at_step(step))
+    def read_rows(self, step: int, rows: slice) -> Batch:
+        indices, width = self.batcher.at_step(step)
+        return self.train_examples.batch(indices[rows], width)
 
     def largest_batch(self) -> Batch:
         return self.train_examples.batch(self.batcher.at_step(0)[0], int(self.batcher.widths[-1]))

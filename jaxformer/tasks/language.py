@@ -64,9 +64,9 @@ class LanguageModeling(WindowTask):
 
     lookahead = 1
 
-    def train_batch(self, step: int) -> Batch:
+    def read_rows(self, step: int, rows: slice) -> Batch:
         starts = self.rng(step).integers(len(self.data.train) - self.length, size=self.config.train.batch_size)
-        return next_token_batch(self.data.train, starts, self.length)
+        return next_token_batch(self.data.train, starts[rows], self.length)
 
     def valid_batches(self) -> Iterator[Batch]:
         for starts in windows.in_batches(self.valid_starts, self.valid_batch_size, len(self.data.valid)):

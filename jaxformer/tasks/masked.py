@@ -60,10 +60,13 @@ class MaskedLanguageModeling(WindowTask):
         self.masker = Masker(self.tokenizer, config.data.mask_rate)
         return self.sized_model()
 
-    def train_batch(self, step: int) -> Batch:
+    def read_rows(self, step: int, rows: slice) -> Batch:
         rng = self.rng(step)
         starts = rng.integers(len(self.data.train) - self.length + 1, size=self.config.train.batch_size)
-        return self.masker(*windows.rows_at(self.data.train, starts, self.length), rng)
+        own = np.full_like(starts, len(self.data.train))  # the other rows are padding, but still take their draws
+        own[rows] = starts[rows]
+        batch = self.masker(*windows.rows_at(self.data.train, own, self.length), rng)
+        return {name: x[rows] for name, x in batch.items()}
 
     def valid_batches(self) -> Iterator[Batch]:
         return self.masker.fixed_batches(self.data.valid, self.valid_starts, self.length, self.valid_batch_size)

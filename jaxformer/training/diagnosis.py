@@ -31,7 +31,6 @@ def first_non_finite(steps: Steps, params: Any, batch: Any, parts: int) -> str |
         flags |= {f"the gradient of {name}": jnp.isfinite(x).all() for name, x in weights.flatten(gradients).items()}
         return flags
 
-    params = jax.device_put(params, jax.local_devices()[0])
     for part in range(parts):
         flags = finite(params, jax.tree.map(lambda x, part=part: np.split(np.asarray(x), parts)[part], batch))
         if name := next((name for name, flag in flags.items() if not flag), None):

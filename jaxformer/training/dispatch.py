@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxformer import memory
+from jaxformer import hosts, memory
 from jaxformer.errors import InputError
 from jaxformer.fast_paths import compiler_options
 from jaxformer.training.step import State, Steps
@@ -42,8 +42,8 @@ class Dispatcher:
         self._evaluate = self._layout.compile(steps.evaluate, shapes.params, options, updates=False)
         self._shapes = self._layout.placed(shapes)
         self._programs: dict[Any, jax.stages.Compiled] = {}
-        self._in_flight: collections.deque[tuple[int, Any]] = collections.deque()
-        self._finished: list[dict[str, float]] = []
+        self._in_flight: collections.deque[tuple[int, Any, Any]] = collections.deque()
+        self._finished: list[dict[str, Any]] = []
         self._clock = time.perf_counter()
         self._pace = self._wished_pace = 1
         per_device, own = self._config.batch_size // self._layout.size, self._layout.own_shares
@@ -61,7 +61,7 @@ class Dispatcher:
 
     def _program(self, batch: Any) -> jax.stages.Compiled:
         if (shape := _shape(batch)) not in self._programs:
-            self._collect(0)  # so that compiling does not count against the throughput
+            self.wait()  # so that compiling does not count against the throughput
             span = np.int32(0), np.int32(0)
             self._programs[shape] = self._run.lower(self._shapes, self._shares([batch], 0), span).compile()
             memory.release_freed()
@@ -78,25 +78,30 @@ class Dispatcher:
         if not self._in_flight:
             self._clock = time.perf_counter()
         self.state, results = program(self.state, shares, (np.int32(self.step), np.int32(len(batches))))
-        self._in_flight.append((len(batches), results))
+        self._in_flight.append((len(batches), _shape(first), results))
         self.step += len(batches)
 
-    def results(self, wait_for_all: bool) -> Iterator[dict[str, float]]:
-        """Each finished step's sums and `seconds`, in order. Unless told to wait, the latest call is left running."""
+    def results(self, wait_for_all: bool) -> Iterator[dict[str, Any]]:
+        """Each finished step's sums, `seconds` and batch `shape`. Unless told to wait, the last call runs on."""
         self._collect(0 if wait_for_all else 1)
         finished, self._finished = self._finished, []
         return iter(finished)
 
+    def wait(self) -> None:
+        """Return once the devices are idle."""
+        self._collect(0)
+
     def _collect(self, leave: int) -> None:
         while len(self._in_flight) > leave:
-            count, results = self._in_flight.popleft()
+            count, shape, results = self._in_flight.popleft()
             sums, decision = jax.tree.map(np.ndarray.tolist, jax.device_get(results))
             now = time.perf_counter()
             seconds, self._clock = (now - self._clock) / count, now
             self._wished_pace = max(min(int(CALL_SECONDS / seconds), 8 * self._wished_pace, 1 << 16), 1)
             self.stop_signal = self.stop_signal or decision[0]
-            self._pace = self._wished_pace if jax.process_count() == 1 else -decision[1]
-            self._finished += [{name: c[i] for name, c in sums.items()} | {"seconds": seconds} for i in range(count)]
+            self._pace = self._wished_pace if hosts.alone() else -decision[1]
+            shared = {"seconds": seconds, "shape": shape}
+            self._finished += [{name: column[i] for name, column in sums.items()} | shared for i in range(count)]
 
     def _batch(self, step: int) -> Any:
         return self._checked(self._task.train_rows(step, self._rows), self._rows.stop - self._rows.start)
@@ -148,4 +153,5 @@ class Dispatcher:
 
 
 def _shape(batch: Any) -> Any:
-    return tuple((x.shape, x.dtype) for x in jax.tree.leaves(batch))
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)

@@ -1,6 +1,7 @@
 """From a config and the user's parts to all that the loop needs. Bad input is refused here, with nothing written."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ import optax
 from jaxformer import checkpoint, memory
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data.token_files import is_token_path
+from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.fast_paths import choose_compute
 from jaxformer.loading import Loaded, build, describe_custom, open_model
 from jaxformer.nn.models import Transformer
 from jaxformer.optim import make_optimizer
+from jaxformer.outline import open_outline
 from jaxformer.parallel import Layout
 from jaxformer.run_folder import Record, RunFolder, differences
 from jaxformer.tasks import TASKS, Task, stock_task
@@ -37,12 +40,20 @@ class Experiment:
 
 
 def set_up(
-    config: Config, run: RunFolder, model: Any, task: Task | None, optimizer: optax.GradientTransformation | None
+    config: Config,
+    run: RunFolder,
+    model: Any,
+    task: Task | None,
+    optimizer: optax.GradientTransformation | None,
+    tokenizer: Tokenizer | None = None,
+    plan_for: Sequence[Any] | None = None,
 ) -> Experiment:
-    """Read the data and build the model, once it is clear that the folder is free or holds this same experiment."""
-    if not isinstance(config, Config):
-        raise InputError(f"config is a {type(config).__name__}; pass a jf.Config, such as jf.load_config(path).")
-    layout = Layout.of(config.train)
+    """Read the data and build the model, once it is clear that the folder is free or holds this same experiment.
+
+    `tokenizer` is one that another process has learned. `plan_for` gives the devices of a run that is only planned:
+    no weights are read then, and a run that would not fit is not refused.
+    """
+    layout = Layout.of(config.train, plan_for)
     if config.train.lora_rank and config.init_from is None:
         raise InputError("train.lora_rank adapts a trained model; name one in init_from.")
     if config.init_from is None and config.sequence_length < config.model.max_length:
@@ -62,10 +73,13 @@ def set_up(
         changed = [] if stored.data_fingerprint == fingerprint else ["the data's content differs"]
         run.refuse_if_different(found + changed + _tokenizer_changes(config, run))
 
-    tokenizer, source = run.tokenizer() if stored else None, None
+    tokenizer, source = run.tokenizer() if stored else tokenizer, None
     if config.init_from is not None:
         if stored is None or not checkpoint.saved_steps(run.checkpoints):
-            source = open_model(config.init_from, model=model if _is_custom(config.init_from) else None)
+            own = model if _is_custom(config.init_from) else None
+            source = (
+                open_outline(config.init_from) if plan_for else open_model(config.init_from, model=own, on_host=True)
+            )
             architecture, tokenizer = source.model.config, source.tokenizer
             if tokenizer is None and "task" not in custom and config.data.tokenizer in LEARNED:
                 raise InputError(f"init_from={source.name} has no tokenizer; name the one it knows in data.tokenizer.")
@@ -94,9 +108,11 @@ def set_up(
         run.refuse_if_different([*differences(stored.config, config).values(), *parts])
     optimizer = optimizer or make_optimizer(config.optimizer, config.train.steps, compute.precision)
     steps = Steps(model, task, optimizer, config, layout, stock=not custom.keys() & {"model", "task"})
-    memory.require_room(0, memory.least_activation_bytes(config, layout.size), layout)
+    if not plan_for:  # before a batch is made
+        memory.require_room(0, memory.least_activation_bytes(config, layout.size), layout)
     shapes = jax.eval_shape(steps.init, steps.example_batch())
-    memory.require_room(memory.tree_bytes(layout.placed(shapes)), 0, layout)
+    if not plan_for:
+        memory.require_room(memory.tree_bytes(layout.placed(shapes)), 0, layout)
     return Experiment(run, record, stored, steps, layout, source, shapes)
 
 
@@ -112,5 +128,5 @@ def _tokenizer_changes(config: Config, run: RunFolder) -> list[str]:
 
 def _is_custom(source: str) -> bool:
     run = RunFolder(source)
-    record = run.record() if run.checkpoints.is_dir() else None
+    record = run.record() if (run.path / "checkpoints").is_dir() or run.store.pointer.exists() else None
     return record is not None and "model" in record.custom

@@ -1,4 +1,4 @@
-"""Where metrics go: metrics.jsonl, TensorBoard events, and the terminal."""
+"""Where metrics go: metrics.jsonl, TensorBoard events, report.html and the terminal."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from typing import Any
 import rich.console
 import rich.progress
 
+from jaxformer.report import write_report
 from jaxformer.run_folder import RunFolder
 from jaxformer.training.progress import Progress
 
@@ -21,7 +22,7 @@ class Reporter:
     """Records the lines of the steps after `start`."""
 
     def __init__(self, run: RunFolder, start: int, steps: int) -> None:
-        self._steps, self._status = steps, ""
+        self._run, self._steps, self._status = run, steps, ""
         run.drop_metrics_after(start)
         self._open = contextlib.ExitStack()
         self._file = self._open.enter_context(run.metrics.open("a", encoding="utf-8"))
@@ -48,6 +49,7 @@ class Reporter:
         parts = [f"{name} {value:.4f}" for name, value in line.items() if name.startswith(("train_", "valid_"))]
         if "train_loss" in line:
             parts.append(f"{line['tokens_per_second']:,.0f} tokens/s")
+            parts += [f"{line['mfu']:.1%} of peak FLOP/s"] if "mfu" in line else []
             parts += [f"epoch {line['epoch']:.2f}"] if "epoch" in line else []
             parts += [f"{line['skipped_steps']} non-finite steps skipped"] if "skipped_steps" in line else []
             self._status = "  ".join(parts)
@@ -55,6 +57,12 @@ class Reporter:
                 return
             parts.append(self._time_left(progress))
         log.info(f"step {line['step']}/{self._steps}  {'  '.join(parts)}")
+
+    def evaluated(self, step: int, sample: str | None) -> None:
+        """Bring report.html up to date."""
+        if sample is not None:
+            self._run.add_sample(step, sample)
+        write_report(self._run)
 
     def advance(self, progress: Progress) -> None:
         """Move the bar."""
@@ -67,8 +75,18 @@ class Reporter:
         return f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
 
     def close(self) -> None:
-        """Finish the files and the bar."""
+        """Finish the files and the bar, however the run has ended."""
         self._open.close()
+        write_report(self._run)
+
+
+class Silent:
+    """The reporter of every process but the first."""
+
+    def _nothing(self, *_: object) -> None:
+        pass
+
+    write = evaluated = advance = _nothing
 
 
 class _Events:

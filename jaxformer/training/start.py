@@ -4,7 +4,7 @@ import logging
 
 import jax
 
-from jaxformer import checkpoint
+from jaxformer import checkpoint, hosts
 from jaxformer.errors import InputError
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.progress import Progress
@@ -16,18 +16,18 @@ log = logging.getLogger(__name__)
 
 def resume(experiment: Experiment) -> tuple[State, Progress] | None:
     """None if nothing was ever saved. Damaged checkpoints are set aside only once an older one has been read."""
-    run, sharding = experiment.run, experiment.layout.replicated
+    run, shapes = experiment.run, experiment.layout.placed(experiment.shapes)
     damaged: dict[int, InputError] = {}
-    for step in reversed(checkpoint.saved_steps(run.checkpoints)):
+    for step in reversed(hosts.by_leader(lambda: checkpoint.saved_steps(run.checkpoints))):
         try:
-            items = experiment.shapes._asdict().items()
-            state = State(*(checkpoint.restore(run.checkpoints, step, name, like, sharding) for name, like in items))
+            state = State(*(checkpoint.restore(run.checkpoints, step, *item) for item in shapes._asdict().items()))
             progress = Progress(**checkpoint.read_progress(run.checkpoints, step))
         except InputError as error:
             damaged[step] = error
             continue
-        for bad, reason in damaged.items():
-            log.warning(f"{reason} It was moved to {run.set_aside(bad)}.")
+        with hosts.together():
+            for bad in damaged if hosts.leads() else ():
+                log.warning(f"{damaged[bad]} It was moved to {run.set_aside(bad)}.")
         _announce(experiment, step)
         return state, progress
     if damaged:
@@ -48,9 +48,9 @@ def _announce(experiment: Experiment, step: int) -> None:
 
 def begin(experiment: Experiment) -> tuple[State, Progress]:
     """Step 0."""
-    steps, sharding = experiment.steps, experiment.layout.replicated
+    steps, sharding = experiment.steps, experiment.layout.shardings(experiment.shapes)
     if experiment.source is None:
         return jax.jit(steps.init, out_shardings=sharding)(steps.example_batch()), Progress()
     params = carry_over(experiment.shapes.params, experiment.source, experiment.record.labels, steps)
     experiment.source.variables.clear()  # frees the source's copy of the weights
-    return jax.jit(steps.begin, out_shardings=sharding, donate_argnums=0)(jax.device_put(params, sharding)), Progress()
+    return jax.jit(steps.begin, out_shardings=sharding, donate_argnums=0)(params), Progress()

@@ -5,8 +5,9 @@ import logging
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxformer import lora, weights
+from jaxformer import hosts, lora, weights
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
 from jaxformer.loading import Loaded
@@ -23,7 +24,10 @@ def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
 
 
 def carry_over(shapes: Any, source: Loaded, labels: list[str] | None, steps: Steps) -> Any:
-    """Parameters of these shapes, with the source's values wherever it has the same name. The rest is announced."""
+    """Parameters of these shapes, with the source's values wherever it has the same name. The rest is announced.
+
+    Each device is handed only its own slices.
+    """
     wanted, old = weights.flatten(shapes), weights.flatten(source.variables["params"])
     if labels != source.labels:
         old = {name: value for name, value in old.items() if not name.startswith("classifier/")}
@@ -34,13 +38,22 @@ def carry_over(shapes: Any, source: Loaded, labels: list[str] | None, steps: Ste
     if getattr(source.model, "causal", None) != getattr(steps.model, "causal", None):
         log.warning(f"only one of {source.name} and this task's model is causal, so the weights were not made for it.")
     whole = {name: old[name] for name in wanted if name in old and old[name].shape == wanted[name].shape}
-    draw = jax.jit(lambda batch: weights.select(steps.init(batch).params, lambda name: name not in whole))
-    fresh = weights.flatten(draw(steps.example_batch()))
+    shardings = steps.layout.shardings(wanted)
+    places = {name: shardings[name] for name in wanted if name not in whole}
+
+    def draw(batch: Any) -> dict[str, Any]:
+        return {name: x for name, x in weights.flatten(steps.init(batch).params).items() if name in places}
+
+    fresh = jax.jit(draw, out_shardings=places)(steps.example_batch()) if places else {}
     if steps.config.train.lora_rank and (idle := [name for name in fresh if not lora.is_adapter(name)]):
         raise InputError(
             f"{source.name} lacks all or part of {idle[0]}, and LoRA would not train it; use train.freeze."
         )
-    # A task may add special tokens after the source's last id. Only their rows stay fresh.
-    grown = {name: x.at[tuple(map(slice, old[name].shape))].set(old[name]) for name, x in fresh.items() if name in old}
+    for name in [name for name in fresh if name in old]:  # a task has added special tokens; only their rows stay fresh
+        whole[name] = np.array(hosts.whole(fresh[name]))
+        whole[name][tuple(map(slice, old[name].shape))] = old[name]
     log.info(f"starting from {source.name}" + (f"; newly initialised: {', '.join(new)}" if new else ""))
-    return weights.nest(fresh | grown | whole)
+    return weights.nest(
+        fresh
+        | {name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__) for name, x in whole.items()}
+    )

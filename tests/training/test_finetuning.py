@@ -25,8 +25,7 @@ def changed_names(before, after):
 
 
 def optimizer_size(folder, step):
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    state = checkpoint.restore(folder / "checkpoints", step, "optimizer", None, sharding)
+    state = checkpoint.restore(folder / "checkpoints", step, "optimizer")
     return optax.tree.size([x for x in jax.tree.leaves(state) if x.ndim])
 
 

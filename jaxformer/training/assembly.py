@@ -1,0 +1,84 @@
+"""Setting one experiment up on all its processes: process 0 takes the lock and prepares the data, then the rest."""
+
+import contextlib
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+
+from jaxformer import hosts
+from jaxformer.config import Config, flatten
+from jaxformer.data.datasets import PATH_FIELDS
+from jaxformer.data.tokenizers import Tokenizer
+from jaxformer.data.vocabularies import load_tokenizer
+from jaxformer.errors import InputError
+from jaxformer.files import cache_folder, caching_in
+from jaxformer.run_folder import RunFolder
+from jaxformer.training.experiment import Experiment
+
+SAME_COMMAND = "Run the same command and config on all of them."
+
+
+@contextlib.contextmanager
+def assembled(
+    config: Config, run: RunFolder, flags: dict[str, object], set_up: Callable[[Tokenizer | None], Experiment]
+) -> Iterator[Experiment]:
+    """The experiment, with its folder locked. `set_up` is given the tokenizer, if another process has made it."""
+    if hosts.alone():
+        with run.locked():
+            yield set_up(None)
+        return
+    # The data is compared by content, later: its path may differ from host to host.
+    fields = {name: value for name, value in flatten(config).items() if name.removeprefix("data.") not in PATH_FIELDS}
+    place = {"the workdir": str(run.path.resolve()), "the number of devices": jax.local_device_count()}
+    hosts.require_same(fields | flags | place, SAME_COMMAND)
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            if hosts.leads():
+                stack.enter_context(run.locked())
+        with _shared(run.path) as notes:
+            if notes is None:
+                raise InputError(f"not all processes see process 0's {run.path}; put it on a shared file system.")
+            with _shared(cache_folder()) as seen:
+                cache = Path(hosts.by_leader(lambda: str(cache_folder() if seen else run.path / "cache")))
+            with caching_in(cache):
+                experiment = _leader_first(set_up, notes / "tokenizer")
+        record, compute = experiment.record, getattr(experiment.steps.model, "compute", None)
+        parts = {f"the {part}": name for part, name in record.custom.items()}
+        hosts.require_same(parts | {"the data's hash": record.data_fingerprint}, SAME_COMMAND)
+        remedy = "Their hardware differs; choose in train.precision and train.fused_attention."
+        hosts.require_same(dataclasses.asdict(compute) if compute else {}, remedy)
+        yield experiment
+
+
+def _leader_first(set_up: Callable[[Tokenizer | None], Experiment], handover: Path) -> Experiment:
+    with hosts.together():
+        if hosts.leads():
+            experiment = set_up(None)
+            if (tokenizer := experiment.steps.task.tokenizer) is not None:
+                tokenizer.save(handover)
+    with hosts.together():
+        if not hosts.leads():
+            experiment = set_up(load_tokenizer(handover) if handover.exists() else None)
+    return experiment
+
+
+@contextlib.contextmanager
+def _shared(folder: Path) -> Iterator[Path | None]:
+    """A scratch folder that process 0 makes in its `folder`; None unless all processes see it there."""
+
+    def make() -> str | None:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            return tempfile.mkdtemp(prefix=".", dir=folder.resolve())
+        return None
+
+    scratch = hosts.by_leader(make)
+    try:
+        yield Path(scratch) if scratch and all(hosts.exchange(Path(scratch).is_dir())) else None
+    finally:
+        if scratch and hosts.leads():
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,58 @@
+"""What a training line says besides the step's own sums: the learning rate, the epoch and the utilisation."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxformer import flops, weights
+from jaxformer.loading import build
+from jaxformer.nn.compute import Compute
+from jaxformer.optim import schedule
+from jaxformer.training.experiment import Experiment
+from jaxformer.training.progress import Progress
+
+RATES_AT_ONCE = 4096  # asking a device for each would make the host wait for the steps in flight
+
+
+class Gauges:
+    """`add` each finished step, and `read` for each training line."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, config, layout = experiment, experiment.record.config, experiment.layout
+        rates = jax.jit(schedule(config.optimizer, config.train.steps))
+        self._rates = functools.lru_cache(1)(lambda first: np.asarray(rates(np.arange(first, first + RATES_AT_ONCE))))
+        compute = getattr(experiment.steps.model, "compute", None)
+        peak = flops.peak(layout.devices[0].device_kind, compute.precision) if compute else None
+        self._peak = peak and peak * len(layout.devices)
+        self._flops_of = functools.cache(self._count)
+        self._flops = self._seconds = 0.0
+
+    def add(self, shape: Any, seconds: float) -> None:
+        """Count a step on this process's part of a batch, whose tree structure and leaves are `shape`."""
+        if self._peak:
+            self._flops, self._seconds = self._flops + self._flops_of(shape), self._seconds + seconds
+
+    def read(self, progress: Progress) -> dict[str, float]:
+        """`mfu` covers the steps since the last reading."""
+        record, line = self._experiment.record, {}
+        if "optimizer" not in record.custom:
+            block, index = divmod(progress.updates - 1, RATES_AT_ONCE)
+            line["learning_rate"] = float(self._rates(block * RATES_AT_ONCE)[index])
+        if examples := self._experiment.steps.task.examples_per_epoch:
+            line["epoch"] = progress.step * record.config.train.batch_size / examples
+        if self._peak:
+            line["mfu"], self._flops, self._seconds = self._flops / self._seconds / self._peak, 0.0, 0.0
+        return line
+
+    def _count(self, shape: Any) -> int:
+        """The plain model's forward and backward products (Chowdhery et al., 2022, appendix B)."""
+        steps, params = self._experiment.steps, self._experiment.shapes.params
+        plain = dataclasses.replace(steps, model=build(steps.model, steps.config.model, Compute()))
+
+        def loss(part: Any, params: Any, batch: Any) -> jax.Array:
+            return plain.sums(weights.overlay(params, part), batch, jax.random.key(0))["loss"]
+
+        return flops.count(jax.grad(loss), steps.trainable(params), params, jax.tree.unflatten(*shape))

@@ -1,0 +1,82 @@
+"""The model as a user gets it, during a run for its samples and after it as its result."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+
+from jaxformer import hosts, lora, memory
+from jaxformer.data.tokenizers import Tokenizer
+from jaxformer.loading import build
+from jaxformer.nn.compute import Compute
+from jaxformer.training.experiment import Experiment
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    """A finished run.
+
+    Attributes:
+        model: computes in float32, as after `jf.load`.
+        variables: on one device; or still sharded, if they are too large for that.
+        metrics: the latest value of each metric, such as `step`, `train_loss` and `valid_loss`.
+        history: every line of metrics.jsonl.
+        sample: the task's sample, if this call did any training. Of several processes, only process 0 has it.
+    """
+
+    model: Any
+    variables: Any
+    tokenizer: Tokenizer | None
+    metrics: dict[str, Any]
+    history: list[dict[str, Any]] = dataclasses.field(repr=False)
+    sample: str | None
+
+
+def on_one_device(experiment: Experiment, params: Any) -> Any | None:
+    """The whole weights on this process's first device, or None if they would crowd it. All processes must call."""
+    device = experiment.layout.devices[0]
+    if all(x.is_fully_replicated for x in jax.tree.leaves(params)):
+        return jax.tree.map(lambda x: jax.device_put(x.addressable_data(0), device), params)
+    room = memory.capacity(experiment.layout.devices)
+    if not all(hosts.exchange(room is None or memory.tree_bytes(experiment.shapes.params) <= room / 4)):
+        return None
+    return jax.tree.map(lambda x: jax.device_put(hosts.whole(x), device), params)
+
+
+def _plain_model(experiment: Experiment) -> Any:
+    return build(experiment.steps.model, experiment.record.config.model, Compute(blockwise_attention=True))
+
+
+class Sampler:
+    """Makes the task's sample on process 0. All processes must call it."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, self._wanted = experiment, bool(experiment.record.config.train.sample_tokens)
+        self._failed = False
+
+    def __call__(self, params: Any) -> str | None:
+        experiment = self._experiment
+        if self._wanted and (params := on_one_device(experiment, params)) is None:
+            log.info("there are no samples, since the whole model would crowd one device.")
+            self._wanted = False
+        if not self._wanted or self._failed or not hosts.leads():
+            return None
+        try:
+            return experiment.steps.task.sample(_plain_model(experiment), {"params": lora.merge(params)})
+        except Exception as error:  # such as a custom model that cannot generate, or lack of memory
+            log.warning(f"there is no sample, since the model could not generate: {error!r}")  # the run goes on
+            self._failed = True
+            return None
+
+
+def result_of(experiment: Experiment, params: Any, sample: str | None) -> TrainResult:
+    """What `jf.train` returns."""
+    with hosts.together():  # process 0 has closed the file
+        pass
+    history = experiment.run.history()
+    metrics = {name: value for line in history for name, value in line.items()}
+    variables = {"params": lora.merge(on_one_device(experiment, params) or params)}
+    return TrainResult(_plain_model(experiment), variables, experiment.steps.task.tokenizer, metrics, history, sample)
