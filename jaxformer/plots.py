@@ -92,7 +92,7 @@ def mask(visible: ArrayLike, tokens: Labels = None, key_tokens: Labels = None, *
     if len(visible) == 1 and tokens is not None:  # a padding mask holds for every query
         visible = visible.repeat(len(tokens), axis=0)
     figure, axes = _single(title, _inches(visible.shape))
-    shades = {"cmap": ListedColormap(["#eef1f5", COLOURS[0]]), "vmin": -0.5, "vmax": 1.5}
+    shades: dict[str, Any] = {"cmap": ListedColormap(["#eef1f5", COLOURS[0]]), "vmin": -0.5, "vmax": 1.5}
     image = _cells(axes, visible, tokens, tokens if key_tokens is None else key_tokens, **shades)
     axes.set(xlabel="key", ylabel="query")
     figure.colorbar(image, shrink=0.3, aspect=5).set_ticks([0, 1], labels=["hidden", "visible"])
@@ -151,7 +151,10 @@ def losses(
     labels = []
     for number, run in enumerate(found):
         colours = COLOURS[:2] if len(found) == 1 else [COLOURS[number % len(COLOURS)]] * 2
-        styles = [{"linewidth": 1.4}, {"marker": "o", "markersize": 4.5, "linestyle": "--", "linewidth": 1}]
+        styles: list[dict[str, Any]] = [
+            {"linewidth": 1.4},
+            {"marker": "o", "markersize": 4.5, "linestyle": "--", "linewidth": 1},
+        ]
         for (metric, word), colour, style in zip(_LOSSES.items(), colours, styles, strict=True):
             if points := thin(run.curve(metric, against), 2000):
                 axes.plot(*zip(*points, strict=True), color=colour, **style)

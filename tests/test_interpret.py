@@ -9,7 +9,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer import taps
-from jaxformer.nn import multihead
+from jaxformer.nn import kernels, multihead
 from jaxformer.run_folder import RunFolder
 from jaxformer.training.experiment import set_up
 from tests.support import assert_close, assert_same_bits, random_tokens, random_variables, small, tiny_config
@@ -90,13 +90,16 @@ def test_an_identity_patch_changes_nothing_and_every_edit_reaches_the_output():
 
     @jax.jit
     def patched(gains):
-        edits = {point: functools.partial(jnp.multiply, gains[index]) for index, point in enumerate(points)}
+        def nudge(gain, x):  # unevenly, or a norm or a softmax would undo it
+            return x + gain * np.sin(np.arange(x.size)).reshape(x.shape)
+
+        edits = {point: functools.partial(nudge, gains[index]) for index, point in enumerate(points)}
         return jf.patch(model, variables, *inputs, edits=edits)
 
     identity = functools.partial(jf.patch, model, edits={"*": lambda x: x})
-    assert len({str(jax.make_jaxpr(function)(variables, *inputs)) for function in (identity, model.apply)}) == 1
-    plain = np.asarray(patched(np.ones(len(points))))
-    for point, gains in zip(points, 1 + np.eye(len(points)), strict=True):
+    assert_same_bits(jax.jit(identity)(variables, *inputs), jax.jit(model.apply)(variables, *inputs))
+    plain = np.asarray(patched(np.zeros(len(points))))
+    for point, gains in zip(points, np.eye(len(points)), strict=True):
         assert np.abs(patched(gains) - plain).max() > 1e-4, point
 
 
@@ -106,7 +109,7 @@ def test_gradients_flow_through_an_edit():
     def total(shift):
         return jf.patch(model, variables, *inputs, edits={"final_norm": lambda x: 3 * x * shift}).sum()
 
-    value, gradient = jax.jit(jax.value_and_grad(total))(2.0)
+    value, gradient = map(float, jax.jit(jax.value_and_grad(total))(2.0))
     assert gradient == pytest.approx(value / 2, rel=1e-4) and value != 0
 
 
@@ -129,24 +132,33 @@ def test_the_points_hold_what_their_names_say():
 
 def test_unused_points_leave_the_train_step_as_it_is(files, tmp_path, monkeypatch):
     experiment = set_up(tiny_config("lm", files), RunFolder(tmp_path), None, None, None)
-    batch = jax.tree.map(lambda x: x[None], experiment.steps.task.train_batch(0))
+    batch = experiment.steps.task.train_batch(0)
 
     def lowered():
-        step = jax.vmap(lambda state, batch: experiment.steps.update(state, batch, 0), (None, 0), axis_name="data")
-        return jax.jit(step).lower(experiment.shapes, jax.tree.map(lambda x: x[None], batch)).as_text()
+        shares = jax.tree.map(lambda x: x.reshape(jax.device_count(), 1, -1, *x.shape[1:]), batch)
+        return jax.jit(lambda state: experiment.steps.update(state, shares, 0)).lower(experiment.shapes).as_text()
 
     with_points, removed = lowered(), []
     monkeypatch.setattr(taps, "tap", lambda name, value: removed.append(name) or value)
     assert lowered() == with_points and "weights" in removed
 
 
-def test_asking_for_weights_leaves_the_fast_path(monkeypatch):
+@pytest.mark.parametrize(
+    "path", [{"blockwise_attention": True}, {"attention_kernel": "cudnn"}, {"remat": True}, {"scan_layers": True}]
+)
+def test_asking_for_weights_leaves_the_fast_path(monkeypatch, path):
     monkeypatch.setattr(multihead, "QUERY_BLOCK", 2)
+    monkeypatch.setattr(kernels, "fits", lambda *_: True)
+    monkeypatch.setattr(kernels, "fused", lambda kernel, queries, *_: queries)
     model, variables, inputs = family("gpt2")
-    fast = model.clone(compute=jf.nn.Compute(blockwise_attention=True))
-    assert len({str(jax.make_jaxpr(path.apply)(variables, *inputs)) for path in (model, fast)}) == 2
-    weights = captured(fast, variables, *inputs, names="*/weights")
-    assert_same_bits(weights, captured(model, variables, *inputs, names="*/weights"))
+    models = [model.clone(compute=jf.nn.Compute("bfloat16", **options)) for options in ({}, path)]
+
+    def programs(function):
+        gradient = jax.grad(lambda variables, model: optax.tree.sum(function(model, variables, *inputs)))
+        return {jax.jit(gradient, static_argnums=1).lower(variables, model).as_text() for model in models}
+
+    assert len(programs(lambda model, *given: model.apply(*given))) == 2
+    assert len(programs(lambda model, *given: jf.capture(model, *given, names="*/weights"))) == 1
 
 
 @pytest.mark.parametrize("name", ["t5", "bert"])
