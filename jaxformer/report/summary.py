@@ -5,12 +5,10 @@ import dataclasses
 import itertools
 import re
 import sys
-import tempfile
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from jaxformer import flops, lora, memory, weights
 from jaxformer.config import Config
@@ -18,10 +16,9 @@ from jaxformer.errors import InputError
 from jaxformer.nn.compute import Compute
 from jaxformer.nn.models import Decoder, EncoderDecoder
 from jaxformer.optim import make_optimizer
-from jaxformer.outline import open_outline
+from jaxformer.outline import adapted_shapes, open_outline, planned_steps
 from jaxformer.report.tables import Table, abbreviated
-from jaxformer.run_folder import RunFolder
-from jaxformer.training.experiment import Experiment, set_up
+from jaxformer.training.dispatch import Dispatcher
 
 DEFAULT_LENGTH = 2048
 # The parts of parameters' names, in the order of the forward pass.
@@ -42,30 +39,20 @@ def print_model(source: str, length: int | None) -> None:
 
 
 def print_config(config: Config, length: int | None) -> None:
-    """What `jf.train` would build. The data is read, since it decides the vocabulary and the batches' shape."""
-    with tempfile.TemporaryDirectory() as unused:
-        experiment = set_up(config, RunFolder(unused), None, None, None)
-    config, model, layout = experiment.record.config, experiment.steps.model, experiment.layout
-    _print_tables(model, experiment.shapes.params, config, length or config.sequence_length)
+    """What `jf.train` would build, and what a step of it needs."""
+    steps = planned_steps(config)
+    config, model, layout = steps.config, steps.model, steps.layout
+    _print_tables(model, adapted_shapes(model, config.train), config, length or config.sequence_length)
     sys.stdout.flush()  # compiling the train step of a large model takes a while
-    needed, room = training_bytes(experiment), memory.capacity(layout.devices)
+    room, needed = memory.capacity(layout.devices), memory.least_activation_bytes(config, layout.size)
+    if can_draw_a_batch := room is None or needed <= room:
+        shapes = jax.eval_shape(steps.init, steps.example_batch())
+        needed = memory.program_bytes(Dispatcher(steps, shapes).largest_program())
     print(
-        f"\nTraining needs about {_size(needed)} on each of {layout.size} x {layout.devices[0].device_kind}, "
-        f"for batches of {config.train.batch_size:,} in {model.compute.precision}."
+        f"\nTraining needs {'about' if can_draw_a_batch else 'at least'} {_size(needed)} on each of {layout.size} x "
+        f"{layout.devices[0].device_kind}, for batches of {config.train.batch_size:,} in {model.compute.precision}."
         + ("" if room is None else f" Each has {_size(room)}{', so it does not fit' if needed > room else ''}.")
     )
-
-
-def training_bytes(experiment: Experiment) -> int:
-    """What one device needs for a step on the largest batch, by the compiler's analysis."""
-    steps, layout = experiment.steps, experiment.layout
-    state = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.replicated), experiment.shapes
-    )
-    shares = layout.size, 1, steps.config.train.accumulation, -1  # devices, steps, micro-batches, examples
-    batch = jax.tree.map(lambda x: np.reshape(x, (*shares, *np.shape(x)[1:])), steps.task.largest_batch())
-    program = layout.wrap(steps.run, donate=True).lower(state, batch, (np.int32(0), np.int32(1)))
-    return memory.program_bytes(program.compile())
 
 
 def _print_tables(model: Any, params: Any, config: Config, length: int) -> None:
@@ -103,7 +90,7 @@ def _modules(params: Any, trainable: Any) -> Table:
         numbers = [number for _, number in alike]
         count, span = len(numbers), numbers[0] if len(numbers) == 1 else f"{{{numbers[0]}..{numbers[-1]}}}"
         rows += [[start + span + m.name, m.shapes, f"{count * m.size:,}", f"{count * m.trainable:,}"] for m in modules]
-    rows.append(["total", "", f"{optax.tree.size(params):,}", f"{optax.tree.size(trainable):,}"])
+    rows.append(["total", "", *(f"{sum(x.size for x in tree.values()):,}" for tree in (flat, learned))])
     return Table(["module", "shapes", "parameters", "trainable"], rows, numbers_from=2)
 
 

@@ -5,7 +5,6 @@ import shutil
 
 import jax
 import numpy as np
-import optax
 import pytest
 
 import jaxformer as jf
@@ -14,11 +13,8 @@ from jaxformer.hf.checkpoints import write_model
 from jaxformer.nn.models import parameter_shapes
 from jaxformer.outline import open_outline
 from jaxformer.report import attention
-from jaxformer.run_folder import RunFolder
-from jaxformer.training.dispatch import Dispatcher
-from jaxformer.training.experiment import set_up
 from tests.report.runs import FIXTURES, cells, made_up_run
-from tests.support import TASKS, config_file, small
+from tests.support import TASKS, config_file, small, tiny_config
 
 
 def table(cli, *arguments):
@@ -75,21 +71,31 @@ def test_a_checkpoints_header_overrules_its_config(tmp_path, pooler, tied, copy)
     assert model.config == jf.load(folder)[0].config
 
 
-def test_a_config_is_sized_as_the_trainer_sizes_it_and_nothing_is_written(cli, trained, tmp_path, monkeypatch):
-    config, _, result = trained("lm")
+def test_a_config_is_sized_as_the_trainer_sizes_it_and_nothing_is_written(cli, files, tmp_path, monkeypatch):
+    config = tiny_config("lm", files, model__d_model=8, model__d_ff=4)
     monkeypatch.chdir(tmp_path)
-    rows, out = table(cli, f"--config={config_file(config, tmp_path / 'config.py')}", "--config.train.steps=300")
-    assert rows["total"] == [str(optax.tree.size(result.variables))] * 2
-    assert [path.name for path in tmp_path.iterdir()] == ["config.py"]
+    monkeypatch.setattr(memory, "capacity", lambda devices: 100_000)
+    flags = f"--config={config_file(config, tmp_path / 'config.py')}", "--config.train.batch_size=64"
+    rows, out = table(cli, *flags)
+    assert [path.name for path in tmp_path.iterdir()] == ["config.py"] and "Each has 100 kB, so it does not fit" in out
+    assert rows["stack/block_0/feed_forward/hidden"] == ["kernel [8 4] bias [4]", "36", "36"]
 
-    asked = []
-    monkeypatch.setattr(memory, "require_room", lambda state, rest, devices: asked.append(state + rest))
-    experiment = set_up(config, RunFolder("run"), None, None, None)
-    Dispatcher(experiment.steps, experiment.layout, experiment.shapes)
-    (needed,) = re.findall(r"Training needs about ([\d.]+) ([kM])B", out)
-    # The trainer also holds the batches of up to 64 steps.
-    batches = 64 * memory.tree_bytes(experiment.steps.task.largest_batch())
-    assert float(needed[0]) * {"k": 1e3, "M": 1e6}[needed[1]] == pytest.approx(asked[-1] - batches, rel=0.05)
+    asked, check = [], memory.require_room
+    monkeypatch.setattr(memory, "require_room", lambda *given: asked.append(sum(given[:2])) or check(*given))
+    assert cli("train", *flags)[0] == 2
+    ((needed, unit),) = re.findall(r"Training needs about ([\d.]+) ([kM])B", out)
+    assert float(needed) * {"k": 1e3, "M": 1e6}[unit] == pytest.approx(asked[-1], rel=0.01)
+
+
+def test_a_config_that_fits_no_device_gets_its_table_without_the_weights_of_init_from(cli, files, tmp_path):
+    source = shutil.copytree(FIXTURES / "lm", tmp_path / "source", ignore=shutil.ignore_patterns("checkpoints"))
+    config = jf.Config(
+        init_from=str(source),
+        data=jf.DataConfig(path=files / "text.txt"),
+        train=jf.TrainConfig(batch_size=10**12, lora_rank=1, lora_targets="*/query"),
+    )
+    rows, out = table(cli, f"--config={config_file(config, tmp_path / 'config.py')}")
+    assert rows["total"][1] == "8" and re.search("needs at least .* TB .* so it does not fit", out)
 
 
 def page_data(cli, tmp_path, *arguments):
@@ -99,27 +105,40 @@ def page_data(cli, tmp_path, *arguments):
     )
 
 
-def test_an_encoder_decoders_page_holds_its_translation_and_weights(cli, trained, tmp_path):
-    _, folder, result = trained("translation")
-    data = page_data(cli, tmp_path, folder, "--text=one two")
+def test_an_encoder_decoders_page_holds_its_translation_and_weights(cli, tmp_path):
+    model, variables, tokenizer = jf.load(FIXTURES / "translation")
+    data = page_data(cli, tmp_path, FIXTURES / "translation", "--text=one two")
     source, target = data["texts"]
-    assert ["".join(text["tokens"]) for text in data["texts"]] == ["one two", "<|startoftext|>eins zwei"]
-    assert [best[2] for best, *_ in target["predictions"]] == [*target["ids"][1:], result.tokenizer.eos_id]
+    assert "".join(source["tokens"]) == "one two" and target["tokens"][0] == "<|startoftext|>"
+    (tmp_path / "input.txt").write_text("one two\n")
+    printed = cli("translate", FIXTURES / "translation", f"--input={tmp_path}/input.txt", "--beams=1")[1]
+    assert tokenizer.decode(target["ids"][1:])[:8].split() == printed[:8].split() != []
     rows = np.array(source["ids"]), np.array(target["ids"])
-    found = jax.jit(lambda variables: jf.capture(result.model, variables, *rows, names="*/weights")[1])(
-        result.variables
-    )
+    found = jax.jit(lambda variables: jf.capture(model, variables, *rows, names="*/weights")[1])(variables)
     names = "decoder/block_0/cross_attention", "encoder/block_0/attention", "decoder/block_0/attention"
     for kind, name in zip(data["kinds"], names, strict=True):
         stored = [np.frombuffer(base64.b64decode(head), "<u2") / 65535 for head in kind["weights"][0]]
         np.testing.assert_allclose(stored, np.reshape(found[f"{name}/weights"], (2, -1)), atol=1e-5)
 
 
-def test_a_masked_models_page_fills_the_gap_and_a_classifiers_has_its_labels(cli, trained, tmp_path):
-    (text,) = page_data(cli, tmp_path, trained("masked_lm")[1], "--text=one two [MASK] four five.")["texts"]
-    assert text["tokens"][2] == "[MASK]" and text["predictions"][2][0][0] == " three"
-    (first, share), (second, rest) = page_data(cli, tmp_path, trained("classification")[1], "--text=two one")["classes"]
-    assert (first, second) == ("Has one", "none") and share + rest == pytest.approx(1)
+def test_a_masked_models_page_fills_the_gap_and_a_classifiers_has_its_labels(cli, tmp_path):
+    def probabilities(task, ids):
+        model, variables, _ = jf.load(FIXTURES / task)
+        return np.asarray(jax.jit(lambda: jax.nn.softmax(model.apply(variables, np.array(ids))))())
+
+    (text,) = page_data(cli, tmp_path, FIXTURES / "masked_lm", "--text=one two [MASK] four")["texts"]
+    assert text["tokens"] == ["one", " two", "[MASK]", " four"]
+    assert [guess[2] for guess in text["predictions"][2]] == [
+        *np.argsort(-probabilities("masked_lm", text["ids"])[2])[:5]
+    ]
+    data = page_data(cli, tmp_path, FIXTURES / "classification", "--text=two one")
+    expected = zip(["Has one", "none"], probabilities("classification", data["texts"][0]["ids"]).tolist(), strict=True)
+    assert dict(data["classes"]) == pytest.approx(dict(expected))
+
+
+def test_tokens_that_share_a_character_each_show_it(cli, tmp_path):
+    (text,) = page_data(cli, tmp_path, FIXTURES / "lm", "--text=é漢 two")["texts"]
+    assert text["tokens"] == ["é (1/2)", "é (2/2)", "漢 (1/3)", "漢 (2/3)", "漢 (3/3)", " two"]
 
 
 @pytest.mark.parametrize(
