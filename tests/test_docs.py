@@ -38,6 +38,17 @@ def test_research_page(tmp_path, monkeypatch):
         jf.train(scope["config"], "runs/counting", task=scope["Counting"]())
 
 
+@pytest.mark.parity
+def test_inspecting_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = run_page("docs/inspecting.md")
+    assert scope["shapes"]["embedding"] == (14, 768) and scope["guesses"][-1] == " Mary"
+    # The texts differ in one token, so patching it before the first block restores the first text's result.
+    assert float(scope["effects"][0, 9]) == pytest.approx(float(scope["preference"](scope["logits"])), abs=1e-3)
+    assert scope["gradients"]["params"]["tokens"]["embedding"].shape == (2, 50257, 768)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["head.png", "patching.png"]
+
+
 @pytest.mark.slow
 def test_the_toy_example_prints_every_matrix_and_learns_to_stop(capsys):
     runpy.run_path(str(ROOT / "examples/toy_translation.py"))
