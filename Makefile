@@ -4,13 +4,17 @@ VENV ?= .venv
 EXTRAS ?=
 BIN := $(VENV)/bin
 
-.PHONY: train test test-browser test-parity test-slow lint bench
+.PHONY: train test test-devices test-browser test-parity test-slow lint bench
 
 train: $(VENV)/.with-$(EXTRAS)
 	$(BIN)/python train.py --config=configs/gpt_small.py $(ARGS)
 
 test: $(VENV)/.with-test
 	$(BIN)/pytest -q -n 2 --dist=loadfile $(ARGS)
+
+# Several processes on 127.0.0.1, and simulated devices.
+test-devices: $(VENV)/.with-test
+	$(BIN)/pytest -q -m "devices and not slow" $(ARGS)
 
 # Needs Chromium or Chrome: on the PATH, or named in $CHROMIUM.
 test-browser: $(VENV)/.with-test $(VENV)/.with-browser

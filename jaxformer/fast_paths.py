@@ -45,16 +45,17 @@ def choose_compute(config: Config) -> Compute:
 def kernel_fault(kernel: Kernel, key_size: int, value_size: int, length: int = 256) -> str | None:
     """Why `kernel` cannot be trusted, if its results or gradients differ from the plain path's or it does not run."""
     rng = np.random.default_rng(0)
+    inputs: list[Any]
     *inputs, direction = (rng.standard_normal((2, 2, length, n), np.float32) for n in [key_size] * 2 + [value_size] * 2)
     if not kernels.fits(kernel, *inputs):
         return f"it does not take heads of {key_size} features"
-    real = np.stack([np.arange(length) >= 5, np.arange(length) < length - 5])
+    real: Any = np.stack([np.arange(length) >= 5, np.arange(length) < length - 5])
 
     @jax.jit
     def both(*inputs: Any) -> Any:
-        pairs = []
+        pairs: list[Any] = []
         for rules in kernels.Rules(True, None), kernels.Rules(True, real), kernels.Rules(False, real):
-            mask = np.ones(length, bool) if rules.real_keys is None else real[:, None, None, :]
+            mask: Any = np.ones(length, bool) if rules.real_keys is None else real[:, None, None, :]
             plain = functools.partial(attention, mask=mask & causal_mask(length) if rules.causal else mask)
             fast = functools.partial(kernels.fused, kernel, rules=rules, scale=key_size**-0.5)
             results = [(result, *pull(direction)) for result, pull in (jax.vjp(f, *inputs) for f in (fast, plain))]

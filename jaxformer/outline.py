@@ -1,6 +1,5 @@
-"""A stored or planned model with shapes in place of its weights, which are neither read nor downloaded."""
+"""A stored model with shapes in place of its weights, which are neither read nor downloaded."""
 
-import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -8,22 +7,16 @@ from typing import Any
 import jax
 
 from jaxformer import lora
-from jaxformer.config import Config, TrainConfig, from_dict
+from jaxformer.config import TrainConfig, from_dict
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
-from jaxformer.fast_paths import choose_compute
 from jaxformer.files import read_description
 from jaxformer.hf.headers import read_architecture
 from jaxformer.hf.hub import ModelFiles
 from jaxformer.hf.tokenizer import read_tokenizer
-from jaxformer.loading import Loaded, build
+from jaxformer.loading import Loaded
 from jaxformer.nn.models import MODELS, parameter_shapes
-from jaxformer.optim import make_optimizer
-from jaxformer.parallel import Layout
 from jaxformer.run_folder import RunFolder
-from jaxformer.tasks import stock_task
-from jaxformer.training.step import Steps
-from jaxformer.training.transfer import adopt_architecture
 
 
 def open_outline(source: str | os.PathLike[str]) -> Loaded:
@@ -36,20 +29,6 @@ def open_outline(source: str | os.PathLike[str]) -> Loaded:
         return _outline(files.name, MODELS[kind](config), read_tokenizer(files))
     folder = Path(files.name).expanduser()
     return _of_run(RunFolder(folder)) if "run" in description else _of_export(folder)
-
-
-def planned_steps(config: Config) -> Steps:
-    """The steps that `jf.train` would build, even if they fit no device here. The data is read, for the vocabulary."""
-    layout, task, tokenizer = Layout.of(config.train), stock_task(config), None
-    if config.init_from is not None:
-        source = open_outline(config.init_from)
-        train = dataclasses.replace(config.train, sequence_length=config.sequence_length)
-        architecture, tokenizer = adopt_architecture(config.model, source.model.config), source.tokenizer
-        config = dataclasses.replace(config, model=architecture, train=train)
-    config = task.config = dataclasses.replace(config, model=task.setup(config, tokenizer))
-    model = build(task.model_class, config.model, choose_compute(config))
-    optimizer = make_optimizer(config.optimizer, config.train.steps, model.compute.precision)
-    return Steps(model, task, optimizer, config, layout, stock=True)
 
 
 def adapted_shapes(model: Any, train: TrainConfig) -> Any:

@@ -75,8 +75,8 @@ class RunFolder:
                 return Record(from_dict(content), **run)
             except (KeyError, TypeError, AttributeError, InputError) as error:
                 raise InputError(f"{self.path / 'config.json'} is damaged: {error}") from error
-        ours = self.path / "checkpoints", self.metrics, self.path / "tokenizer", self.report, self._samples
-        ours += (self._environments, self.store.pointer)
+        ours = [self.path / "checkpoints", self.metrics, self.path / "tokenizer", self.report, self._samples]
+        ours += [self._environments, self.store.pointer]
         if found := [path.name for path in ours if path.exists()]:
             raise InputError(f"{self.path} has {found[0]} but no config.json; choose another --workdir.")
         return None

@@ -1,5 +1,6 @@
 """Settings of the whole process, which only the command line may change."""
 
+import contextlib
 import io
 import logging
 import os
@@ -24,6 +25,14 @@ def tune() -> None:
     logging.getLogger("absl").disabled = logging.getLogger("asyncio").disabled = True
     threading.excepthook = lambda _: None
     sys.unraisablehook = lambda _: None
+
+
+def simulate_devices(count: int) -> None:
+    """Make the CPU pass for `count` devices, unless JAX is already running."""
+    import jax
+
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", count)
 
 
 def _interrupt(number: int, _: Any) -> NoReturn:

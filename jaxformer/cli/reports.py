@@ -6,6 +6,7 @@ from typing import Annotated
 
 import tyro
 
+from jaxformer.cli import process
 from jaxformer.cli.commands import TakesConfig, UsesModel, at_least_one
 from jaxformer.errors import InputError
 
@@ -29,6 +30,8 @@ class Inspect(TakesConfig, UsesModel):
     """A run folder, an exported or Hugging Face folder, or a hub id."""
     config: str | None = None
     """In place of MODEL: a config file or a bundled config's name, to see what it would train."""
+    devices: int | None = None
+    """With --config: the memory on each of so many devices. A machine without accelerators simulates them."""
     length: int | None = None
     """The tokens in a sequence, for FLOPs and memory. By default as in training, or else at most 2,048."""
     text: str | None = None
@@ -50,17 +53,21 @@ class Inspect(TakesConfig, UsesModel):
             print(self.out)
             return
         config = None if self.config is None else self.resolve(self.config, overrides)
+        if self.devices is not None:
+            process.simulate_devices(self.devices)
         from jaxformer.report import summary
 
         if config is None:
             summary.print_model(self.model, self.length)
         else:
-            summary.print_config(config, self.length)
+            summary.print_config(config, self.length, self.devices)
 
     def _check(self, overrides: dict[str, str]) -> None:
-        at_least_one(self, "length")
+        at_least_one(self, "length", "devices")
         if bool(self.model) == (self.config is not None):
             raise InputError("inspect takes either MODEL or --config=FILE; give one of them.")
+        if self.devices is not None and self.config is None:
+            raise InputError("--devices plans a training run; give --config=FILE instead of MODEL.")
         if overrides and self.config is None:
             raise InputError(f"--config.{next(iter(overrides))} changes a config; give --config=FILE instead of MODEL.")
         if (self.text is None) != (self.out is None) or (self.text is None and self.target is not None):

@@ -64,7 +64,7 @@ def _product(a: Array, b: Array, transpose_b: bool) -> Array:
 
 
 def pinned(x: Array) -> Array:
-    """`x`, computed once. XLA's CPU backend would repeat cheap operations, such as all residual sums, in each reader."""
+    """`x`, computed once. XLA's CPU backend would repeat cheap operations, such as residual sums, in each reader."""
     return jax.lax.optimization_barrier(x) if jax.default_backend() == "cpu" else x
 
 

@@ -125,7 +125,7 @@ class Attention(Layer):
         def plain(queries: Array, keys: Array, values: Array, mask: Any, bias: Any, key: Any) -> Any:
             drop = (lambda weights: dropout(weights, rate, key)) if rate else None
             options = {"scale": scale, "bias": bias, "dropout": drop, "precision": compute.precision}
-            return attention(queries, keys, values, mask, **options)  # type: ignore[arg-type]
+            return attention(queries, keys, values, mask, **options)
 
         def of_block(start: Array, queries: Array, keys: Array, values: Array, mask: Any, bias: Any) -> Array:
             if rules and rules.causal:

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import re
 import sys
+import tempfile
 from typing import Any
 
 import jax
@@ -16,9 +17,11 @@ from jaxformer.errors import InputError
 from jaxformer.nn.compute import Compute
 from jaxformer.nn.models import Decoder, EncoderDecoder
 from jaxformer.optim import make_optimizer
-from jaxformer.outline import adapted_shapes, open_outline, planned_steps
+from jaxformer.outline import adapted_shapes, open_outline
 from jaxformer.report.tables import Table, abbreviated
+from jaxformer.run_folder import RunFolder
 from jaxformer.training.dispatch import Dispatcher
+from jaxformer.training.experiment import set_up
 
 DEFAULT_LENGTH = 2048
 # The parts of parameters' names, in the order of the forward pass.
@@ -38,20 +41,26 @@ def print_model(source: str, length: int | None) -> None:
     _print_tables(found.model, found.variables["params"], config, length or usual)
 
 
-def print_config(config: Config, length: int | None) -> None:
-    """What `jf.train` would build, and what a step of it needs."""
-    steps = planned_steps(config)
-    config, model, layout = steps.config, steps.model, steps.layout
+def print_config(config: Config, length: int | None, devices: int | None) -> None:
+    """What `jf.train` would build, and what a step of it needs on so many devices. The data is read."""
+    if devices is not None and devices > jax.device_count():
+        raise InputError(f"there are {jax.device_count()} devices; JAX_PLATFORMS=cpu lets inspect simulate {devices}.")
+    with tempfile.TemporaryDirectory() as unused:
+        experiment = set_up(config, RunFolder(unused), None, None, None, plan_for=jax.devices()[:devices])
+    config, model, layout = experiment.record.config, experiment.steps.model, experiment.layout
     _print_tables(model, adapted_shapes(model, config.train), config, length or config.sequence_length)
     sys.stdout.flush()  # compiling the train step of a large model takes a while
-    room, needed = memory.capacity(layout.devices), memory.least_activation_bytes(config, layout.size)
-    if can_draw_a_batch := room is None or needed <= room:
-        shapes = jax.eval_shape(steps.init, steps.example_batch())
-        needed = memory.program_bytes(Dispatcher(steps, shapes).largest_program())
+    needed, share = memory.least_activation_bytes(config, layout.size), ""
+    if can_draw_a_batch := needed <= (memory.capacity(layout.devices[:1]) or needed):
+        needed = memory.program_bytes(Dispatcher(experiment.steps, experiment.shapes).largest_program())
+        share = f", {_size(memory.tree_bytes(layout.placed(experiment.shapes)))} of it for weights and optimiser state"
+    simulated = layout.size > 1 and layout.devices[0].platform == "cpu"
+    room = None if simulated else memory.capacity(layout.devices)
     print(
-        f"\nTraining needs {'about' if can_draw_a_batch else 'at least'} {_size(needed)} on each of {layout.size} x "
-        f"{layout.devices[0].device_kind}, for batches of {config.train.batch_size:,} in {model.compute.precision}."
+        f"\nTraining needs {'about' if can_draw_a_batch else 'at least'} {_size(needed)} on each of {layout}, "
+        f"for batches of {config.train.batch_size:,} in {model.compute.precision}{share}."
         + ("" if room is None else f" Each has {_size(room)}{', so it does not fit' if needed > room else ''}.")
+        + (" That is the CPU compiler's figure; a GPU's or TPU's will differ." if simulated else "")
     )
 
 

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -24,7 +25,7 @@ SAME_COMMAND = "Run the same command and config on all of them."
 
 @contextlib.contextmanager
 def assembled(
-    config: Config, run: RunFolder, flags: dict[str, object], set_up: Callable[[Tokenizer | None], Experiment]
+    config: Config, run: RunFolder, flags: dict[str, Any], set_up: Callable[[Tokenizer | None], Experiment]
 ) -> Iterator[Experiment]:
     """The experiment, with its folder locked. `set_up` is given the tokenizer, if another process has made it."""
     if hosts.alone():

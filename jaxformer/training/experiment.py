@@ -1,6 +1,7 @@
 """From a config and the user's parts to all that the loop needs. Bad input is refused here, with nothing written."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,16 @@ class Experiment:
     steps: Steps
     layout: Layout
     source: Loaded | None
-    shapes: State
+
+    @functools.cached_property
+    def shapes(self) -> State:
+        """The state, without its values."""
+        return jax.eval_shape(self.steps.init, self.steps.example_batch())
+
+    def require_room(self) -> None:
+        """Refuse what is far too large for the devices, before a batch is drawn or a step compiled."""
+        memory.require_room(0, memory.least_activation_bytes(self.record.config, self.layout.size), self.layout)
+        memory.require_room(memory.tree_bytes(self.layout.placed(self.shapes)), 0, self.layout)
 
 
 def set_up(
@@ -51,7 +61,7 @@ def set_up(
     """Read the data and build the model, once it is clear that the folder is free or holds this same experiment.
 
     `tokenizer` is one that another process has learned. `plan_for` gives the devices of a run that is only planned:
-    no weights are read then, and a run that would not fit is not refused.
+    the weights of `init_from` are not read then.
     """
     layout = Layout.of(config.train, plan_for)
     if config.train.lora_rank and config.init_from is None:
@@ -108,12 +118,7 @@ def set_up(
         run.refuse_if_different([*differences(stored.config, config).values(), *parts])
     optimizer = optimizer or make_optimizer(config.optimizer, config.train.steps, compute.precision)
     steps = Steps(model, task, optimizer, config, layout, stock=not custom.keys() & {"model", "task"})
-    if not plan_for:  # before a batch is made
-        memory.require_room(0, memory.least_activation_bytes(config, layout.size), layout)
-    shapes = jax.eval_shape(steps.init, steps.example_batch())
-    if not plan_for:
-        memory.require_room(memory.tree_bytes(layout.placed(shapes)), 0, layout)
-    return Experiment(run, record, stored, steps, layout, source, shapes)
+    return Experiment(run, record, stored, steps, layout, source)
 
 
 def _tokenizer_changes(config: Config, run: RunFolder) -> list[str]:

@@ -72,7 +72,9 @@ def train(
     def prepare(tokenizer: Any) -> Experiment:
         if place is not None:
             run.store.choose(place)
-        return set_up(config, run, model, task, optimizer, tokenizer)
+        experiment = set_up(config, run, model, task, optimizer, tokenizer)
+        experiment.require_room()
+        return experiment
 
     flags = {"--checkpoint-dir": place, "--profile": profile, "the number of callbacks": len(callbacks)}
     with assembled(config, run, flags, prepare) as experiment:

@@ -87,7 +87,7 @@ def test_signals_and_kills_lose_nothing(launch, files, tmp_path):
         before, processes = saved(), launch(config)
         wait_until(lambda: logged() > before, processes)  # noqa: B023
         processes[victim].send_signal(signal.SIGTERM)
-        err = [finish(process, 128 + signal.SIGTERM)[1] for process in processes][0]
+        err, _ = (finish(process, 128 + signal.SIGTERM)[1] for process in processes)
         assert saved() > before and f"stopped after step {saved():,}" in err
 
         before, processes = saved(), launch(config, ["--timeout=20"], ["--timeout=20"])
@@ -142,7 +142,7 @@ def test_a_damaged_checkpoint_is_set_aside_by_all(launch, trained, tmp_path):
     shutil.copytree(source, tmp_path / "run")
     for path in (tmp_path / "run/checkpoints/300/params").rglob("d/*"):
         path.write_bytes(b"")
-    err = [finish(process)[1] for process in launch(changed(config, train__parallel="fsdp"))][0]
+    err, _ = (finish(process)[1] for process in launch(changed(config, train__parallel="fsdp")))
     assert "from step 250" in err and (tmp_path / "run/damaged/300").is_dir()
     assert checkpoint.saved_steps(tmp_path / "run/checkpoints")[-1] == 300
 
