@@ -61,7 +61,7 @@ def run(side: str, path: Path) -> tuple[float, float]:
     return finished - start, loss
 
 
-def main(configs: tuple[str, ...] = ("shakespeare_char",), rounds: int = 3) -> None:
+def main(configs: tuple[str, ...] = ("shakespeare_speedrun", "shakespeare_char"), rounds: int = 3) -> None:
     from jaxformer.data.datasets import locate
 
     print(common.machine("torch"))

@@ -1,6 +1,7 @@
 """The peers: GPT-2's architecture and an encoder-decoder in idiomatic PyTorch, with fused attention and fused AdamW."""
 
 import math
+import warnings
 
 import torch
 from torch import nn
@@ -59,7 +60,8 @@ class TorchEncoderDecoder(nn.Module):
         self.tokens = nn.Embedding(vocab, width)
         nn.init.normal_(self.tokens.weight, std=0.02)
         self.positions = nn.Parameter(0.02 * torch.randn(2, length, width))
-        self.body = nn.Transformer(width, heads, layers, layers, 4 * width, 0.0, batch_first=True, norm_first=True)
+        with warnings.catch_warnings(action="ignore"):  # about nested tensors, which training does not use
+            self.body = nn.Transformer(width, heads, layers, layers, 4 * width, 0.0, batch_first=True, norm_first=True)
         self.register_buffer("causal", nn.Transformer.generate_square_subsequent_mask(length))
 
     def forward(

@@ -76,5 +76,4 @@ def compiler_options(train: TrainConfig) -> dict[str, Any]:
     return {
         # This pass drops optimisation barriers before fusion, which undoes `pinned` and rematerialisation.
         "xla_disable_hlo_passes": "cse_barrier_expander",
-        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     }

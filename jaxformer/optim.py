@@ -48,9 +48,21 @@ def _by_role(value: Callable[[str], Any]) -> Callable[[Any], Any]:
     return lambda params: jax.tree.map(value, roles(params))
 
 
-def make_optimizer(
-    config: OptimizerConfig, steps: int, precision: Precision = "float32"
-) -> optax.GradientTransformation:
+class StockOptimizer(optax.GradientTransformationExtraArgs):
+    """Its `update` takes the gradients' `norm`, if the caller has it. That spares two passes over them."""
+
+
+def _clip(limit: float | None) -> optax.GradientTransformationExtraArgs:
+    def update(gradients: Any, state: Any, params: Any = None, *, norm: Array | None = None) -> tuple[Any, Any]:
+        if limit is None:
+            return gradients, state
+        norm = optax.tree.norm(gradients) if norm is None else norm
+        return optax.tree.scale(limit / jnp.maximum(norm, limit), gradients), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+def make_optimizer(config: OptimizerConfig, steps: int, precision: Precision = "float32") -> StockOptimizer:
     """AdamW, or Muon for the blocks' matrices with AdamW for the rest. Vectors never decay."""
     direction = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     if config.name == "muon":
@@ -60,13 +72,14 @@ def make_optimizer(
         direction = optax.partition({"muon": muon, "adam": direction}, labels)
     decayed = {"matrix", "head"} | ({"embedding"} if config.decay_embeddings else set())
     scales = _by_role(lambda role: getattr(config, f"{role}_rate_scale", 1.0))
-    return optax.chain(
-        optax.identity() if config.clip_norm is None else optax.clip_by_global_norm(config.clip_norm),
+    chain = optax.chain(
+        _clip(config.clip_norm),
         direction,
         optax.add_decayed_weights(config.weight_decay, _by_role(lambda role: role in decayed)),
         optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, scales(updates))),
         optax.scale_by_learning_rate(schedule(config, steps)),
     )
+    return StockOptimizer(*chain)
 
 
 def orthogonalise(matrices: Any, precision: Precision) -> Any:

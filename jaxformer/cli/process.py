@@ -1,6 +1,8 @@
 """Settings of the whole process, which only the command line may change."""
 
+import atexit
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -16,8 +18,10 @@ HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
 def tune() -> None:
-    """Ask the allocator for huge pages, and let SIGTERM end the process in good order."""
+    """Ask the allocator for huge pages, spare the garbage collector, and let SIGTERM end the process in good order."""
     _restart_with_huge_pages()
+    gc.set_threshold(100_000)  # importing and tracing make millions of objects, and next to no garbage
+    atexit.register(gc.freeze)  # or Python would search them all again before it exits
     signal.signal(signal.SIGTERM, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a model's text, whatever the locale

@@ -7,12 +7,15 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
 from jaxformer.errors import InputError
 
 Precision = Literal["float32", "bfloat16"]
 Kernel = Literal["cudnn", "splash"]
+FEW_ROWS = 64
+T = typing.TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,32 +51,39 @@ def matmul(
     """`a @ b` or `a @ bᵀ`, where `b` is one matrix or has the same batch axes as `a`."""
     if b.ndim == 2 and a.ndim != 2:  # with batch axes, the gradient of `b` would start by transposing `a`
         return matmul(a.reshape(-1, a.shape[-1]), b, precision, transpose_b).reshape(*a.shape[:-1], -1)
+    if b.ndim == 2:  # so that both gradients are taken at once, and what they read is freed
+        a, b = pinned((a, b))
+        if transpose_b and len(a) <= FEW_ROWS < len(b) and jax.default_backend() == "cpu":
+            return fenced(matmul(b, a, precision, transpose_b=True)).T  # a CPU first copies the right operand
     if precision == "float32":
         # Left to themselves, GPUs and TPUs round float32 operands to fewer bits.
         if a.ndim == 2 and b.ndim == 2:
             return jax.lax.dot_general(a, b, (((1,), (int(transpose_b),)), ((), ())), precision="highest")
         return jnp.matmul(a, b.mT if transpose_b else b, precision="highest")
-    return _rounded(a, b, transpose_b)
+    return _bfloat16_product(a, b, transpose_b)
 
 
 def _product(a: Array, b: Array, transpose_b: bool) -> Array:
     batch = tuple(range(a.ndim - 2))
     axes = ((a.ndim - 1,), (b.ndim - (1 if transpose_b else 2),)), (batch, batch)
-    a, b = (fenced(x.astype(jnp.bfloat16)) for x in (a, b))
-    return pinned(jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32))
+    return pinned(jax.lax.dot_general(rounded(a), rounded(b), axes, preferred_element_type=jnp.float32))
 
 
-def pinned(x: Array) -> Array:
+def rounded(x: Array, precision: Precision = "bfloat16") -> Array:
+    """`x` as a product reads it. In bfloat16 it lies row by row, or XLA's CPU backend would widen it or fail."""
+    if precision == "float32":
+        return x
+    x = x.astype(jnp.bfloat16)
+    return pinned(with_layout_constraint(x, Layout(tuple(range(x.ndim))))) if jax.default_backend() == "cpu" else x
+
+
+def pinned(x: T) -> T:
     """`x`, computed once. XLA's CPU backend would repeat cheap operations, such as residual sums, in each reader."""
     return jax.lax.optimization_barrier(x) if jax.default_backend() == "cpu" else x
 
 
 def fenced(x: Array) -> Array:
-    """`x`, row by row, with its origin hidden from XLA's CPU backend, which has two weak spots.
-
-    Its bfloat16 products take that layout only: given a transposed operand, it widens the product to float32, or
-    fails at run time. And a sum runs up to 30 times slower once the operations before it are merged into it.
-    """
+    """`x`, hidden from XLA's CPU backend, whose sums run up to 30 times slower with earlier operations merged in."""
     return pinned(x.ravel()).reshape(x.shape)
 
 
@@ -89,16 +99,17 @@ def _spread_derivative(shape: tuple[int, ...], primals: tuple[Array], tangents: 
 
 
 # Automatic differentiation would multiply float32 gradients, which forgoes the fast instructions.
-_rounded = jax.custom_vjp(_product, nondiff_argnums=(2,))
+_bfloat16_product = jax.custom_vjp(_product, nondiff_argnums=(2,))
 
 
 def _forward(a: Array, b: Array, transpose_b: bool) -> tuple[Array, tuple[Array, Array]]:
-    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    # Weights stay in memory anyway, so a rounded copy of them is not kept.
+    a, b = a.astype(jnp.bfloat16), b if b.ndim == 2 else b.astype(jnp.bfloat16)
     return _product(a, b, transpose_b), (a, b)
 
 
 def _backward(transpose_b: bool, operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    a, b = operands
+    (a, b), gradient = pinned((operands, gradient))  # or the compiler would round and transpose early, and keep that
     to_a = _product(gradient, b, not transpose_b)
     left, right = (gradient, a) if transpose_b else (a, gradient)
     if left.size > 2 * right.size + 2 * b.size:  # two small transpositions cost less than a large one
@@ -106,4 +117,4 @@ def _backward(transpose_b: bool, operands: tuple[Array, Array], gradient: Array)
     return to_a, _product(left.mT, right, False)
 
 
-_rounded.defvjp(_forward, _backward)
+_bfloat16_product.defvjp(_forward, _backward)

@@ -49,7 +49,7 @@ def blockwise(
 
         parts = [rows(x) for x in (queries, *cut)]
         if count == 1:
-            return one(start, *parts)
+            return jax.checkpoint(one, static_argnums=0)(start, *parts)
         parts = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(*x.shape[:-2], count, block, -1), -3, 0), parts)
         again = jax.checkpoint(lambda parts: one(*parts), prevent_cse=False)
         results = jnp.moveaxis(jax.lax.map(again, [np.arange(start, stop, block), *parts]), 0, -3)

@@ -1,17 +1,14 @@
 """Cross-entropy: from logits, or straight from hidden states without ever holding all the logits."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxformer.nn.compute import Precision, matmul
+from jaxformer.nn.compute import Precision, matmul, rounded
 from jaxformer.nn.functions import widen
-
-Product = Callable[[Array, Array], Array]
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 512, 4096  # tokens; a CPU's chunk should stay near its cache
 
@@ -61,49 +58,55 @@ def chunked_cross_entropy(
         return x.reshape(chunks, rows, *x.shape[1:])
 
     targets = jnp.where(weights != 0, targets, 0)
-    product, head = (
-        functools.partial(matmul, precision=precision, transpose_b=tied),
-        (kernel.T if tied else kernel, bias),
-    )
-    return _chunked(smoothing, product, split(hidden), head, split(targets), split(widen(weights)))
+    head = kernel.T if tied else kernel, bias
+    return _chunked(_Options(smoothing, precision, tied), split(hidden), head, split(targets), split(widen(weights)))
 
 
-def _logits(hidden: Array, head: tuple[Array, Array | None], product: Product) -> Array:
-    kernel, bias = head
-    logits = product(hidden, kernel)
+class _Options(NamedTuple):
+    smoothing: float
+    precision: Precision
+    tied: bool
+
+
+def _logits(options: _Options, hidden: Array, kernel: Array, bias: Array | None) -> Array:
+    logits = matmul(hidden, kernel, options.precision, options.tied)
     return logits if bias is None else logits + bias
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked(smoothing: float, product: Product, hidden: Array, head: Any, targets: Array, weights: Array) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _chunked(options: _Options, hidden: Array, head: Any, targets: Array, weights: Array) -> Array:
+    kernel = rounded(head[0], options.precision)
+
     def loss(chunk: tuple[Array, Array, Array]) -> Array:
-        return summed_cross_entropy(_logits(chunk[0], head, product), *chunk[1:], smoothing)
+        return summed_cross_entropy(_logits(options, chunk[0], kernel, head[1]), *chunk[1:], options.smoothing)
 
     return jax.lax.map(loss, (hidden, targets, weights)).sum()
 
 
-def _forward(
-    smoothing: float, product: Product, hidden: Array, head: Any, targets: Array, weights: Array
-) -> tuple[Array, Any]:
+def _forward(options: _Options, hidden: Array, head: Any, targets: Array, weights: Array) -> tuple[Array, Any]:
+    (smoothing, precision, tied), kernel, bias = options, rounded(head[0], options.precision), head[1]
+
     def visit(head_gradient: Any, chunk: Any) -> Any:
         hidden, targets, weights = chunk
-        logits, pull_back = jax.vjp(functools.partial(_logits, product=product), hidden, head)
+        logits = _logits(options, hidden, kernel, bias)
         vocab = logits.shape[-1]
         wanted = (1 - smoothing) * (jnp.arange(vocab) == targets[:, None]) + smoothing / vocab
         largest = logits.max(axis=-1, keepdims=True)
         terms = jnp.exp(logits - largest)
         total = terms.sum(axis=-1, keepdims=True)
-        to_hidden, to_head = pull_back(weights[:, None] * (terms * (1 / total) - wanted))
         loss = jnp.sum(weights * ((largest + jnp.log(total))[:, 0] - _target_logit(logits, targets, smoothing)))
-        return jax.tree.map(jnp.add, head_gradient, to_head), (loss, to_hidden)
+        to_logits = weights[:, None] * (terms * (1 / total) - wanted)
+        to_head = matmul(hidden.T, to_logits, precision), None if bias is None else to_logits.sum(axis=0)
+        return jax.tree.map(jnp.add, head_gradient, to_head), (loss, matmul(to_logits, kernel, precision, not tied))
 
-    zeros = jax.tree.map(jnp.zeros_like, head)
+    # The kernel's gradient is added up as [d_model, vocab], so that no chunk of logits is ever transposed.
+    zeros = jax.tree.map(jnp.zeros_like, (head[0].T if tied else head[0], bias))
     results: Any = jax.lax.scan(visit, zeros, (hidden, targets, weights))
-    head_gradient, (losses, hidden_gradient) = results
-    return losses.sum(), (hidden_gradient, head_gradient)
+    (to_kernel, to_bias), (losses, to_hidden) = results
+    return losses.sum(), (to_hidden, (to_kernel.T if tied else to_kernel, to_bias))
 
 
-def _backward(smoothing: float, product: Product, gradients: Any, scale: Array) -> tuple[Any, ...]:
+def _backward(options: _Options, gradients: Any, scale: Array) -> tuple[Any, ...]:
     return *jax.tree.map(lambda gradient: gradient * scale, gradients), None, None
 
 

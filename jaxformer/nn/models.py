@@ -82,7 +82,8 @@ class Transformer(Composite):
     def logits(self, hidden: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
         """A score for each entry of the vocabulary."""
         hidden, kernel, bias = self.head_terms(hidden)
-        logits = matmul(hidden, kernel, self.compute.precision)
+        tied = self.config.tie_embeddings  # the table is then read as it lies in memory
+        logits = matmul(hidden, kernel.T if tied else kernel, self.compute.precision, transpose_b=tied)
         return logits if bias is None else logits + bias
 
 

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxformer import checkpoint, hosts
+from jaxformer import checkpoint, hosts, memory
 from jaxformer.config import Config
 from jaxformer.console import show_progress
 from jaxformer.errors import InputError, Interrupted, RunError
@@ -102,10 +103,14 @@ class _Loop:
         self.sampler = Sampler(experiment)
         self.sample: str | None = None
         self.devices = Dispatcher(experiment.steps, experiment.shapes)
-        with hosts.together():
+        with hosts.together(), ThreadPoolExecutor(1) as pool:
+            begin = (lambda: resumed) if resumed else start.beginning(experiment, pool)
             self.devices.require_room()
-        state, self.progress = resumed or start.begin(experiment)
+        state, self.progress = begin()
+        del begin  # and with it a compiled program
         self.devices.state, self.devices.step, self.saved_step = state, self.progress.step, self.progress.step
+        jax.block_until_ready(state)
+        memory.release_freed()
         model, layout = experiment.steps.model, experiment.layout
         precision = f" in {model.compute.precision}" if hasattr(model, "compute") else ""
         learned, total = optax.tree.size(experiment.steps.trainable(state.params)), optax.tree.size(state.params)

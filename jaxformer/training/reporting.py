@@ -59,10 +59,16 @@ class Reporter:
         log.info(f"step {line['step']}/{self._steps}  {'  '.join(parts)}")
 
     def evaluated(self, step: int, sample: str | None) -> None:
-        """Bring report.html up to date."""
+        """Keep the sample, and bring report.html up to date."""
         if sample is not None:
             self._run.add_sample(step, sample)
-        write_report(self._run)
+        self._write_page()
+
+    def _write_page(self) -> None:
+        try:
+            write_report(self._run)
+        except OSError as error:  # it holds nothing that the other files lack, and must not hide a failed save
+            log.warning(f"{self._run.report} is out of date: {error.strerror}.")
 
     def advance(self, progress: Progress) -> None:
         """Move the bar."""
@@ -77,7 +83,7 @@ class Reporter:
     def close(self) -> None:
         """Finish the files and the bar, however the run has ended."""
         self._open.close()
-        write_report(self._run)
+        self._write_page()
 
 
 class Silent:

@@ -1,11 +1,14 @@
 """The state that a run starts from: its newest sound checkpoint, another model's weights, or fresh ones."""
 
 import logging
+from collections.abc import Callable
+from concurrent.futures import Executor
 
 import jax
 
 from jaxformer import checkpoint, hosts
 from jaxformer.errors import InputError
+from jaxformer.loading import Loaded
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.progress import Progress
 from jaxformer.training.step import State
@@ -46,11 +49,17 @@ def _announce(experiment: Experiment, step: int) -> None:
         log.info(f"train.steps rose from {before:,} to {steps:,}; continuing on the new schedule.")
 
 
-def begin(experiment: Experiment) -> tuple[State, Progress]:
-    """Step 0."""
+def beginning(experiment: Experiment, pool: Executor) -> Callable[[], tuple[State, Progress]]:
+    """A function that gives step 0. What it needs is compiled in `pool` meanwhile."""
+    if experiment.source is not None:
+        return lambda: (_from_source(experiment, experiment.source), Progress())
+    batch, shardings = experiment.steps.example_batch(), experiment.layout.shardings(experiment.shapes)
+    program = pool.submit(jax.jit(experiment.steps.init, out_shardings=shardings).lower(batch).compile)
+    return lambda: (program.result()(batch), Progress())
+
+
+def _from_source(experiment: Experiment, source: Loaded) -> State:
     steps, sharding = experiment.steps, experiment.layout.shardings(experiment.shapes)
-    if experiment.source is None:
-        return jax.jit(steps.init, out_shardings=sharding)(steps.example_batch()), Progress()
-    params = carry_over(experiment.shapes.params, experiment.source, experiment.record.labels, steps)
-    experiment.source.variables.clear()  # frees the source's copy of the weights
-    return jax.jit(steps.begin, out_shardings=sharding, donate_argnums=0)(params), Progress()
+    params = carry_over(experiment.shapes.params, source, experiment.record.labels, steps)
+    source.variables.clear()  # frees the source's copy of the weights
+    return jax.jit(steps.begin, out_shardings=sharding, donate_argnums=0)(params)

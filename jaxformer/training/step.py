@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxformer import lora
 from jaxformer.config import Config
 from jaxformer.errors import InputError
+from jaxformer.optim import StockOptimizer
 from jaxformer.parallel import Layout
 from jaxformer.tasks.base import Sums, Task
 from jaxformer.weights import overlay
@@ -75,7 +76,7 @@ class Steps:
         )[1]
 
     def gradients(self, params: Any, shares: Any, step: Array) -> tuple[Any, Sums]:
-        """The gradient of the mean loss. Sums are added over micro-batches and devices, and divided once."""
+        """The summed loss's gradient, and the sums, over micro-batches and devices."""
         count = self.config.train.accumulation
 
         def on_device(params: Any, part: Any, micro_batches: Any, step: Array, device: Array) -> tuple[Any, Sums]:
@@ -97,16 +98,18 @@ class Steps:
             total, sums = jax.lax.scan(add, optax.tree.zeros_like(part), jnp.arange(count))
             return total, jax.tree.map(jnp.sum, sums)
 
-        gradients, sums = self.layout.total(on_device, params, self.trainable(params), shares, step)
-        return optax.tree.scale(1 / jnp.where(sums["weight"] > 0, sums["weight"], 1), gradients), sums
+        return self.layout.total(on_device, params, self.trainable(params), shares, step)
 
     def update(self, state: State, shares: Any, step: Array) -> tuple[State, Sums]:
         """One optimiser step, unless there was nothing to predict or a value is not finite."""
         gradients, sums = self.gradients(state.params, shares, step)
-        norm = optax.tree.norm(gradients)
+        share = 1 / jnp.where(sums["weight"] > 0, sums["weight"], 1)  # the one division
+        norm = share * optax.tree.norm(gradients)
+        known = {"norm": norm} if isinstance(self.optimizer, StockOptimizer) else {}
 
         def apply(part: State) -> State:
-            updates, optimizer = self.optimizer.update(gradients, part.optimizer, part.params)
+            mean = optax.tree.scale(share, gradients)
+            updates, optimizer = self.optimizer.update(mean, part.optimizer, part.params, **known)
             return State(optax.apply_updates(part.params, updates), optimizer)
 
         usable = jnp.isfinite(sums["loss"] + norm) & (sums["weight"] > 0)
