@@ -107,11 +107,11 @@ class Benchmark:
     """For GPT-2."""
     bert: bool = True
     peers: tuple[str, ...] | None = None
-    """Transformers' modes: eager, compile, bfloat16, compile-bfloat16, each also with +hugepages. By default all."""
+    """Transformers' modes: eager, compile, bfloat16, compile-bfloat16. By default all that suit."""
     rounds: int = 5
 
     def rows(self, folder: str) -> Iterator[list[str]]:
-        peers = self.peers or [mode + pages for pages in ("", "+hugepages") for mode in common.torch_modes()]
+        peers = self.peers or common.torch_modes()
         ours, exact = [("jaxformer", "float32")], [("Transformers", mode) for mode in peers if "bfloat16" not in mode]
         rounded = [("Transformers", mode) for mode in peers if "bfloat16" in mode]
         others = []
@@ -126,10 +126,9 @@ class Benchmark:
             yield from self.race("BERT-base, 32 x 128", "bert", 0, int(np.prod(BERT_SHAPE)), sides)
 
     def race(self, title: str, task: str, batch: int, tokens: int, sides: list[tuple[str, str]]) -> Iterator[list[str]]:
-        # Only the command line asks for huge pages, so a program that imports jaxformer has none.
+        # Only the command line asks for huge pages, so here no side has them.
         commands = {
-            f"{side}, {mode.rpartition('/')[2]}": ([__file__, side, task, mode, batch], "+hugepages" in mode)
-            for side, mode in sides
+            f"{side}, {mode.rpartition('/')[2]}": ([__file__, side, task, mode, batch], False) for side, mode in sides
         }
         seconds = {name: times for name, (times, _) in common.take_turns(commands, self.rounds).items()}
         ours = min((times for name, times in seconds.items() if "jaxformer" in name), key=statistics.median)

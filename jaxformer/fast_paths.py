@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxformer.config import Config, TrainConfig
@@ -45,8 +46,8 @@ def choose_compute(config: Config) -> Compute:
 def kernel_fault(kernel: Kernel, key_size: int, value_size: int, length: int = 256) -> str | None:
     """Why `kernel` cannot be trusted, if its results or gradients differ from the plain path's or it does not run."""
     rng = np.random.default_rng(0)
-    inputs: list[Any]
-    *inputs, direction = (rng.standard_normal((2, 2, length, n), np.float32) for n in [key_size] * 2 + [value_size] * 2)
+    sizes = key_size, key_size, value_size, value_size
+    *inputs, direction = (jnp.asarray(rng.standard_normal((2, 2, length, size), np.float32)) for size in sizes)
     if not kernels.fits(kernel, *inputs):
         return f"it does not take heads of {key_size} features"
     real: Any = np.stack([np.arange(length) >= 5, np.arange(length) < length - 5])

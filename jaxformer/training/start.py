@@ -51,8 +51,8 @@ def _announce(experiment: Experiment, step: int) -> None:
 
 def beginning(experiment: Experiment, pool: Executor) -> Callable[[], tuple[State, Progress]]:
     """A function that gives step 0. What it needs is compiled in `pool` meanwhile."""
-    if experiment.source is not None:
-        return lambda: (_from_source(experiment, experiment.source), Progress())
+    if (source := experiment.source) is not None:
+        return lambda: (_from_source(experiment, source), Progress())
     batch, shardings = experiment.steps.example_batch(), experiment.layout.shardings(experiment.shapes)
     program = pool.submit(jax.jit(experiment.steps.init, out_shardings=shardings).lower(batch).compile)
     return lambda: (program.result()(batch), Progress())
