@@ -1,6 +1,7 @@
 """What the benchmarks share: naming the machine, and timing sides in turn, each in a process of its own."""
 
 import contextlib
+import functools
 import json
 import os
 import platform
@@ -28,7 +29,8 @@ def machine(*packages: str) -> str:
     names = [line.partition(": ")[2] for line in cpu_description().splitlines() if line.startswith("model name")]
     sort = "with" if "avx512_bf16" in cpu_description() else "without"
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", *packages))
-    return f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores, {sort} avx512_bf16; {versions}"
+    host = f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores, {sort} avx512_bf16"
+    return f"{host}; {accelerator() or 'no accelerator'}; {versions}"
 
 
 def environment(huge_pages: bool) -> dict[str, str]:
@@ -36,10 +38,24 @@ def environment(huge_pages: bool) -> dict[str, str]:
     return os.environ | {"GLIBC_TUNABLES": HUGE_PAGES if huge_pages else "", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
-def accelerator() -> bool:
-    """Whether JAX finds a GPU or TPU. Another process asks, so that this one does not occupy it."""
-    code = "import jax; print(jax.default_backend())"
-    return subprocess.check_output([sys.executable, "-c", code], text=True).strip() != "cpu"
+def _ask(code: str) -> str:
+    """What another process prints. This one must not occupy the accelerator."""
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+
+
+@functools.cache
+def accelerator() -> str | None:
+    """The kind of GPU or TPU that JAX finds, if any."""
+    kind = _ask("import jax; print(jax.devices()[0].device_kind)")
+    return None if kind == "cpu" else kind
+
+
+def pytorch_takes_part() -> bool:
+    """False if PyTorch would run on another device than JAX, as on a TPU or with its build for CPUs."""
+    same = (_ask("import torch; print(torch.cuda.is_available())") == "True") == bool(accelerator())
+    if not same:
+        print("PyTorch and JAX would not run on the same device, so there is no peer.", file=sys.stderr)
+    return same
 
 
 def peak_bytes() -> int:

@@ -1,7 +1,7 @@
 """GPT-2's greedy decoding and BERT-base's forward pass, against Transformers; the decoding against llama.cpp too.
 
 All sides have the hub's weights. Decoding is in float32: 128 new tokens after a prompt of 16, the prompt's time
-included. llama.cpp takes part if llama-batched-bench is on the PATH and the package gguf is installed.
+included. On a CPU, llama.cpp takes part if llama-batched-bench is on the PATH and the package gguf is installed.
 """
 
 import dataclasses
@@ -112,10 +112,11 @@ class Benchmark:
 
     def rows(self, folder: str) -> Iterator[list[str]]:
         peers = self.peers or common.torch_modes()
+        peers = peers if common.pytorch_takes_part() else ()
         ours, exact = [("jaxformer", "float32")], [("Transformers", mode) for mode in peers if "bfloat16" not in mode]
         rounded = [("Transformers", mode) for mode in peers if "bfloat16" in mode]
         others = []
-        if self.batches and shutil.which("llama-batched-bench") and importlib.util.find_spec("gguf"):
+        if not common.accelerator() and shutil.which("llama-batched-bench") and importlib.util.find_spec("gguf"):
             write_gguf(f"{folder}/float32")
             others = [("llama.cpp", f"{folder}/float32")]
         yield ["task", "side", "tokens per second", "jaxformer's best over it"]

@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+import types
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -79,17 +80,22 @@ def run_jaxformer(shape: Shape, workdir: str, **train: Any) -> None:
     import jax
 
     import jaxformer as jf
+    from jaxformer.training import dispatch
 
     config, task = jaxformer_parts(shape, **train)
-    rows_of, clock = task.train_rows, time.perf_counter()
+    rows_of, clock, paused = task.train_rows, time.perf_counter(), 0.0
+    # The trainer sizes its calls by the clock, which must not count the other sides' turns.
+    dispatch.time = types.SimpleNamespace(perf_counter=lambda: time.perf_counter() - paused)
 
     def take_turn(step: int, rows: slice) -> Any:
         """A turn ends when the trainer asks for the next one's first batch. All its work so far is waited for."""
-        nonlocal clock
+        nonlocal clock, paused
         if step and step % shape.steps_per_turn == 0:
             jax.block_until_ready(jax.live_arrays())
-            common.report((time.perf_counter() - clock) / shape.steps_per_turn)
+            end = time.perf_counter()
+            common.report((end - clock) / shape.steps_per_turn)
             clock = time.perf_counter()
+            paused += clock - end
         return rows_of(step, rows)
 
     task.train_rows = take_turn
@@ -146,10 +152,11 @@ class Benchmark:
     rounds: int = 5
 
     def rows(self) -> Iterator[list[str]]:
-        large = common.accelerator()
+        large = bool(common.accelerator())
         peers = self.peers or [
             mode + pages for pages in ("", "+hugepages")[: 2 - large] for mode in common.torch_modes()
         ]
+        peers = peers if common.pytorch_takes_part() else []
         groups = {"best": [mode for mode in peers if "+" not in mode], "best with huge pages": peers}
         groups = {label: modes for label, modes in groups.items() if modes and ("+" in modes[-1]) == ("huge" in label)}
         timed = [f"{side}: ms; peak MB" for side in ("jaxformer", *peers)]
@@ -158,10 +165,12 @@ class Benchmark:
         for name in self.shapes or [name for name in SHAPES if name.endswith("accelerator") == large]:
             shape = SHAPES[name]
             with tempfile.TemporaryDirectory() as workdir:
+                # A TPU serves one process at a time, so on accelerators the products go first.
                 sides = {"products": ([__file__, "products", self.precision], True)}
+                results = common.take_turns({"products": sides.pop("products")}, self.rounds) if large else {}
                 sides |= {"jaxformer": jaxformer_side(shape, workdir, precision=self.precision)}
                 sides |= {mode: ([__file__, "pytorch", name, mode], "+hugepages" in mode) for mode in peers}
-                results = common.take_turns(sides, self.rounds)
+                results |= common.take_turns(sides, self.rounds)
             per_flop, ours = results.pop("products")[0], results["jaxformer"][0]
             best = [min((results[mode][0] for mode in modes), key=statistics.median) for modes in groups.values()]
             gains = [common.ratios(theirs, ours) for theirs in best]

@@ -1,12 +1,12 @@
 """Wall time to a validation loss on character-level Tiny Shakespeare, against nanoGPT's laptop recipe in PyTorch.
 
-Each side is a whole process, from its start, with nothing cached. Both are scored on all of the last tenth of the
-text. jaxformer's time includes that scoring, its checkpoints and its sample; the peer's clock stops at its last step.
+Each side is a whole process on the CPU, with nothing cached. Both are scored on all of the last tenth of the text.
+jaxformer's time includes that scoring, its checkpoints and its report. The peer runs its whole recipe, and its clock
+stops at the last step.
 """
 
 import json
 import math
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,7 +18,7 @@ import numpy as np
 import tyro
 
 STEPS, WARMUP, BATCH, LENGTH = 2000, 100, 12, 64
-PEER = "nanoGPT's laptop recipe"
+PEER, TARGET = "nanoGPT's laptop recipe", 1.90
 
 
 def laptop_recipe(path: str) -> None:
@@ -47,14 +47,15 @@ def run(side: str, path: Path) -> tuple[float, float]:
     """(seconds, validation loss)"""
     with tempfile.TemporaryDirectory() as folder:
         ours = [common.ROOT / "train.py", f"--config={side}", f"--workdir={folder}/run", f"--config.data.path={path}"]
-        arguments = [__file__, "peer", path] if side == PEER else ours
+        arguments = [__file__, "peer", path] if side.startswith(PEER) else ours
         environment = common.environment(huge_pages=side != PEER) | {"JAXFORMER_CACHE": f"{folder}/cache"}
+        environment |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
         start = time.time()
         done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
         finished = time.time()
         if done.returncode:
             sys.exit(done.stderr)
-        if side == PEER:
+        if side.startswith(PEER):
             finished, loss = json.loads(done.stdout)
         else:
             loss = json.loads(Path(folder, "run/metrics.jsonl").read_text().splitlines()[-1])["valid_loss"]
@@ -65,14 +66,16 @@ def main(configs: tuple[str, ...] = ("shakespeare_speedrun", "shakespeare_char")
     from jaxformer.data.datasets import locate
 
     print(common.machine("torch"))
-    sides = [PEER, *configs]
+    sides = [PEER, f"{PEER}, with huge pages", *configs]
     results = [[run(side, locate("tinyshakespeare")) for side in sides] for _ in range(rounds)]
     seconds, losses = np.array(results).T
     rows = [
-        [side, common.spread(s, digits=1), common.spread(v, digits=3), f"{statistics.median(seconds[0] / s):.2f}"]
+        [side, common.spread(s, digits=1), common.spread(v, digits=3), "yes" if max(v) <= TARGET else "no"]
+        + [common.spread(peer / s, digits=1) for peer in seconds[:2]]
         for side, s, v in zip(sides, seconds, losses, strict=True)
     ]
-    common.print_table([["side", "seconds", "validation loss", "times sooner"], *rows])
+    header = ["side", "seconds", "validation loss", f"at most {TARGET:.2f}", "times sooner", "with huge pages for both"]
+    common.print_table([header, *rows])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.errors import InputError
-from jaxformer.files import read_description, write_description
+from jaxformer.files import read_description, write_description, write_text
 
 MARK = "owner.json"
 
@@ -26,35 +26,66 @@ class CheckpointStore:
         if not self.pointer.exists():
             return self._run / "checkpoints"
         pointer = read_description(self.pointer)
-        if _owner(pointer["location"]) != pointer["id"]:
+        if _mark(pointer["location"]).get("id") != pointer["id"]:
             raise InputError(
                 f"{self._run} keeps its checkpoints in {pointer['location']}, but that is gone or is not its own. "
                 "If it has moved, train with --checkpoint-dir set to the new place."
             )
         return _path(pointer["location"])
 
-    def choose(self, location: str | os.PathLike[str]) -> None:
-        """Use an empty place for a run without checkpoints, or the place that its own have been moved to."""
-        location = os.fspath(location).rstrip("/")
-        location = location if "://" in location else str(Path(location).expanduser().resolve())
-        if not (self.pointer.exists() and _owner(location) == read_description(self.pointer)["id"]):
-            place = _path(location)
-            if _owner(location) or (place.exists() and (not place.is_dir() or any(place.iterdir()))):
+    def choose(self, location: str | None) -> None:
+        """Before training: keep the place, take an empty one if there are no checkpoints, or follow a move."""
+        pointer = read_description(self.pointer) if self.pointer.exists() else None
+        if location is None:
+            if pointer is None:
+                return
+            location = str(self.folder)
+        mark, place = _mark(location), _path(location)
+        if pointer is None or mark.get("id") != pointer["id"]:
+            if mark or (place.exists() and (not place.is_dir() or any(place.iterdir()))):
                 raise InputError(f"--checkpoint-dir={location} has something else in it; choose an empty place.")
             if place == self._run.resolve():
                 raise InputError("--checkpoint-dir is the run folder itself; leave it out.")
             if any(path.name.isdigit() for path in self.folder.glob("*")):
                 raise InputError(f"{self._run} already has checkpoints in {self.folder}; leave out --checkpoint-dir.")
-        self._chosen, self.folder = location, _path(location)
+        elif (
+            (last := Path(mark["run"], self.pointer.name)).exists()
+            and not last.samefile(self.pointer)
+            and read_description(last) == pointer | {"location": location}
+        ):
+            raise InputError(
+                f"{self._run} is a copy of {mark['run']}, and would replace its checkpoints in {location}; "
+                "copy those too, and name the copy in --checkpoint-dir."
+            )
+        self._chosen, self.folder = location, place
 
     def claim(self) -> None:
         """Record the choice, if one was made."""
         if self._chosen is None:
             return
-        owner = _owner(self._chosen) or uuid.uuid4().hex
-        self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / MARK).write_text(json.dumps({"id": owner}))
-        write_description(self.pointer, {"location": self._chosen, "id": owner})
+        mark = {"id": _mark(self._chosen).get("id") or uuid.uuid4().hex, "run": str(self._run.resolve())}
+        if mark != _mark(self._chosen):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if isinstance(self.folder, Path):
+                write_text(self.folder / MARK, json.dumps(mark))
+            else:  # an object appears whole or not at all
+                (self.folder / MARK).write_text(json.dumps(mark))
+        write_description(self.pointer, {"location": self._chosen, "id": mark["id"]})
+
+    def damaged(self) -> Any:
+        """The folder for checkpoints that cannot be read."""
+        if not self.pointer.exists():
+            (folder := self._run / "damaged").mkdir(exist_ok=True)
+            return folder
+        (folder := self.folder / "damaged").mkdir(exist_ok=True)
+        (folder / "commit_success.txt").write_text("")  # or orbax would take it for an unfinished save, and delete it
+        return folder
+
+
+def absolute(location: str | os.PathLike[str]) -> str:
+    """A URL, or a path that means the same from any directory."""
+    location = os.fspath(location)
+    return location.rstrip("/") if "://" in location else str(Path(location).expanduser().resolve())
 
 
 def _path(location: str) -> Any:
@@ -67,10 +98,10 @@ def _path(location: str) -> Any:
     return epath.Path(location)
 
 
-def _owner(location: str) -> str | None:
+def _mark(location: str) -> dict[str, str]:
     mark = _path(location) / MARK
     try:
-        return json.loads(mark.read_text())["id"] if mark.exists() else None
+        return json.loads(mark.read_text()) if mark.exists() else {}
     except ImportError as error:
         raise InputError(f"{location} needs the package gcsfs: pip install gcsfs.") from error
     except Exception as error:  # each store raises its own kinds

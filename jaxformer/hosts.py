@@ -34,6 +34,8 @@ def store() -> Any:
     """The coordinator's client. JAX has no public name for it; orbax reaches it the same way."""
     from jax._src.distributed import global_state
 
+    if global_state.client is None:  # a TPU pod's devices span processes even so
+        raise InputError("JAX sees several processes; give --distributed, or call jax.distributed.initialize() first.")
     return global_state.client
 
 

@@ -89,6 +89,18 @@ class Layout:
         """The placement of what every device holds whole."""
         return NamedSharding(self.mesh, PartitionSpec())
 
+    def better_replicas(self, state: Any) -> int | None:
+        """If over a tenth of the matrices' bytes cannot be split, the fewest replicas with which they can."""
+        matrices = [x for x in jax.tree.leaves(state) if len(x.shape) > 1]
+
+        def splits(shards: int) -> bool:
+            whole = sum(x.size for x in matrices if all(size % shards for size in x.shape))
+            return whole <= sum(x.size for x in matrices) / 10
+
+        if splits(self.mesh.shape[SHARDS]):
+            return None
+        return next(count for count in range(1, self.size + 1) if self.size % count == 0 and splits(self.size // count))
+
     def _split_axis(self, x: Any) -> int | None:
         """The one rule: a matrix is split along its longest axis that divides. Vectors are too small to matter."""
         shards = self.mesh.shape[SHARDS]

@@ -108,10 +108,9 @@ class RunFolder:
 
     def set_aside(self, step: int) -> Any:
         """Move a checkpoint out of the run's way, without deleting it."""
-        home = self.checkpoints if self.store.pointer.exists() else self.path
-        places = (home / "damaged" / (f"{step}-{n}" if n else str(step)) for n in itertools.count())
+        folder = self.store.damaged()
+        places = (folder / (f"{step}-{n}" if n else str(step)) for n in itertools.count())
         place = next(place for place in places if not place.exists())
-        place.parent.mkdir(exist_ok=True)
         return (self.checkpoints / str(step)).rename(place)
 
     def tokenizer(self) -> Tokenizer | None:

@@ -43,9 +43,12 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
-        kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features))
+        kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features), unbox=False)
         product = functools.partial(matmul, precision=self.compute.precision)
-        y = product(x, kernel)
+        if isinstance(kernel, nn.meta.AxisMetadata):  # a shard: it is gathered again for the gradient, not kept whole
+            y = jax.checkpoint(lambda x, shard: product(x, shard.unbox()))(x, kernel)
+        else:
+            y = product(x, kernel)
         if self.has_variable("params", "lora"):  # a low-rank change to a frozen kernel (Hu et al., 2021)
             lora: dict[str, Array] = nn.meta.unbox(self.get_variable("params", "lora"))
             y = y + product(lora["scale"] * product(x, lora["down"]), lora["up"])

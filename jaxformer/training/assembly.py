@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxformer import hosts
+from jaxformer import hosts, weights
 from jaxformer.config import Config, flatten
 from jaxformer.data.datasets import PATH_FIELDS
 from jaxformer.data.tokenizers import Tokenizer
@@ -25,9 +25,16 @@ SAME_COMMAND = "Run the same command and config on all of them."
 
 @contextlib.contextmanager
 def assembled(
-    config: Config, run: RunFolder, flags: dict[str, Any], set_up: Callable[[Tokenizer | None], Experiment]
+    config: Config,
+    run: RunFolder,
+    store: str | None,
+    flags: dict[str, Any],
+    set_up: Callable[[Tokenizer | None], Experiment],
 ) -> Iterator[Experiment]:
-    """The experiment, with its folder locked. `set_up` is given the tokenizer, if another process has made it."""
+    """The experiment, with its folder locked. `store` is where the checkpoints are asked to go.
+
+    `set_up` is given the tokenizer, if another process has made it.
+    """
     if hosts.alone():
         with run.locked():
             yield set_up(None)
@@ -35,24 +42,43 @@ def assembled(
     # The data is compared by content, later: its path may differ from host to host.
     fields = {name: value for name, value in flatten(config).items() if name.removeprefix("data.") not in PATH_FIELDS}
     place = {"the workdir": str(run.path.resolve()), "the number of devices": jax.local_device_count()}
-    hosts.require_same(fields | flags | place, SAME_COMMAND)
+    hosts.require_same(fields | flags | place | {"--checkpoint-dir": store}, SAME_COMMAND)
     with contextlib.ExitStack() as stack:
         with hosts.together():
             if hosts.leads():
                 stack.enter_context(run.locked())
+        if store is not None and "://" not in store:
+            with _shared(Path(store)) as seen:
+                _required(seen, store)
         with _shared(run.path) as notes:
-            if notes is None:
-                raise InputError(f"not all processes see process 0's {run.path}; put it on a shared file system.")
+            handover = _required(notes, run.path) / "tokenizer"
             with _shared(cache_folder()) as seen:
                 cache = Path(hosts.by_leader(lambda: str(cache_folder() if seen else run.path / "cache")))
             with caching_in(cache):
-                experiment = _leader_first(set_up, notes / "tokenizer")
-        record, compute = experiment.record, getattr(experiment.steps.model, "compute", None)
-        parts = {f"the {part}": name for part, name in record.custom.items()}
-        hosts.require_same(parts | {"the data's hash": record.data_fingerprint}, SAME_COMMAND)
+                experiment = _leader_first(set_up, handover)
+        hosts.require_same(_contents(experiment), SAME_COMMAND)
+        compute = getattr(experiment.steps.model, "compute", None)
         remedy = "Their hardware differs; choose in train.precision and train.fused_attention."
         hosts.require_same(dataclasses.asdict(compute) if compute else {}, remedy)
         yield experiment
+
+
+def _contents(experiment: Experiment) -> dict[str, Any]:
+    """What the same names may stand for differently on another host."""
+    record, source, tokenizer = experiment.record, experiment.source, experiment.steps.task.tokenizer
+    return {
+        "the data's hash": record.data_fingerprint,
+        "the tokenizer's hash": tokenizer and tokenizer.fingerprint,
+        "the hash of init_from's weights": source and weights.digest(source.variables["params"]),
+        **{f"model.{name}": value for name, value in dataclasses.asdict(record.config.model).items()},
+        **{f"the {part}": name for part, name in record.custom.items()},
+    }
+
+
+def _required(scratch: Path | None, folder: object) -> Path:
+    if scratch is None:
+        raise InputError(f"{folder} is not a folder that all processes share; put it on a shared file system.")
+    return scratch
 
 
 def _leader_first(set_up: Callable[[Tokenizer | None], Experiment], handover: Path) -> Experiment:

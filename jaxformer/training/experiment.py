@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ from jaxformer.tasks import TASKS, Task, stock_task
 from jaxformer.training.step import State, Steps
 from jaxformer.training.transfer import adopt_architecture
 
+log = logging.getLogger(__name__)
+
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
@@ -46,6 +49,11 @@ class Experiment:
     def require_room(self) -> None:
         """Refuse what is far too large for the devices, before a batch is drawn or a step compiled."""
         memory.require_room(0, memory.least_activation_bytes(self.record.config, self.layout.size), self.layout)
+        if replicas := self.layout.better_replicas(self.shapes.params):
+            log.warning(
+                f"the model's sizes do not divide over {self.layout}, so much of it stays whole on each device; "
+                f"set train.replicas={replicas}."
+            )
         memory.require_room(memory.tree_bytes(self.layout.placed(self.shapes)), 0, self.layout)
 
 

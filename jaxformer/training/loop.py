@@ -16,6 +16,7 @@ import numpy as np
 import optax
 
 from jaxformer import checkpoint, hosts, memory
+from jaxformer.checkpoint_store import absolute
 from jaxformer.config import Config
 from jaxformer.console import show_progress
 from jaxformer.errors import InputError, Interrupted, RunError
@@ -68,17 +69,16 @@ def train(
     show_progress()
     if not isinstance(config, Config):
         raise InputError(f"config is a {type(config).__name__}; pass a jf.Config, such as jf.load_config(path).")
-    run, place = RunFolder(os.fspath(workdir)), None if checkpoint_dir is None else os.fspath(checkpoint_dir)
+    run, place = RunFolder(os.fspath(workdir)), None if checkpoint_dir is None else absolute(checkpoint_dir)
 
     def prepare(tokenizer: Any) -> Experiment:
-        if place is not None:
-            run.store.choose(place)
+        run.store.choose(place)
         experiment = set_up(config, run, model, task, optimizer, tokenizer)
         experiment.require_room()
         return experiment
 
-    flags = {"--checkpoint-dir": place, "--profile": profile, "the number of callbacks": len(callbacks)}
-    with assembled(config, run, flags, prepare) as experiment:
+    flags = {"--profile": profile, "the number of callbacks": len(callbacks)}
+    with assembled(config, run, place, flags, prepare) as experiment:
         resumed = start.resume(experiment)
         if resumed is not None and resumed[1].step >= config.train.steps:
             log.info(f"{run.path} has finished its {config.train.steps:,} steps; raise train.steps to go on.")

@@ -39,6 +39,19 @@ def test_a_moved_store_is_an_error_until_it_is_named(files, tmp_path):
     assert checkpoint.saved_steps(tmp_path / "second") == [2, 4, 6] and (tmp_path / "second/damaged/4").is_dir()
 
 
+def test_a_copied_run_cannot_train_on_the_original_checkpoints(original, tmp_path):
+    config, folder, result = original
+    before = snapshot(folder)
+    shutil.copytree(folder / "run", tmp_path / "run")
+    assert_same_bits(jf.load(tmp_path / "run")[1], result.variables)
+    with pytest.raises(jf.InputError, match="is a copy of"):
+        jf.train(changed(config, train__steps=6), tmp_path / "run")
+    shutil.copytree(folder / "store", tmp_path / "store")
+    jf.train(config, tmp_path / "run", checkpoint_dir=tmp_path / "store")
+    shutil.move(tmp_path / "run", tmp_path / "moved")
+    assert jf.train(config, tmp_path / "moved").metrics["step"] == 4 and snapshot(folder) == before
+
+
 def test_a_place_that_would_lose_or_mix_checkpoints_is_refused(original, tmp_path):
     config, folder, _ = original
     before = snapshot(folder)

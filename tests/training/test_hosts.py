@@ -11,7 +11,7 @@ import pytest
 import jaxformer as jf
 from jaxformer import checkpoint
 from jaxformer.run_folder import RunFolder
-from tests.support import assert_close, changed, config_file, finish, losses, start, tiny_config
+from tests.support import ROOT, assert_close, changed, config_file, finish, losses, start, tiny_config
 
 pytestmark = pytest.mark.devices
 CPU = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
@@ -23,13 +23,13 @@ def launch(tmp_path):
     """launch(config, own_flags, ...) starts one process for each list of flags."""
     children = []
 
-    def run(config, *own_flags, env=({}, {}), count=2, first=0):
+    def run(config, *own_flags, env=({}, {}), folders=(ROOT, ROOT), first=0):
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
         shared = f"--config={config_file(config, tmp_path / 'config.py')}", f"--workdir={tmp_path / 'run'}"
         for index, flags in enumerate(own_flags or ([], []), first):
-            place = f"--coordinator={address}", f"--num-processes={count}", f"--process-id={index}"
-            children.append(start("train.py", *shared, *place, *flags, env=CPU | env[index]))
+            place = f"--coordinator={address}", "--num-processes=2", f"--process-id={index}"
+            children.append(start(ROOT / "train.py", *shared, *place, *flags, env=CPU | env[index], cwd=folders[index]))
         return children[-len(own_flags or "12") :]
 
     yield run
@@ -128,6 +128,7 @@ def test_fine_tuning_into_shards_with_checkpoints_elsewhere(launch, trained, tmp
         ([["--config.train.batch_size=3"]] * 2, "train.batch_size=3 does not divide over 2 devices; use 2 or 4."),
         ([["--config.train.parallel=fsdp", "--config.train.replicas=3"]] * 2, "replicas=3 does not divide 2 devices"),
         (([], ["--config.data.path=README.md"]), "the processes differ: the data's hash is"),
+        ((["--checkpoint-dir=here"], []), "the processes differ: --checkpoint-dir is /"),
         (([], ["--config.data.path=missing.txt"]), "missing.txt"),
     ],
 )
@@ -135,6 +136,15 @@ def test_bad_input_is_one_clear_error_on_every_process(launch, files, tmp_path, 
     for process in launch(tiny_config("lm", files), *flags):
         assert message in error_of(process)
     assert not (tmp_path / "run").exists()
+
+
+def test_one_name_for_different_weights_is_refused(launch, trained, tmp_path):
+    config, source, _ = trained("lm")
+    for host in "01":
+        shutil.copytree(source, tmp_path / host / "base")
+    shutil.rmtree(tmp_path / "1/base/checkpoints/300")
+    for process in launch(changed(config, init_from="base"), folders=[tmp_path / "0", tmp_path / "1"]):
+        assert "the hash of init_from's weights is" in error_of(process)
 
 
 def test_a_damaged_checkpoint_is_set_aside_by_all(launch, trained, tmp_path):

@@ -2,9 +2,11 @@ import dataclasses
 import json
 import re
 
+import jax
 import pytest
 
 import jaxformer as jf
+from jaxformer.parallel import AXES, Layout
 from tests.support import TASKS, assert_close, changed, config_file, finish, losses, start, tiny_config
 
 pytestmark = pytest.mark.devices
@@ -58,6 +60,12 @@ def test_pretrained_weights_and_a_new_token_go_into_shards(trained, tmp_path):
     jf.train(config, tmp_path / "one")
     assert train_on((changed(config, train__parallel="fsdp"), tmp_path / "fsdp", 8))[0] < 0.16
     assert_same_losses(tmp_path / "fsdp", tmp_path / "one")
+
+
+@pytest.mark.parametrize(("mesh", "replicas"), [((1, 8), None), ((6, 1), None), ((1, 24), 3), ((2, 3), 3)])
+def test_a_mesh_that_would_leave_the_model_whole_is_noticed(mesh, replicas):
+    shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(64, 256), (48, 7), (64,)]]
+    assert Layout(jax.sharding.AbstractMesh(mesh, AXES)).better_replicas(shapes) == replicas
 
 
 def planned(*flags):
