@@ -14,7 +14,7 @@ test: $(VENV)/.with-test
 
 # Several processes on 127.0.0.1, and simulated devices.
 test-devices: $(VENV)/.with-test
-	$(BIN)/pytest -q -m "devices and not slow" $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "devices and not slow" $(ARGS)
 
 # Needs Chromium or Chrome: on the PATH, or named in $CHROMIUM.
 test-browser: $(VENV)/.with-test $(VENV)/.with-browser

@@ -2,20 +2,24 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxformer.config import Config, TrainConfig
+from jaxformer.config import Config
 from jaxformer.nn import kernels
 from jaxformer.nn.compute import Compute, Kernel
+from jaxformer.nn.inputs import concrete
 from jaxformer.nn.multihead import attention
 from jaxformer.nn.positions import causal_mask
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
 KERNEL_TOLERANCE = 0.03  # of a result's norm; bfloat16's rounding makes about 0.005
@@ -70,11 +74,26 @@ def kernel_fault(kernel: Kernel, key_size: int, value_size: int, length: int = 2
     return None if error <= KERNEL_TOLERANCE else f"it differs from the plain path by {error:.1%}"
 
 
-def compiler_options(train: TrainConfig) -> dict[str, Any]:
-    """XLA's settings for the trainer's programs."""
+def compiler_options(deterministic: bool = False) -> dict[str, Any]:
+    """XLA's settings for our programs."""
     if jax.default_backend() != "cpu":
-        return {"xla_gpu_deterministic_ops": True} if train.deterministic else {}
-    return {
-        # This pass drops optimisation barriers before fusion, which undoes `pinned` and rematerialisation.
-        "xla_disable_hlo_passes": "cse_barrier_expander",
-    }
+        return {"xla_gpu_deterministic_ops": True} if deterministic else {}
+    # This pass drops optimisation barriers before fusion, which undoes `pinned` and rematerialisation.
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+
+def tuned_jit(**settings: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`jax.jit` with `compiler_options`, except inside another transformation, where JAX does not allow them."""
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        @functools.cache
+        def compiled(outermost: bool) -> Callable[..., T]:
+            return jax.jit(function, compiler_options=compiler_options() if outermost else None, **settings)
+
+        def call(*arguments: Any) -> T:
+            probe = jax.lax.iota(np.int32, 1)  # under jit, even what has no input is traced
+            return compiled(concrete(probe, *jax.tree.leaves(arguments)))(*arguments)
+
+        return call
+
+    return decorate

@@ -1,12 +1,10 @@
 """`generate` and `stream`: check the request, then run one compiled program for each shape."""
 
-import functools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
@@ -16,6 +14,7 @@ from jaxformer.decoding.beams import beam_search
 from jaxformer.decoding.sampling import Rules, Sample
 from jaxformer.decoding.steppers import State, Stepper
 from jaxformer.errors import InputError
+from jaxformer.fast_paths import tuned_jit
 from jaxformer.nn.inputs import check_length, checked_ids, checked_mask, concrete
 from jaxformer.nn.models import GPT, EncoderDecoder, Transformer
 
@@ -107,21 +106,21 @@ def _start(stepper: Stepper, prompts: Array, mask: Array, rules: Rules) -> tuple
     return state, logits, jnp.zeros(logits.shape, bool).at[jnp.arange(len(mask))[:, None], prompts].max(counted)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@tuned_jit(static_argnums=(0, 1, 2))
 def _begin(
     model: Any, length: int, cache: bool, variables: Any, prompts: Array, mask: Array, rules: Rules, key: Any
 ) -> Sample:
     return sampling.begin(*_start(Stepper(model, variables, length, cache), prompts, mask, rules), length, rules, key)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="sample")
+@tuned_jit(static_argnums=(0, 1, 2), donate_argnames="sample")
 def _advance(
     model: Any, length: int, cache: bool, variables: Any, sample: Sample, until: int, rules: Rules, key: Any
 ) -> Sample:
     return sampling.advance(Stepper(model, variables, length, cache), sample, until, rules, key)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@tuned_jit(static_argnums=(0, 1, 2, 3))
 def _generate(
     model: Any,
     length: int,

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxformer.nn.compute import pinned
+
 KeyValues = tuple[Array, Array]
 
 
@@ -47,7 +49,7 @@ class LayerCache:
         def write(old: Array | None, new: Array) -> Array:
             if old is None:
                 old = jnp.zeros((*new.shape[:-2], self.capacity, new.shape[-1]), new.dtype)
-            return jax.lax.dynamic_update_slice_in_dim(old, new, self.index, axis=-2)
+            return pinned(jax.lax.dynamic_update_slice_in_dim(old, new, self.index, axis=-2))
 
         old_keys, old_values = self.stored or (None, None)
         self.stored = write(old_keys, keys), write(old_values, values)

@@ -53,8 +53,9 @@ def matmul(
         return matmul(a.reshape(-1, a.shape[-1]), b, precision, transpose_b).reshape(*a.shape[:-1], -1)
     if b.ndim == 2:  # so that both gradients are taken at once, and what they read is freed
         a, b = pinned((a, b))
-        if transpose_b and len(a) <= FEW_ROWS < len(b) and jax.default_backend() == "cpu":
-            return fenced(matmul(b, a, precision, transpose_b=True)).T  # a CPU first copies the right operand
+    few_rows = a.shape[-2] <= (FEW_ROWS if b.ndim == 2 else 1) < b.shape[-2]
+    if transpose_b and few_rows and jax.default_backend() == "cpu":
+        return fenced(matmul(b, a, precision, transpose_b=True)).mT  # a CPU first copies the right operand
     if precision == "float32":
         # Left to themselves, GPUs and TPUs round float32 operands to fewer bits.
         if a.ndim == 2 and b.ndim == 2:
@@ -84,7 +85,7 @@ def pinned(x: T) -> T:
 
 def fenced(x: Array) -> Array:
     """`x`, hidden from XLA's CPU backend, whose sums run up to 30 times slower with earlier operations merged in."""
-    return pinned(x.ravel()).reshape(x.shape)
+    return pinned(x.ravel()).reshape(x.shape) if jax.default_backend() == "cpu" else x
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -43,10 +43,10 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
-        kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features), unbox=False)
+        kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features))
         product = functools.partial(matmul, precision=self.compute.precision)
-        if isinstance(kernel, nn.meta.AxisMetadata):  # a shard: it is gathered again for the gradient, not kept whole
-            y = jax.checkpoint(lambda x, shard: product(x, shard.unbox()))(x, kernel)
+        if isinstance(shard := self.get_variable("params", "kernel"), nn.meta.AxisMetadata) and not self.compute.remat:
+            y = jax.checkpoint(lambda x, shard: product(x, shard.unbox()))(x, shard)  # the gradient gathers it again
         else:
             y = product(x, kernel)
         if self.has_variable("params", "lora"):  # a low-rank change to a frozen kernel (Hu et al., 2021)

@@ -37,7 +37,7 @@ class Dispatcher:
             state, sums = steps.run(state, shares[0], span)
             return state, (sums, shares[1].max(axis=0))
 
-        options = compiler_options(self._config)
+        options = compiler_options(self._config.deterministic)
         self._run = self._layout.compile(run, shapes, options, updates=True)
         self._evaluate = self._layout.compile(steps.evaluate, shapes.params, options, updates=False)
         self._shapes = self._layout.placed(shapes)

@@ -62,7 +62,7 @@ def gradient_program(config, compute, *shape):
 
 
 def scratch_bytes(*arguments):
-    options = fast_paths.compiler_options(jf.TrainConfig())
+    options = fast_paths.compiler_options()
     return gradient_program(*arguments).compile(options).memory_analysis().temp_size_in_bytes
 
 
@@ -81,6 +81,12 @@ def test_remat_saves_memory():
 def test_memory_is_linear_in_the_length():
     config, compute = small(num_layers=2, d_model=64, num_heads=1, max_length=8192), Compute(blockwise_attention=True)
     assert scratch_bytes(config, compute, 1, 8192) < 1.5 * scratch_bytes(config, compute, 8, 1024)
+
+
+def test_a_tuned_program_runs_inside_any_transformation():
+    double, x = fast_paths.tuned_jit()(lambda x: 2 * x), jnp.ones(3)
+    results = double(x), jax.jit(double)(x), jax.jit(lambda: double(x))(), jax.vmap(double)(x)
+    assert_close(results, (2 * x,) * 4)
 
 
 def test_scan_refuses_layers_that_it_would_misname():

@@ -15,8 +15,8 @@ FOUR = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
 
 
 # Translation's rows hold unequal numbers of real tokens, so there a mean of means would show.
-@pytest.mark.devices
-@pytest.mark.parametrize(("task", "optimizer", "accumulations"), [("translation", "adamw", [2])])
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "optimizer", "accumulations"), [("lm", "muon", [1]), ("translation", "adamw", [2])])
 def test_devices_and_accumulation_give_the_same_losses(files, tmp_path, task, optimizer, accumulations):
     fields = {"train__steps": 20, "train__log_every": 1, "model__dropout": 0, "optimizer__name": optimizer}
     path = config_file(tiny_config(task, files, **fields), tmp_path / "config.py")

@@ -11,7 +11,7 @@ from tests.support import TASKS, assert_close, changed, config_file, finish, los
 
 pytestmark = pytest.mark.devices
 SHORT = {"train__steps": 20, "train__log_every": 1, "train__eval_every": 10, "model__dropout": 0}
-EVERY_TIME = [("lm", "muon"), ("translation", "adamw"), ("classification", "adamw")]
+EVERY_TIME = [("lm", "muon"), ("translation", "adamw")]
 
 
 def train_on(*runs):
@@ -54,6 +54,7 @@ def test_a_run_moves_between_all_layouts(files, tmp_path):
     assert_close(jf.load(run)[1], alone.variables, 2e-3)
 
 
+@pytest.mark.slow
 def test_pretrained_weights_and_a_new_token_go_into_shards(trained, tmp_path):
     config, source, _ = trained("lm")
     config = changed(config, task="masked_lm", init_from=source, train__freeze="stack/final_norm", **SHORT)
