@@ -22,6 +22,10 @@ def test_shakespeare_char_reaches_its_loss(tmp_path):
     assert trained_by_command("shakespeare_char", tmp_path)["valid_loss"] <= 1.60
 
 
+def test_the_speedrun_reaches_its_loss(tmp_path):
+    assert trained_by_command("shakespeare_speedrun", tmp_path)["valid_loss"] <= 1.90
+
+
 def test_masked_lm_beats_the_unigram_entropy_in_a_fifth_of_its_steps(tmp_path):
     (task := jf.MaskedLanguageModeling()).setup(jf.load_config("masked_lm"), None)
     shares = np.unique(task.data.valid, return_counts=True)[1] / len(task.data.valid)

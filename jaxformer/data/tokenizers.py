@@ -157,7 +157,8 @@ class PieceTokenizer(Tokenizer):
     @functools.cached_property
     def _encoding(self) -> tiktoken.Encoding:
         assert self.pattern
-        return tiktoken.Encoding(self.name, pat_str=self.pattern, mergeable_ranks=self.pieces, special_tokens={})
+        unused = {END: self.vocab_size}  # with none, tiktoken's search for special tokens stops at every byte
+        return tiktoken.Encoding(self.name, pat_str=self.pattern, mergeable_ranks=self.pieces, special_tokens=unused)
 
     @functools.cached_property
     def _character_ids(self) -> np.ndarray:
