@@ -45,7 +45,8 @@ class Dense(nn.Module):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
         kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features))
         product = functools.partial(matmul, precision=self.compute.precision)
-        if isinstance(shard := self.get_variable("params", "kernel"), nn.meta.AxisMetadata) and not self.compute.remat:
+        shard: object = self.get_variable("params", "kernel")
+        if isinstance(shard, nn.meta.AxisMetadata) and not self.compute.remat:
             y = jax.checkpoint(lambda x, shard: product(x, shard.unbox()))(x, shard)  # the gradient gathers it again
         else:
             y = product(x, kernel)
