@@ -39,6 +39,7 @@ def test_research_page(tmp_path, monkeypatch):
 
 
 @pytest.mark.parity
+@pytest.mark.slow
 def test_inspecting_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = run_page("docs/inspecting.md")
