@@ -15,8 +15,8 @@ import jax
 import step_time
 import tyro
 
-from jaxformer import memory
-from jaxformer.run_folder import RunFolder
+from jaxformer.distributed import memory
+from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.dispatch import Dispatcher
 from jaxformer.training.experiment import set_up
 

@@ -43,7 +43,7 @@ def wait_for(process: subprocess.Popen, happened: Callable[[], bool], folder: Pa
 
 def outcome(folder: Path) -> tuple[str, list[dict]]:
     import jaxformer as jf
-    from jaxformer import weights
+    from jaxformer.params import weights
 
     lines = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
     untimed = [{name: value for name, value in line.items() if "second" not in name} for line in lines]

@@ -127,8 +127,8 @@ def run_products(precision: str) -> None:
     """Reports the seconds that one FLOP of a large matrix product takes."""
     import jax
 
-    from jaxformer.fast_paths import bfloat16_is_faster
-    from jaxformer.nn.compute import matmul
+    from jaxformer.ops.compute import matmul
+    from jaxformer.training.fast_paths import bfloat16_is_faster
 
     size = 2048 if jax.default_backend() == "cpu" else 16384
     x = jax.random.normal(jax.random.key(0), (size, size))

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxformer import decoding, nn, plots
+    from jaxformer.analysis.activations import ablate_heads, activation_shapes, capture, logit_lens, patch, patch_sweep
     from jaxformer.config import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig, load_config
-    from jaxformer.data.tokenizers import Tokenizer
+    from jaxformer.config.presets import preset
     from jaxformer.data.vocabularies import load_tokenizer
     from jaxformer.decoding import generate
     from jaxformer.errors import InputError, Interrupted, RunError
-    from jaxformer.interpret import ablate_heads, activation_shapes, capture, logit_lens, patch, patch_sweep
-    from jaxformer.loading import load
     from jaxformer.nn.models import GPT, Classifier, Decoder, Encoder, EncoderDecoder, MaskedLM
-    from jaxformer.presets import preset
+    from jaxformer.storage.loading import load
     from jaxformer.tasks import Classification, LanguageModeling, MaskedLanguageModeling, Task, Translation
+    from jaxformer.tokenization.tokenizers import Tokenizer
     from jaxformer.training import TrainResult, train
 
 __version__ = "0.1.0"
@@ -33,14 +33,14 @@ __all__ = [
 _SUBPACKAGES = ("decoding", "nn", "plots")
 _HOMES = {
     "config": ("Config", "DataConfig", "ModelConfig", "OptimizerConfig", "TrainConfig", "load_config"),
-    "data.tokenizers": ("Tokenizer",),
+    "tokenization.tokenizers": ("Tokenizer",),
     "data.vocabularies": ("load_tokenizer",),
     "decoding": ("generate",),
     "errors": ("InputError", "Interrupted", "RunError"),
-    "interpret": ("ablate_heads", "activation_shapes", "capture", "logit_lens", "patch", "patch_sweep"),
-    "loading": ("load",),
+    "analysis.activations": ("ablate_heads", "activation_shapes", "capture", "logit_lens", "patch", "patch_sweep"),
+    "storage.loading": ("load",),
     "nn.models": ("GPT", "Classifier", "Decoder", "Encoder", "EncoderDecoder", "MaskedLM"),
-    "presets": ("preset",),
+    "config.presets": ("preset",),
     "tasks": ("Classification", "LanguageModeling", "MaskedLanguageModeling", "Task", "Translation"),
     "training": ("TrainResult", "train"),
 }

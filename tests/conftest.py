@@ -51,7 +51,7 @@ def trained(files, tmp_path_factory):
 @pytest.fixture
 def messages():
     """What the package logs during a test."""
-    from jaxformer.console import show_progress
+    from jaxformer.util.console import show_progress
 
     show_progress()
     lines, handler = [], logging.Handler()

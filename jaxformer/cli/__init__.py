@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import tyro
 
 from jaxformer.cli import cluster, commands, process, reports
-from jaxformer.console import show_progress
 from jaxformer.errors import InputError, Interrupted, RunError, suggest
+from jaxformer.util.console import show_progress
 
 COMMANDS: dict[str, type] = {
     kind.__name__.lower(): kind

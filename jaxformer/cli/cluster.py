@@ -115,7 +115,7 @@ def _bind_cpu_collectives(coordinator: str) -> None:
     from jax.extend.backend import register_backend_factory
     from jaxlib import _jax
 
-    from jaxformer import hosts
+    from jaxformer.distributed import hosts
 
     if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
         return

@@ -71,7 +71,7 @@ class UsesModel:
     """For exported LoRA adapters: the model that they adapt, unless that is on the hub."""
 
     def load(self) -> Any:
-        from jaxformer.loading import open_model
+        from jaxformer.storage.loading import open_model
 
         return open_model(self.model, self.checkpoint, base=self.base)
 
@@ -126,7 +126,7 @@ class Generate(UsesModel):
     """The same seed gives the same text."""
 
     def run(self) -> None:
-        from jaxformer.inference import continue_text
+        from jaxformer.evaluation.inference import continue_text
 
         names = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "beams")
         options = {name: getattr(self, name) for name in names}
@@ -158,7 +158,7 @@ class Translate(ReadsFiles, UsesModel):
     def run(self) -> None:
         at_least_one(self, "beams", "max_new_tokens", "batch_size")
         lines = _read_input(self.input, self.encoding)
-        from jaxformer.inference import translate
+        from jaxformer.evaluation.inference import translate
 
         options = {"beams": self.beams, "length_penalty": self.length_penalty}
         outputs = translate(self.load(), lines, self.batch_size, self.max_new_tokens, **options)
@@ -177,7 +177,7 @@ class Predict(ReadsFiles, UsesModel):
     def run(self) -> None:
         at_least_one(self, "batch_size")
         lines = _read_input(self.input, self.encoding)
-        from jaxformer.inference import classify, fill_masks
+        from jaxformer.evaluation.inference import classify, fill_masks
         from jaxformer.nn.models import Classifier, MaskedLM
 
         loaded = self.load()
@@ -217,7 +217,7 @@ class Eval(ReadsTables, UsesModel):
 
     def run(self) -> None:
         at_least_one(self, "limit", "stride", "window", "beams", "batch_size")
-        from jaxformer.evaluation import Request, evaluate
+        from jaxformer.evaluation.metrics import Request, evaluate
 
         data = self.data_config(
             path=self.data,
@@ -272,7 +272,7 @@ class Export(UsesModel):
     """Write only a LoRA run's adapters, in jaxformer's format."""
 
     def run(self) -> None:
-        from jaxformer.exporting import export
+        from jaxformer.storage.exporting import export
 
         export(self.load(), Path(self.out).expanduser(), self.format == "jaxformer" or self.adapters, self.adapters)
         print(self.out)

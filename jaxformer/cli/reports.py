@@ -47,7 +47,7 @@ class Inspect(TakesConfig, UsesModel):
         self._check(overrides)
         if self.text is not None and self.out is not None:
             path = _page_path(self.out)
-            from jaxformer.report.attention import write_attention_page
+            from jaxformer.analysis.attention_page import write_attention_page
 
             write_attention_page(self.load(), self.text, self.target, self.parse_special, path)
             print(self.out)
@@ -55,7 +55,7 @@ class Inspect(TakesConfig, UsesModel):
         config = None if self.config is None else self.resolve(self.config, overrides)
         if self.devices is not None:
             process.simulate_devices(self.devices)
-        from jaxformer.report import summary
+        from jaxformer.analysis import summary
 
         if config is None:
             summary.print_model(self.model, self.length)

@@ -11,8 +11,8 @@ from jaxformer.config import DataConfig
 from jaxformer.data.datasets import DATA_SETS, STDLIB, files_at
 from jaxformer.data.reading import suffix
 from jaxformer.data.records import STRUCTURED, column_key, records
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.errors import InputError
+from jaxformer.tokenization.tokenizers import Tokenizer
 
 Message = dict[str, Any]
 Piece = tuple[list[int], bool]  # tokens, and whether they are a reply

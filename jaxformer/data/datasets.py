@@ -13,7 +13,7 @@ from pathlib import Path
 
 from jaxformer.config import DataConfig
 from jaxformer.errors import InputError
-from jaxformer.files import cache_folder, staged
+from jaxformer.util.files import cache_folder, staged
 
 log = logging.getLogger(__name__)
 

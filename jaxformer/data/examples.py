@@ -14,8 +14,8 @@ from jaxformer.data.datasets import files_at, locate
 from jaxformer.data.reading import TextFile, require_small, suffix
 from jaxformer.data.records import TABLES
 from jaxformer.data.tables import read_columns
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.errors import InputError
+from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -19,10 +19,10 @@ from jaxformer.config import DataConfig
 from jaxformer.data import datasets
 from jaxformer.data.corpus import Stream, read_splits
 from jaxformer.data.reading import BLOCK, digest
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.data.vocabularies import LEARNED, character_tokenizer, learn_tokenizer, load_tokenizer
 from jaxformer.errors import InputError
-from jaxformer.files import FORMAT_VERSION, cache_folder, read_description, require_free, staged, write_description
+from jaxformer.tokenization.tokenizers import Tokenizer
+from jaxformer.util.files import FORMAT_VERSION, cache_folder, read_description, require_free, staged, write_description
 
 log = logging.getLogger(__name__)
 

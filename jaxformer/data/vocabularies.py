@@ -8,9 +8,9 @@ from typing import Any
 
 from tiktoken_ext import openai_public
 
-from jaxformer.data.tokenizers import DESCRIPTION, END, PieceTokenizer, Tokenizer
 from jaxformer.errors import InputError, suggest
-from jaxformer.files import read_description
+from jaxformer.tokenization.tokenizers import DESCRIPTION, END, PieceTokenizer, Tokenizer
+from jaxformer.util.files import read_description
 
 ENCODINGS = ("gpt2", "r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
 LEARNED = ("char", "bpe")

@@ -14,9 +14,9 @@ from jaxformer.decoding.beams import beam_search
 from jaxformer.decoding.sampling import Rules, Sample
 from jaxformer.decoding.steppers import State, Stepper
 from jaxformer.errors import InputError
-from jaxformer.fast_paths import tuned_jit
-from jaxformer.nn.inputs import check_length, checked_ids, checked_mask, concrete
+from jaxformer.nn.inputs import check_length, checked_ids, checked_mask
 from jaxformer.nn.models import GPT, EncoderDecoder, Transformer
+from jaxformer.ops.compiler import concrete, tuned_jit
 
 
 def generate(

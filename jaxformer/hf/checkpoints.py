@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer import weights
 from jaxformer.config import ModelConfig
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.hf.configs import identify, read_config, write_config
 from jaxformer.hf.families import Family
 from jaxformer.hf.hub import ModelFiles
 from jaxformer.hf.tokenizer import write_tokenizer
 from jaxformer.nn.models import MODELS, parameter_shapes
+from jaxformer.params import weights
+from jaxformer.tokenization.tokenizers import Tokenizer
 
 
 class Place(NamedTuple):

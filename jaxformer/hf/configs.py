@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from jaxformer.config import ModelConfig
+from jaxformer.config.presets import preset
 from jaxformer.errors import InputError
 from jaxformer.hf.families import FAMILIES, Family, Options
-from jaxformer.presets import preset
 
 _NEVER = {"quantization_config": None, "pruned_heads": None}
 

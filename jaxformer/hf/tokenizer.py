@@ -11,9 +11,9 @@ import numpy as np
 import tokenizers
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from jaxformer.data.tokenizers import END, MASK, PieceTokenizer, Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.hf.hub import ModelFiles, byte_alphabet
+from jaxformer.tokenization.tokenizers import END, MASK, PieceTokenizer, Tokenizer
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "pad", "sep", "cls", "mask")}

@@ -1,7 +1,6 @@
 """The mathematics: building blocks as functions and as `flax.linen` modules."""
 
 from jaxformer.nn.cache import Cache
-from jaxformer.nn.compute import Compute
 from jaxformer.nn.functions import dropout, layer_norm, rms_norm, softmax
 from jaxformer.nn.layers import FeedForward, Layer, Norm
 from jaxformer.nn.losses import chunked_cross_entropy, cross_entropy
@@ -15,6 +14,7 @@ from jaxformer.nn.positions import (
     token_positions,
 )
 from jaxformer.nn.stack import Block
+from jaxformer.ops.compute import Compute
 
 __all__ = [
     "Attention",

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxformer.nn.compute import pinned
+from jaxformer.ops.compute import pinned
 
 KeyValues = tuple[Array, Array]
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
@@ -10,11 +9,7 @@ from jaxtyping import Array, ArrayLike
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
 from jaxformer.nn.cache import Cache
-
-
-def concrete(*arrays: ArrayLike | None) -> bool:
-    """Whether the arrays' values can be read, as they cannot under jit or vmap."""
-    return not any(isinstance(array, jax.core.Tracer) for array in arrays)
+from jaxformer.ops.compiler import concrete
 
 
 def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...], name: str = "mask") -> Any:

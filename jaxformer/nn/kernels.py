@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxformer.nn.compute import Kernel
 from jaxformer.nn.positions import causal_mask
+from jaxformer.ops.compute import Kernel
 
 BANDS = 4
 

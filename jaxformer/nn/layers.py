@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxformer import taps
 from jaxformer.config.model import DropoutSite, ModelConfig
-from jaxformer.nn.compute import Compute, matmul, spread
+from jaxformer.nn import taps
 from jaxformer.nn.functions import ACTIVATIONS, dropout, layer_norm, rms_norm, widen
 from jaxformer.nn.initializers import Place, initializer
+from jaxformer.ops.compute import Compute, matmul, spread
 
 
 class Layer(nn.Module):

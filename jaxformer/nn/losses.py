@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxformer.nn.compute import Precision, matmul, rounded
 from jaxformer.nn.functions import widen
+from jaxformer.ops.compute import Precision, matmul, rounded
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 512, 4096  # tokens; a CPU's chunk should stay near its cache
 

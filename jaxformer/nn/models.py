@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxformer import taps
 from jaxformer.errors import InputError
+from jaxformer.nn import taps
 from jaxformer.nn.cache import Cache
-from jaxformer.nn.compute import matmul
 from jaxformer.nn.inputs import check_length, checked_ids, checked_mask, checked_pattern
 from jaxformer.nn.layers import Dense, Embedding, Head, Transform
 from jaxformer.nn.stack import Composite, Stack
+from jaxformer.ops.compute import matmul
 
 Tokens = Int[Array, "*batch length"]
 Mask = Bool[Array, "*batch length"] | None

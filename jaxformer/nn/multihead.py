@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxformer import taps
-from jaxformer.nn import kernels
+from jaxformer.nn import kernels, taps
 from jaxformer.nn.cache import KeyValues, LayerCache
-from jaxformer.nn.compute import Precision, matmul
 from jaxformer.nn.functions import dropout, softmax, widen
 from jaxformer.nn.layers import Layer, Norm
 from jaxformer.nn.positions import causal_mask, rotary, rotary_speeds
+from jaxformer.ops.compute import Precision, matmul
 
 QUERY_BLOCK = 128  # on a CPU, where a block should stay near the cache; accelerators take four times as many
 

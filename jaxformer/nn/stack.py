@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxformer import taps
 from jaxformer.errors import InputError
+from jaxformer.nn import taps
 from jaxformer.nn.cache import Cache, LayerCache
-from jaxformer.nn.compute import pinned
 from jaxformer.nn.kernels import Rules
 from jaxformer.nn.layers import Embedding, FeedForward, Layer, Norm
 from jaxformer.nn.multihead import Attention, Context
 from jaxformer.nn.positions import causal_mask, padding_mask, relative_buckets, sinusoidal_positions, token_positions
+from jaxformer.ops.compute import pinned
 
 
 class CacheUnused(InputError):

@@ -11,8 +11,8 @@ from typing import Any
 
 from jaxformer.config import flatten
 from jaxformer.errors import InputError
-from jaxformer.files import read_description
-from jaxformer.run_folder import Record, RunFolder
+from jaxformer.storage.run_folder import Record, RunFolder
+from jaxformer.util.files import read_description
 
 Point = tuple[float, float]
 AXES = {"step": "step", "tokens": "tokens", "seconds": "seconds of training"}

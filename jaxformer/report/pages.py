@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from jaxformer.errors import InputError
-from jaxformer.files import write_text
+from jaxformer.util.files import write_text
 
 
 @functools.cache

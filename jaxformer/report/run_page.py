@@ -4,12 +4,12 @@ import itertools
 from typing import Any
 
 from jaxformer.config import Config, flatten
-from jaxformer.files import write_text
 from jaxformer.report.charts import Line, chart
 from jaxformer.report.curves import Run
 from jaxformer.report.pages import render
 from jaxformer.report.tables import Table, abbreviated, duration
-from jaxformer.run_folder import RunFolder
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.util.files import write_text
 
 MOST_SAMPLES = 20
 # metric: (title, whether its axis starts at zero)

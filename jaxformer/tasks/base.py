@@ -13,9 +13,9 @@ from jaxtyping import Array
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data.token_files import data_digest
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.nn.losses import chunked_cross_entropy, summed_cross_entropy
 from jaxformer.nn.models import GPT, has_stock_head
+from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ import numpy as np
 from jaxformer.config import Config, DataConfig, ModelConfig
 from jaxformer.data.examples import Rows, Sequences, read_table
 from jaxformer.data.tables import class_ids, class_names, label_key
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.nn.losses import summed_cross_entropy
 from jaxformer.nn.models import Classifier
 from jaxformer.tasks.base import Batch, Sums
 from jaxformer.tasks.examples import ExampleTask
+from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import numpy as np
 from jaxformer.config import Config, DataConfig
 from jaxformer.data import datasets
 from jaxformer.data.examples import Batcher, Rows, split_rows
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.data.vocabularies import learn_tokenizer
 from jaxformer.tasks.base import Batch, FileTask
+from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import numpy as np
 from jaxformer.config import Config, DataConfig, ModelConfig
 from jaxformer.data.chats import encode_instruction, read_instructions
 from jaxformer.data.examples import Rows, Sequences
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.tasks.base import Batch, Sums
 from jaxformer.tasks.examples import ExampleTask
 from jaxformer.tasks.language import continuation
+from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ import numpy as np
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data import windows
 from jaxformer.data.token_files import load_tokens
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.decoding import generate
 from jaxformer.errors import InputError
 from jaxformer.nn.stack import CacheUnused
 from jaxformer.tasks.base import Batch, FileTask, Sums
+from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 

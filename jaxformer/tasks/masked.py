@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data import windows
-from jaxformer.data.tokenizers import MASK, Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.nn.models import MaskedLM
 from jaxformer.tasks.base import Batch, Sums
 from jaxformer.tasks.language import WindowTask
+from jaxformer.tokenization.tokenizers import MASK, Tokenizer
 
 
 class Masker:

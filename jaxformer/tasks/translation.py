@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
 from jaxformer.data.examples import Batcher, Rows, Sequences, read_pairs
-from jaxformer.data.tokenizers import START, Tokenizer
 from jaxformer.decoding import generate
 from jaxformer.errors import InputError
 from jaxformer.nn.models import EncoderDecoder
 from jaxformer.tasks.base import Batch, Sums
 from jaxformer.tasks.examples import ExampleTask
+from jaxformer.tokenization.tokenizers import START, Tokenizer
 
 
 class Pairs:

@@ -10,15 +10,16 @@ from typing import Any
 
 import jax
 
-from jaxformer import hosts, weights
 from jaxformer.config import Config, flatten
 from jaxformer.data.datasets import PATH_FIELDS
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.data.vocabularies import load_tokenizer
+from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
-from jaxformer.files import cache_folder, caching_in
-from jaxformer.run_folder import RunFolder
+from jaxformer.params import weights
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training.experiment import Experiment
+from jaxformer.util.files import cache_folder, caching_in
 
 SAME_COMMAND = "Run the same command and config on all of them."
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxformer import taps, weights
+from jaxformer.nn import taps
+from jaxformer.params import weights
 from jaxformer.training.step import Steps
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxformer import hosts, memory
+from jaxformer.distributed import hosts, memory
 from jaxformer.errors import InputError
-from jaxformer.fast_paths import compiler_options
+from jaxformer.ops.compiler import compiler_options
 from jaxformer.training.step import State, Steps
 
 CALL_SECONDS = 1.5  # with two calls in flight, a stop request is served in about twice this

@@ -10,20 +10,21 @@ from typing import Any
 import jax
 import optax
 
-from jaxformer import checkpoint, memory
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data.token_files import is_token_path
-from jaxformer.data.tokenizers import Tokenizer
 from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
+from jaxformer.distributed import memory
+from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
-from jaxformer.fast_paths import choose_compute
-from jaxformer.loading import Loaded, build, describe_custom, open_model
 from jaxformer.nn.models import Transformer
-from jaxformer.optim import make_optimizer
-from jaxformer.outline import open_outline
-from jaxformer.parallel import Layout
-from jaxformer.run_folder import Record, RunFolder, differences
+from jaxformer.storage import checkpoint
+from jaxformer.storage.loading import Loaded, build, describe_custom, open_model
+from jaxformer.storage.outline import open_outline
+from jaxformer.storage.run_folder import Record, RunFolder, differences
 from jaxformer.tasks import TASKS, Task, stock_task
+from jaxformer.tokenization.tokenizers import Tokenizer
+from jaxformer.training.fast_paths import choose_compute
+from jaxformer.training.optimizer import make_optimizer
 from jaxformer.training.step import State, Steps
 from jaxformer.training.transfer import adopt_architecture
 

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxformer import flops, weights
-from jaxformer.loading import build
-from jaxformer.nn.compute import Compute
-from jaxformer.optim import schedule
+from jaxformer.ops.compute import Compute
+from jaxformer.params import weights
+from jaxformer.storage.loading import build
+from jaxformer.training import flops
 from jaxformer.training.experiment import Experiment
+from jaxformer.training.optimizer import schedule
 from jaxformer.training.progress import Progress
 
 RATES_AT_ONCE = 4096  # asking a device for each would make the host wait for the steps in flight

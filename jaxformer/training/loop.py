@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxformer import checkpoint, hosts, memory
-from jaxformer.checkpoint_store import absolute
 from jaxformer.config import Config
-from jaxformer.console import show_progress
+from jaxformer.distributed import hosts, memory
 from jaxformer.errors import InputError, Interrupted, RunError
-from jaxformer.run_folder import RunFolder
+from jaxformer.storage import checkpoint
+from jaxformer.storage.checkpoint_store import absolute
+from jaxformer.storage.run_folder import RunFolder
 from jaxformer.tasks import Task
 from jaxformer.training import start
 from jaxformer.training.assembly import assembled
@@ -33,6 +33,7 @@ from jaxformer.training.reporting import Reporter, Silent
 from jaxformer.training.result import Sampler, TrainResult, on_one_device, result_of
 from jaxformer.training.signals import StopRequest
 from jaxformer.training.step import State
+from jaxformer.util.console import show_progress
 
 log = logging.getLogger(__name__)
 

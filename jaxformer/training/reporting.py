@@ -12,7 +12,7 @@ import rich.console
 import rich.progress
 
 from jaxformer.report import write_report
-from jaxformer.run_folder import RunFolder
+from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.progress import Progress
 
 log = logging.getLogger(__name__)

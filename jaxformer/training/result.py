@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 
-from jaxformer import hosts, lora, memory
-from jaxformer.data.tokenizers import Tokenizer
-from jaxformer.loading import build
-from jaxformer.nn.compute import Compute
+from jaxformer.distributed import hosts, memory
+from jaxformer.ops.compute import Compute
+from jaxformer.params import lora
+from jaxformer.storage.loading import build
+from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training.experiment import Experiment
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,10 @@ from concurrent.futures import Executor
 
 import jax
 
-from jaxformer import checkpoint, hosts
+from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
-from jaxformer.loading import Loaded
+from jaxformer.storage import checkpoint
+from jaxformer.storage.loading import Loaded
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.progress import Progress
 from jaxformer.training.step import State

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxformer import lora
 from jaxformer.config import Config
+from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
-from jaxformer.optim import StockOptimizer
-from jaxformer.parallel import Layout
+from jaxformer.params import lora
+from jaxformer.params.weights import overlay
 from jaxformer.tasks.base import Sums, Task
-from jaxformer.weights import overlay
+from jaxformer.training.optimizer import StockOptimizer
 
 
 class State(NamedTuple):

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxformer import hosts, lora, weights
 from jaxformer.config import ModelConfig
+from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
-from jaxformer.loading import Loaded
+from jaxformer.params import lora, weights
+from jaxformer.storage.loading import Loaded
 from jaxformer.training.step import Steps
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import pytest
 import jaxformer as jf
 from jaxformer.data import datasets, reading, token_files
 from jaxformer.data.token_files import load_tokens, prepare
-from jaxformer.data.tokenizers import END, PieceTokenizer
+from jaxformer.tokenization.tokenizers import END, PieceTokenizer
 
 TEXT = "Café “crème” costs 3 €.\nA second line\n" * 5
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer import weights
 from jaxformer.hf.checkpoints import write_model
+from jaxformer.params import weights
 from tests.support import assert_same_bits, finish, random_tokens, random_variables, start
 
 SIZES = {"vocab_size": 20, "d_model": 8, "num_heads": 2, "num_layers": 2, "max_length": 12}

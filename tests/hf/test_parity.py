@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer import weights
 from jaxformer.data.chats import chat_prompt, encode_instruction
 from jaxformer.hf.checkpoints import write_model
-from jaxformer.loading import open_model
-from jaxformer.outline import open_outline
+from jaxformer.params import weights
+from jaxformer.storage.loading import open_model
+from jaxformer.storage.outline import open_outline
 from tests.support import ROOT, assert_same_bits, finish, random_tokens, start, tiny_config
 
 pytestmark = pytest.mark.parity

@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 
 import jaxformer as jf
 from jaxformer.nn import losses
-from jaxformer.nn.compute import matmul
+from jaxformer.ops.compute import matmul
 from tests.support import assert_close, random_tokens
 
 

@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 import jaxformer as jf
-from jaxformer.run_folder import Record, RunFolder
+from jaxformer.storage.run_folder import Record, RunFolder
 from tests.support import ROOT, changed
 
 FIXTURES = ROOT / "tests/fixtures/format_1"

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
+from jaxformer.analysis.attention_page import write_attention_page
 from jaxformer.data.vocabularies import load_tokenizer
-from jaxformer.loading import Loaded
 from jaxformer.report import write_report
-from jaxformer.report.attention import write_attention_page
+from jaxformer.storage.loading import Loaded
 from tests.report.runs import MARKUP, made_up_run
 from tests.support import random_variables, small
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxformer.report import write_report
-from jaxformer.run_folder import RunFolder
+from jaxformer.storage.run_folder import RunFolder
 from tests.report.runs import FIXTURES, MARKUP, cells, drawn, made_up_run
 from tests.support import TASKS, finish, snapshot, start
 

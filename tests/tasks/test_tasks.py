@@ -6,8 +6,8 @@ import pytest
 import sacrebleu
 
 import jaxformer as jf
-from jaxformer.data.tokenizers import MASK
 from jaxformer.tasks.masked import Masker
+from jaxformer.tokenization.tokenizers import MASK
 from tests.support import assert_same_bits, changed, losses, tiny_config
 
 

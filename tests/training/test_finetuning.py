@@ -7,9 +7,10 @@ import optax
 import pytest
 
 import jaxformer as jf
-from jaxformer import checkpoint, lora, weights
 from jaxformer.data.chats import chat_prompt
 from jaxformer.hf.tokenizer import write_tokenizer
+from jaxformer.params import lora, weights
+from jaxformer.storage import checkpoint
 from jaxformer.tasks import stock_task
 from tests.support import assert_close, assert_same_bits, random_tokens, random_variables, tiny_config
 

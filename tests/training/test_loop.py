@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer import checkpoint
+from jaxformer.storage import checkpoint
 from jaxformer.training import dispatch
 from tests.support import assert_same_bits, changed, losses, snapshot, tiny_config
 

@@ -10,7 +10,8 @@ import optax
 import pytest
 
 import jaxformer as jf
-from jaxformer import checkpoint, memory
+from jaxformer.distributed import memory
+from jaxformer.storage import checkpoint
 from tests.support import (
     assert_close,
     assert_same_bits,
@@ -85,9 +86,8 @@ def test_a_failed_last_save_exits_1_and_leaves_the_earlier_ones(trained, tmp_pat
 def test_a_second_process_is_refused_and_a_dead_ones_lock_is_not_in_the_way(trained, tmp_path):
     config, folder, result = trained("lm")
     run = shutil.copytree(folder, tmp_path / "run")
-    script = (
-        "import sys; from jaxformer.run_folder import RunFolder\nwith RunFolder(sys.argv[1]).locked(): input('held\\n')"
-    )
+    script = "import sys; from jaxformer.storage.run_folder import RunFolder\n"
+    script += "with RunFolder(sys.argv[1]).locked(): input('held\\n')"
     with start("-c", script, run, stdin=-1) as holder:
         assert holder.stdout.readline() == "held\n"
         with pytest.raises(jf.InputError, match="another process"):

@@ -2,7 +2,7 @@ import signal
 import time
 
 import jaxformer as jf
-from jaxformer import checkpoint
+from jaxformer.storage import checkpoint
 from tests.support import assert_same_bits, config_file, finish, losses, start, tiny_config
 
 

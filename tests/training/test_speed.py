@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer import flops, memory
-from jaxformer.run_folder import RunFolder
+from jaxformer.distributed import memory
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.training import flops
 from jaxformer.training.dispatch import Dispatcher
 from jaxformer.training.experiment import set_up
 from tests.support import TASKS, assert_same_bits, tiny_config

@@ -1,0 +1,1 @@
+"""Looking inside: activations, plots, and the plan of a run."""

@@ -1,0 +1,1 @@
+"""Meshes of devices, the processes that drive them, and their memory."""

@@ -1,0 +1,1 @@
+"""Predictions from a trained model, and the metrics that score them."""

@@ -1,0 +1,209 @@
+"""The metrics of `jaxformer eval`. Each scores every example once, so the batch size does not change the result."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxformer.config import DataConfig
+from jaxformer.data import windows
+from jaxformer.data.chats import holds_instructions, read_instructions
+from jaxformer.data.corpus import Corpus
+from jaxformer.data.datasets import DATA_SETS, FILES, files_at
+from jaxformer.data.examples import Batcher, Sequences, read_aligned, read_pairs, read_table
+from jaxformer.data.reading import suffix
+from jaxformer.data.records import TABLES
+from jaxformer.data.tables import class_ids, has_column
+from jaxformer.data.token_files import encode_stream, is_token_path, open_token_file
+from jaxformer.errors import InputError
+from jaxformer.evaluation import inference
+from jaxformer.nn.losses import summed_cross_entropy
+from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM
+from jaxformer.storage.loading import Loaded
+from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
+from jaxformer.tasks.base import Batch
+from jaxformer.tasks.examples import each_once
+from jaxformer.tasks.instructions import Instructions, InstructionTuning
+from jaxformer.tasks.language import next_token_batch
+from jaxformer.tasks.masked import Masker
+from jaxformer.tasks.translation import Pairs
+
+log = logging.getLogger(__name__)
+
+BATCH_TOKENS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to score: `data.path`, with `data.target_path` as references. `limit` counts examples or windows."""
+
+    data: DataConfig
+    limit: int | None = None
+    batch_size: int | None = None
+    beams: int = 4
+    length_penalty: float = 1.0
+    stride: int | None = None
+    window: int | None = None
+
+
+def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """exp of the mean loss per token: of a text, of its masked tokens, or of targets given their sources."""
+    loaded.require("--metric=perplexity", GPT, MaskedLM, EncoderDecoder)
+    model, data, length = loaded.model, request.data, request.window or loaded.model.config.max_length
+    if length > model.config.max_length:
+        raise InputError(
+            f"--window={length} is more than model.max_length={model.config.max_length}; use at most that."
+        )
+    if (request.stride or 0) > length:
+        raise InputError(f"--stride={request.stride} would skip tokens; use at most the window, {length}.")
+    if isinstance(model, GPT) and holds_instructions(data):
+        examples = Instructions(read_instructions(data.path, data)[: request.limit], loaded.tokenizer, length, "scored")
+        return _score(loaded, InstructionTuning(), each_once(examples, request.batch_size or 4, 3))
+    if isinstance(model, EncoderDecoder):
+        rows = read_pairs(data.path, data.target_path, data)[: request.limit]
+        pairs = Pairs(rows, loaded.tokenizer, model.config.start_id, length, "scored")
+        return _score(loaded, Translation(), each_once(pairs, request.batch_size or 32, 3))
+
+    tokens = _read_tokens(loaded, data)
+    length = min(length, len(tokens))
+    size = request.batch_size or max(BATCH_TOKENS // length, 1)
+    if isinstance(model, MaskedLM):
+        masker = Masker(loaded.tokenizer, (loaded.config.data if loaded.config else data).mask_rate)
+        starts = np.arange(0, len(tokens), length)[: request.limit]
+        return _score(loaded, MaskedLanguageModeling(), masker.fixed_batches(tokens, starts, length, size))
+
+    stride = request.stride or length
+    overlap = max(length - stride, 0)
+    starts = np.arange(0, max(len(tokens) - 1 - overlap, 1), stride)[: request.limit]
+
+    def batch(starts: np.ndarray) -> Batch:
+        batch = next_token_batch(tokens, starts, length)
+        return batch | {"weights": batch["weights"] & ((np.arange(length) >= overlap) | (starts == 0)[:, None])}
+
+    groups = windows.in_batches(starts, min(size, len(starts)), len(tokens))
+    result = _score(loaded, LanguageModeling(), map(batch, groups))
+    text_bytes = loaded.tokenizer.count_bytes(tokens[1 : 1 + result["tokens"]])
+    return result | {"bits_per_byte": result["loss"] * result["tokens"] / math.log(2) / max(text_bytes, 1)}
+
+
+def _read_tokens(loaded: Loaded, data: DataConfig) -> np.ndarray:
+    if is_token_path(data.path):
+        tokens = open_token_file(data.path, loaded.tokenizer)
+    else:
+        stream = Corpus(data.path, data).stream()
+        tokens = np.concatenate(list(encode_stream(stream, loaded.tokenizer, data.parse_special)))
+    if len(tokens) < 2:
+        raise InputError(f"{data.path} is a single token; there is nothing to predict.")
+    return tokens
+
+
+def _score(loaded: Loaded, task: Task, batches: Iterable[Batch]) -> dict[str, Any]:
+    @jax.jit
+    def sums(variables: Any, batch: Batch) -> Any:
+        return loaded.model.apply(variables, method=lambda model: task.loss(model, batch, False))
+
+    total, count = 0.0, 0
+    for batch in batches:
+        result = sums(loaded.variables, batch)
+        total, count = total + float(result["loss"]), count + int(result["weight"])
+    if not count:
+        raise InputError("the data has nothing to predict.")
+    return {"value": float(np.exp(total / count)), "loss": total / count, "tokens": count}
+
+
+def bleu(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """Cased corpus BLEU by sacreBLEU, from 0 to 100."""
+    import sacrebleu
+
+    loaded.require("--metric=bleu", EncoderDecoder)
+    data = request.data
+    # Aligned files keep their blank lines here, so that the score is sacreBLEU's on the output of `translate`.
+    rows = (
+        read_aligned(data.path, data.target_path, data.encoding)
+        if data.target_path
+        else read_pairs(data.path, None, data)
+    )
+    if not rows:
+        raise InputError(f"{data.path} is empty.")
+    sources, references = map(list, zip(*rows[: request.limit], strict=True))
+    options: dict[str, Any] = {"beams": request.beams, "length_penalty": request.length_penalty}
+    outputs = inference.translate(loaded, sources, request.batch_size or 32, **options)
+    metric = sacrebleu.BLEU()
+    score = metric.corpus_score(outputs, [references])
+    return {"value": score.score, "examples": len(sources), **options, "signature": str(metric.get_signature())}
+
+
+def accuracy(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """The fraction of a table's rows whose label the classifier predicts."""
+    loaded.require("--metric=accuracy", Classifier)
+    path, labels = request.data.path, loaded.class_names
+    rows = read_table(path, ["text", "label"], request.data)[: request.limit]
+    # A hub classifier's names, such as LABEL_1 or POSITIVE, stand for the numbers in the data that it learned from.
+    numbers = [str(index) for index in range(len(labels))]
+    by_number = loaded.config is None and not any(name.isdigit() for name in labels) and rows[0][1] in numbers
+    wanted = class_ids((label for _, label in rows), numbers if by_number else labels, path)
+    predicted = inference.classify(loaded, [text for text, _ in rows], request.batch_size or 64)
+    correct = sum(label == labels[index] for label, index in zip(predicted, wanted, strict=True))
+    return {"value": correct / len(rows), "correct": correct, "examples": len(rows)}
+
+
+def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """The fraction of passages whose last word is predicted: each of its tokens must be the likeliest."""
+    loaded.require("--metric=lambada", GPT)
+    model, tokenizer, path = loaded.model, loaded.tokenizer, request.data.path
+    passages = [text for (text,) in read_table(path, ["text"], request.data, strip=False)[: request.limit]]
+    parts = [text.rstrip().rpartition(" ") for text in passages]
+    contexts = [tokenizer.encode(context, add_special=True) for context, _, _ in parts]
+    if not all(contexts):
+        raise InputError(f"{path}: passage {contexts.index([]) + 1} has no words before its last one.")
+    encoded = [tokenizer.encode(space + word) for _, space, word in parts]
+    limit = model.config.max_length
+    rows = [(context + word)[:-1] for context, word in zip(contexts, encoded, strict=True)]
+    if cut := sum(len(row) > limit for row in rows):
+        log.warning(f"{cut:,} of {len(rows):,} passages are too long; the model sees their last {limit} tokens.")
+    inputs, words = Sequences((row[-limit:] for row in rows), limit, "passages"), Sequences(encoded, limit, "words")
+
+    @jax.jit
+    def score(variables: Any, tokens: Any, at: Any, targets: Any, real: Any) -> tuple[Any, Any]:
+        def logits_at(model: Any) -> Any:
+            return model.logits(jnp.take_along_axis(model.hidden_states(tokens)[0], at[..., None], axis=1))
+
+        logits = model.apply(variables, method=logits_at)
+        right = jnp.all(logits.argmax(axis=-1) == targets, axis=1, where=real) & real.any(axis=1)
+        return right.sum(), summed_cross_entropy(logits, targets, real)
+
+    correct, total, longest = 0, 0.0, int(words.lengths.max())
+    buckets = 2 + min(len(rows) // 1000, 6)  # each is compiled, which pays only if it saves enough padding
+    for indices, width in Batcher(inputs.lengths, request.batch_size or 16, buckets).each_once():
+        at = np.clip((inputs.lengths - words.lengths)[indices, None] + np.arange(longest), 0, width - 1)
+        right, loss = score(loaded.variables, inputs.padded(indices, width)[0], at, *words.padded(indices, longest))
+        correct, total = correct + int(right), total + float(loss)
+    count = len(rows)
+    return {"value": correct / count, "correct": correct, "examples": count, "perplexity": float(np.exp(total / count))}
+
+
+def evaluate(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
+    """The metric's `value` and what goes with it. A run's data is read as in its training, where the file allows."""
+    data = request.data
+    if data.path in DATA_SETS:
+        files = ", ".join(name for name in FILES if name.startswith(f"{data.path}/"))
+        raise InputError(f"--data={data.path} does not say which split to score; give one of its files: {files}.")
+    if loaded.config is not None:
+        trained, tables = (
+            loaded.config.data,
+            [f for f in files_at(data.path)[:1] if suffix(f) in TABLES and f.is_file()],
+        )
+        columns = {field: getattr(trained, field) for field in ("text_column", "label_column", "target_column")}
+        kept = {
+            f: name
+            for f, name in columns.items()
+            if name and not getattr(data, f) and tables and has_column(tables[0], name, data)
+        }
+        data = dataclasses.replace(data, parse_special=data.parse_special or trained.parse_special, **kept)
+    metrics = {"perplexity": perplexity, "lambada": lambada, "bleu": bleu, "accuracy": accuracy}
+    return metrics[metric](loaded, dataclasses.replace(request, data=data))

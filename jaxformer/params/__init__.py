@@ -1,0 +1,1 @@
+"""Parameter trees: their names and files, roles, LoRA adapters and freezing."""

@@ -1,0 +1,1 @@
+"""Run folders, checkpoints, loading and exporting. Only here is orbax imported."""

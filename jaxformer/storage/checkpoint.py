@@ -1,0 +1,136 @@
+"""Saving and restoring with orbax. A checkpoint is a folder with the items `params`, `optimizer` and `progress`."""
+
+import contextlib
+import errno
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from orbax.checkpoint import checkpoint_managers as policies
+
+from jaxformer.distributed import hosts
+from jaxformer.errors import InputError, RunError
+
+Folder = Any  # a pathlib.Path, or an epath.Path for a URL
+
+
+def saved_steps(folder: Folder) -> list[int]:
+    """The steps that have a folder, oldest first, without a save that is under way."""
+    paths = [path for path in folder.glob("*") if path.name.isdigit() and path.is_dir()]
+    if "://" in str(folder):  # on a disk such a save has another name; an object store cannot rename
+        paths = [path for path in paths if (path / "commit_success.txt").exists()]
+    return sorted(int(path.name) for path in paths)
+
+
+def _absolute(folder: Folder) -> epath.Path:
+    return epath.Path(folder if "://" in str(folder) else folder.resolve())
+
+
+def is_complete(folder: Folder, step: int) -> bool:
+    """False for a folder that an interrupted copy left without its items."""
+    return all((folder / str(step) / item).is_dir() for item in ("params", "progress"))
+
+
+def _checksum(tree: Any) -> int:
+    """orbax does not notice changed bytes inside an array."""
+    arrays = (x for x in jax.tree.leaves(tree) if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
+    return sum(zlib.crc32(np.ravel(hosts.whole(x)).view(np.uint8).data) for x in arrays)
+
+
+def _json_checksum(content: Any) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _gist(error: Exception) -> str:
+    # tensorstore buries the system's reason, such as a full disk, in a long message.
+    if reason := next((text for text in map(os.strerror, errno.errorcode) if text in str(error)), None):
+        return reason
+    return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+
+
+@contextlib.contextmanager
+def _reading(folder: Folder, step: int) -> Iterator[dict[str, Any]]:
+    """Yields the step's JSON. Any failure within means that the step cannot be used."""
+    try:
+        stored = json.loads((folder / str(step) / "progress" / "metadata").read_text())
+        if _json_checksum(stored["progress"]) != stored["checksums"]["progress"]:
+            raise ValueError("the checksum of its progress is wrong")
+        yield stored
+    except Exception as error:  # orbax and tensorstore raise many kinds
+        raise InputError(
+            f"the checkpoint {folder / str(step)} is damaged, or of another model: {_gist(error)}."
+        ) from error
+
+
+def read_progress(folder: Folder, step: int) -> dict[str, Any]:
+    """The JSON that was saved with a step."""
+    with _reading(folder, step) as stored:
+        return stored["progress"]
+
+
+def restore(folder: Folder, step: int, item: str, like: Any = None) -> Any:
+    """One item of a checkpoint, whatever layout saved it.
+
+    `like` gives shapes with their shardings, and all processes must then call. Without it, the arrays are NumPy's.
+    """
+    if like is not None and not jax.tree.leaves(like):
+        return like  # plain SGD has no state
+    path, agreed = _absolute(folder / str(step) / item), contextlib.nullcontext if like is None else hosts.together
+    with agreed(), _reading(folder, step), contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+        if like is None:
+            like = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), reader.metadata(path).tree)
+        tree = reader.restore(path, args=ocp.args.StandardRestore(like))
+    checksum = _checksum(tree)
+    with agreed(), _reading(folder, step) as stored:
+        if checksum != stored["checksums"][item]:
+            raise ValueError(f"the checksum of its {item} is wrong")
+    return tree
+
+
+class Saver:
+    """Writes checkpoints in the background, and keeps the newest `keep` and the one with the best validation loss."""
+
+    def __init__(self, folder: Folder, keep: int) -> None:
+        self.folder = folder
+
+        def merit(metrics: dict[str, float]) -> float:
+            return -metrics.get("valid_loss", float("inf"))
+
+        # `best_fn` makes orbax store the metrics. Alone, it would also delete the newest checkpoints.
+        kept = policies.AnyPreservationPolicy([policies.LatestN(n=keep), policies.BestN(get_metric_fn=merit, n=1)])
+        options = ocp.CheckpointManagerOptions(best_fn=merit, preservation_policy=kept, cleanup_tmp_directories=True)
+        with self._reporting():
+            self._manager = ocp.CheckpointManager(_absolute(folder), options=options)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise RunError(f"cannot save a checkpoint in {self.folder}: {_gist(error)}.") from error
+
+    def save(self, step: int, params: Any, optimizer: Any, progress: dict[str, Any], best_loss: float | None) -> None:
+        """Start a save. The arrays are copied before this returns. `best_loss` is given if this step is the best."""
+        trees = {
+            name: tree for name, tree in {"params": params, "optimizer": optimizer}.items() if jax.tree.leaves(tree)
+        }
+        checksums = {name: _checksum(tree) for name, tree in trees.items()} | {"progress": _json_checksum(progress)}
+        items = ocp.args.Composite(
+            **{name: ocp.args.StandardSave(tree) for name, tree in trees.items()},
+            progress=ocp.args.JsonSave({"progress": progress, "checksums": checksums}),
+        )
+        with self._reporting():
+            metrics = {} if best_loss is None else {"valid_loss": best_loss}
+            self._manager.save(step, args=items, metrics=metrics, force=True)
+
+    def close(self) -> None:
+        """Wait until all is on disk. A background save's failure surfaces here or at the next save."""
+        with self._reporting():
+            self._manager.wait_until_finished()
+            self._manager.close()

@@ -1,0 +1,185 @@
+"""`jf.load`: a model with its weights and tokenizer."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from jaxformer.config import Config, ModelConfig, from_dict
+from jaxformer.data.vocabularies import load_tokenizer
+from jaxformer.errors import InputError
+from jaxformer.hf.checkpoints import read_model
+from jaxformer.hf.hub import ModelFiles, is_hub_id
+from jaxformer.hf.tokenizer import read_tokenizer
+from jaxformer.nn.layers import Layer
+from jaxformer.nn.models import MODELS, Transformer, parameter_shapes
+from jaxformer.ops.compute import Compute, Precision
+from jaxformer.params import lora, weights
+from jaxformer.storage import checkpoint as checkpoints
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.tokenization.tokenizers import Tokenizer
+from jaxformer.util.files import read_description
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """All that the commands need of a stored model. `config` is that of its run, if it is one."""
+
+    name: str
+    model: Any
+    variables: Any
+    tokenizer: Any
+    labels: list[str] | None = None
+    config: Config | None = None
+    unmerged: Any = None  # the parameters with their LoRA adapters apart, if they have any
+
+    @property
+    def class_names(self) -> list[str]:
+        """A classifier's labels, or its class numbers if it has none."""
+        return self.labels or [str(index) for index in range(self.model.config.num_classes)]
+
+    def require(self, purpose: str, *kinds: type) -> None:
+        """Refuse a model that cannot serve `purpose`."""
+        if not isinstance(self.model, kinds):
+            wanted, found = " or ".join(kind.__name__ for kind in kinds), type(self.model).__name__
+            raise InputError(f"{purpose} needs a model of the kind {wanted}, but {self.name} is of the kind {found}.")
+        if self.tokenizer is None:
+            raise InputError(f"{purpose} needs a tokenizer, but {self.name} has none; use jf.load from Python.")
+
+
+def build(model: Any, config: ModelConfig, compute: Compute) -> Any:
+    """A module for `config`, from a class, a function of the config, or an instance that serves as a pattern."""
+    if not isinstance(model, nn.Module):
+        model = model(config)
+    return model.clone(config=config, compute=compute) if isinstance(model, Layer) else model
+
+
+def describe_custom(model: Any) -> str | None:
+    """What sets `model` apart from a stock one, by name. None if nothing does."""
+
+    def name(part: Any) -> str:
+        if hasattr(part, "func"):  # functools.partial: its plain arguments change the mathematics too
+            settings = {k: v for k, v in part.keywords.items() if isinstance(v, bool | int | float | str)}
+            return f"{name(part.func)}{settings or ''}"
+        return getattr(part, "__name__", type(part).__name__)
+
+    fields = ("attention", "feed_forward") if isinstance(model, Transformer) else ()
+    parts = [f"{f}={name(getattr(model, f))}" for f in fields if getattr(model, f) is not getattr(Transformer, f)]
+    if type(model) in MODELS.values() and not parts:
+        return None
+    return f"{type(model).__name__}({', '.join(parts)})"
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "latest",
+    model: Any = None,
+    precision: Precision = "float32",
+    base: str | os.PathLike[str] | None = None,
+) -> tuple[Any, Any, Tokenizer]:
+    """(model, variables, tokenizer) from a run folder, an exported or Hugging Face folder, or a hub id.
+
+    LoRA adapters come merged into the weights. The tokenizer is None if the source has none.
+
+    Args:
+        checkpoint: of a run: "latest", "best" (lowest validation loss), or a saved step.
+        model: for a run that trained a custom model, what `jf.train` was given.
+        precision: of the returned model's matrix products.
+        base: for exported LoRA adapters, the model that they adapt, unless that is on the hub.
+    """
+    loaded = open_model(source, checkpoint, model, precision, base)
+    return loaded.model, loaded.variables, loaded.tokenizer
+
+
+def open_model(
+    source: str | os.PathLike[str],
+    checkpoint: str | int = "latest",
+    model: Any = None,
+    precision: Precision = "float32",
+    base: str | os.PathLike[str] | None = None,
+    on_host: bool = False,
+) -> Loaded:
+    """`load`, with all else that is known of the model. `on_host` leaves the weights in NumPy arrays."""
+    files, compute = ModelFiles(os.fspath(source)), Compute(precision, blockwise_attention=True)
+    if not (description := files.json("config.json")):
+        raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
+    if "run" in description and "format_version" in description:
+        loaded = _from_run(RunFolder(files.name), checkpoint, model, compute)
+    elif checkpoint != "latest":
+        raise InputError(f"{files.name} is not a run folder, so it has no checkpoint {checkpoint}.")
+    elif "format_version" in description:
+        loaded = _from_export(Path(files.name).expanduser(), model, compute, base)
+    else:
+        kind, config, params, labels = read_model(files)
+        model = build(model or MODELS[kind], config, compute)
+        loaded = Loaded(files.name, model, {"params": params}, read_tokenizer(files), labels)
+    params = loaded.variables["params"]
+    params = params if on_host else jax.device_put(params, jax.local_devices()[0])
+    adapted = any("/lora/" in name for name in weights.flatten(params))
+    return dataclasses.replace(loaded, variables={"params": lora.merge(params)}, unmerged=params if adapted else None)
+
+
+def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Compute) -> Loaded:
+    record = run.record()
+    assert record is not None
+    if model is not None or record.model_class in MODELS:
+        model = build(model or MODELS[record.model_class], record.config.model, compute)
+    if model is None or ("model" in record.custom and describe_custom(model) is None):
+        raise InputError(
+            f"{run.path} was trained with the custom model {record.custom.get('model', record.model_class)}; "
+            "load it from Python with jf.load(path, model=...)."
+        )
+    if (given := describe_custom(model)) != record.custom.get("model"):
+        log.warning(f"{run.path} was trained with {record.custom.get('model', 'a stock model')}, not {given}.")
+    params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params")
+    if isinstance(model, Transformer) and "task" not in record.custom:
+        _check_fit(run.path, params, model)
+    return Loaded(str(run.path), model, {"params": params}, run.tokenizer(), record.labels, record.config)
+
+
+def _choose_step(run: RunFolder, checkpoint: str | int) -> int:
+    steps = checkpoints.saved_steps(run.checkpoints)
+    if not steps:
+        raise InputError(f"{run.path} has no checkpoint yet; train it further.")
+    while len(steps) > 1 and not checkpoints.is_complete(run.checkpoints, steps[-1]):
+        log.warning(f"the checkpoint of step {steps.pop()} in {run.path} is incomplete; leaving it out.")
+    step = {"latest": steps[-1]}.get(str(checkpoint), checkpoint)
+    if checkpoint == "best":
+        step = checkpoints.read_progress(run.checkpoints, steps[-1])["best_step"]
+    if not str(step).isdigit() or int(step) not in steps:
+        raise InputError(f"{run.path} has no checkpoint {checkpoint}; use latest, or one of the steps {steps}.")
+    return int(step)
+
+
+def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.PathLike[str] | None) -> Loaded:
+    description = read_description(folder / "config.json")
+    try:
+        config = from_dict({"model": description["model"]}).model
+        model = build(model or MODELS[description["model_class"]], config, compute)
+    except (KeyError, AttributeError) as error:
+        raise InputError(f"{folder / 'config.json'} is damaged: {error!r}") from error
+    params = weights.nest(weights.read_file(folder / "model.safetensors"))
+    if wanted := description.get("base"):
+        # A folder from elsewhere must not make us read other paths on this machine.
+        if base is None and not is_hub_id(wanted["name"]):
+            raise InputError(f"{folder} holds adapters for {wanted['name']}; say where that is, with --base or base=.")
+        names, source = weights.flatten(parameter_shapes(model)), open_model(base or wanted["name"], on_host=True)
+        frozen = weights.select(source.variables["params"], lambda name: name in names and not lora.is_adapter(name))
+        if weights.digest(frozen) != wanted["sha256"]:
+            raise InputError(f"{source.name} does not have the weights that the adapters in {folder} were trained on.")
+        params = weights.overlay(frozen, params)
+    _check_fit(folder, params, model)
+    tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
+    return Loaded(str(folder), model, {"params": params}, tokenizer, description.get("labels"))
+
+
+def _check_fit(source: Path, params: Any, model: Transformer) -> None:
+    found = {name: value for name, value in weights.flatten(params).items() if "/lora/" not in name}
+    weights.check_fit(source, found, {name: x.shape for name, x in weights.flatten(parameter_shapes(model)).items()})

@@ -1,0 +1,185 @@
+"""The files of one run, and the record of what it is. docs/training.md describes the format."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jaxformer.config import Config, flatten, from_dict
+from jaxformer.data.datasets import PATH_FIELDS
+from jaxformer.data.vocabularies import load_tokenizer
+from jaxformer.errors import InputError
+from jaxformer.storage.checkpoint_store import CheckpointStore
+from jaxformer.tokenization.tokenizers import Tokenizer
+from jaxformer.util import environment
+from jaxformer.util.files import read_description, staged, write_description, write_text
+
+# Fields that do not change what is learned. Paths are among them: the data is compared by content.
+_FREE = {
+    *(f"data.{name}" for name in PATH_FIELDS),
+    *(f"train.{name}" for name in ("log_every", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints")),
+    *(f"train.{name}" for name in ("accumulation", "parallel", "deterministic", "sample_tokens")),
+    *(f"train.{name}" for name in ("replicas", "remat", "scan_layers", "fused_attention")),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """The content of config.json.
+
+    Attributes:
+        config: with the model as it was built.
+        model_class: the name of the model's class.
+        custom: a description of each part that the user brought: `model`, `task` or `optimizer`.
+        data_fingerprint: a hash of the data's content.
+        labels: a classifier's class names.
+    """
+
+    config: Config
+    model_class: str
+    custom: dict[str, str]
+    data_fingerprint: str
+    labels: list[str] | None = None
+
+
+class RunFolder:
+    """Paths and small files. Only a lock is written before `create`."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.store = CheckpointStore(self.path)
+        self.metrics = self.path / "metrics.jsonl"
+        self.lock = self.path / ".lock"
+        self.report = self.path / "report.html"
+        self._samples = self.path / "samples.jsonl"
+        self._environments = self.path / "environment.jsonl"
+
+    @property
+    def checkpoints(self) -> Any:
+        """The folder of checkpoints, which may be a URL."""
+        return self.store.folder
+
+    def record(self) -> Record | None:
+        """What the folder holds, or None if a run may start there."""
+        if any(path.is_file() for path in (self.path, *self.path.parents)):
+            raise InputError(f"{self.path} is a file, or lies inside one; a run needs a folder.")
+        if (self.path / "config.json").exists():
+            content = read_description(self.path / "config.json")
+            try:
+                run = content.pop("run")
+                return Record(from_dict(content), **run)
+            except (KeyError, TypeError, AttributeError, InputError) as error:
+                raise InputError(f"{self.path / 'config.json'} is damaged: {error}") from error
+        ours = [self.path / "checkpoints", self.metrics, self.path / "tokenizer", self.report, self._samples]
+        ours += [self._environments, self.store.pointer]
+        if found := [path.name for path in ours if path.exists()]:
+            raise InputError(f"{self.path} has {found[0]} but no config.json; choose another --workdir.")
+        return None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. If no run comes of it, no trace is left."""
+        self.record()  # refuses a folder that is someone else's
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = filelock.FileLock(self.lock, blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"another process is training in {self.path}; stop it, or choose another --workdir."
+            ) from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path} ({error.strerror}); choose another --workdir.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+            if not (self.path / "config.json").exists():
+                self.lock.unlink(missing_ok=True)
+                for path in made:
+                    with contextlib.suppress(OSError):
+                        path.rmdir()
+
+    def set_aside(self, step: int) -> Any:
+        """Move a checkpoint out of the run's way, without deleting it."""
+        folder = self.store.damaged()
+        places = (folder / (f"{step}-{n}" if n else str(step)) for n in itertools.count())
+        place = next(place for place in places if not place.exists())
+        return (self.checkpoints / str(step)).rename(place)
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The saved tokenizer. A custom task need not have one."""
+        return load_tokenizer(self.path / "tokenizer") if (self.path / "tokenizer").is_dir() else None
+
+    def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
+        """Write the record, and the tokenizer if it is not there yet."""
+        run = dataclasses.asdict(record)
+        write_description(self.path / "config.json", run.pop("config") | {"run": run})
+        self.store.claim()
+        if tokenizer is not None and not (self.path / "tokenizer").exists():
+            with staged(self.path / "tokenizer") as draft:
+                tokenizer.save(draft)
+
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl, without one that a crash left unfinished."""
+        return _read_lines(self.metrics, "step")
+
+    def add_sample(self, step: int, text: str) -> None:
+        """Keep what the model wrote at this step."""
+        with self._samples.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, "text": text}) + "\n")
+
+    def samples(self) -> dict[int, str]:
+        """Each sample under its step, oldest first."""
+        return {line["step"]: line["text"] for line in _read_lines(self._samples, "step", "text")}
+
+    def drop_metrics_after(self, step: int) -> None:
+        """Forget what happened after the checkpoint that a run resumes from: it is about to happen again."""
+        for path in self.metrics, *filter(Path.exists, [self._samples]):
+            _write_lines(path, [line for line in _read_lines(path, "step") if line["step"] <= step] if step else [])
+
+    def note_environment(self, devices: Sequence[Any]) -> None:
+        """Record the versions and the hardware of this start. A run may resume on others."""
+        _write_lines(self._environments, [*self.environments(), environment.describe(devices)])
+
+    def environments(self) -> list[dict[str, Any]]:
+        """What was noted at each start, oldest first."""
+        return _read_lines(self._environments, "started")
+
+    def refuse_if_different(self, differences: list[str]) -> None:
+        """Keep two experiments out of one folder."""
+        if differences:
+            raise InputError(
+                f"{self.path} holds another experiment: {'; '.join(differences)}. Choose a new --workdir for this one."
+            )
+
+
+def _read_lines(path: Path, *keys: str) -> list[dict[str, Any]]:
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return [line for line in lines if isinstance(line, dict) and all(key in line for key in keys)]
+
+
+def _write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+
+
+def differences(stored: Config, wanted: Config) -> dict[str, str]:
+    """The fields that make `wanted` another experiment, each with a description. More steps do not."""
+    old, new = flatten(stored), flatten(wanted)
+    free = _FREE | ({"train.steps"} if wanted.train.steps > stored.train.steps else set())
+    return {
+        name: f"{name} is {old[name]} there and {new[name]} here"
+        for name in old
+        if old[name] != new[name] and name not in free
+    }

@@ -1,0 +1,1 @@
+"""What knows nothing of models: files, the console, and the machine's description."""

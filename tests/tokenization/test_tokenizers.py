@@ -1,0 +1,114 @@
+import random
+import threading
+
+import numpy as np
+import pytest
+import tiktoken
+from tiktoken_ext import openai_public
+
+import jaxformer as jf
+from jaxformer.data import vocabularies
+from jaxformer.data.token_files import encode_stream
+from jaxformer.tokenization.tokenizers import END, PieceTokenizer
+
+PARTS = [
+    "the",
+    "The",
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    "\r",
+    "\t",
+    "'s",
+    "12345",
+    ".",
+    "/",
+    "é",
+    "漢字。",
+    "🙂",
+    "\u2028",
+    "\0",
+    END,
+]
+
+
+def random_text(seed, parts=300):
+    return "".join(random.Random(seed).choices(PARTS, k=parts))
+
+
+def learned(name):
+    return vocabularies.learn_tokenizer(name, [random_text(seed) for seed in range(20)], [], 400)
+
+
+@pytest.fixture(params=["char", "byte", "bpe"])
+def tokenizer(request):
+    return learned(request.param)
+
+
+def test_any_text_comes_back_whole_also_streamed_and_from_disk(tokenizer, tmp_path):
+    tokenizer.save(tmp_path)
+    loaded = jf.load_tokenizer(tmp_path)
+    assert loaded.fingerprint == tokenizer.fingerprint
+    for seed in range(50):
+        text = random_text(seed, parts=seed)
+        ids = tokenizer.encode(text)
+        assert loaded.encode(text) == ids and tokenizer.eos_id not in ids
+        assert loaded.decode(np.array(ids)) == "".join(tokenizer.decode_stream(ids)) == text
+
+
+def test_streaming_never_splits_a_character():
+    tokenizer = jf.load_tokenizer("byte")
+    assert [piece for piece in tokenizer.decode_stream(tokenizer.encode("a🙂é")) if piece] == ["a", "🙂", "é"]
+
+
+def test_special_tokens_are_parsed_on_request(tokenizer):
+    the = tokenizer.encode("the")
+    assert tokenizer.encode(f"the{END}the", parse_special=True) == [*the, tokenizer.eos_id, *the]
+
+
+@pytest.mark.parametrize("name", ["r50k_base", "cl100k_base", "o200k_base"])
+def test_chunks_give_the_tokens_of_the_whole_text_under_each_of_tiktokens_patterns(name, monkeypatch):
+    monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: {})
+    pattern = openai_public.ENCODING_CONSTRUCTORS[name]()["pat_str"]
+    # With a token for every pair of bytes, any change in how words are split changes the ids.
+    pairs = [bytes([a]) for a in range(256)] + [bytes([a, b]) for a in range(256) for b in range(256)]
+    pieces = {piece: index for index, piece in enumerate(pairs)}
+    tokenizer, text = PieceTokenizer("bpe", name, pieces, {END: len(pieces)}, pattern), random_text(1, 20_000)
+    chunks = [text[start : start + 7] for start in range(0, len(text), 7)]
+    assert sum(1 for _ in tokenizer.rechunk(chunks)) > 1000
+    expected = tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=pieces, special_tokens={}).encode(text)
+    assert np.concatenate(list(encode_stream(chunks, tokenizer))).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "text", [" " * 10**6, "t" * 10**6, "the cat. " * 1_200_000], ids=["spaces", "letters", "10 MB"]
+)
+def test_long_runs_and_lines_encode(text):
+    tokenizer = learned("bpe")
+    assert tokenizer.count_bytes(tokenizer.encode_array(text)) == len(text)
+
+
+def test_unknown_characters_ids_and_names_are_named():
+    with pytest.raises(jf.InputError, match="lacks 'Z', 'ß'"):
+        learned("char").encode("the ZßZ")
+    with pytest.raises(jf.InputError, match="id 300"):
+        learned("byte").decode([300])
+    with pytest.raises(jf.InputError, match="did you mean cl100k_base"):
+        jf.load_tokenizer("cl100k")
+
+
+def test_a_tiktoken_encoding_knows_its_unassigned_ids(monkeypatch):
+    spec = {"mergeable_ranks": {bytes([b]): b for b in range(256)}, "special_tokens": {END: 258}, "pat_str": r"(?s)."}
+    monkeypatch.setitem(openai_public.ENCODING_CONSTRUCTORS, "cl100k_base", lambda: spec)
+    tokenizer = jf.load_tokenizer("cl100k_base")
+    assert (tokenizer.encode("ab"), tokenizer.undecodable_ids(260)) == ([97, 98], [256, 257, 259])
+
+
+def test_a_stalled_tiktoken_download_times_out(monkeypatch):
+    release = threading.Event()
+    monkeypatch.setitem(openai_public.ENCODING_CONSTRUCTORS, "p50k_base", release.wait)
+    monkeypatch.setattr(vocabularies, "TIMEOUT", 0.05)
+    with pytest.raises(jf.InputError, match="timed out"):
+        jf.load_tokenizer("p50k_base")
+    release.set()

@@ -1,0 +1,74 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxformer as jf
+from jaxformer.training.optimizer import make_optimizer, roles, schedule
+from tests.support import assert_close, random_tokens, random_variables, small
+
+CONSTANT = {"warmup": 0.0, "final_rate_scale": 1.0}
+
+
+def random_params(seed):
+    model = jf.GPT(small(num_layers=1, tie_embeddings=False))
+    return random_variables(model, random_tokens(3), seed=seed)["params"]
+
+
+def after_three_steps(optimizer, params, gradients):
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    for seed in 1, 2, 3:
+        updates, state = update(gradients(seed), state, params)
+        params = jax.tree.map(np.add, params, jax.device_get(updates))
+    return params
+
+
+def test_adamw_equals_optax_with_clipping_and_no_decay_of_vectors():
+    ours = make_optimizer(jf.OptimizerConfig(learning_rate=0.1, **CONSTANT), 10)
+    decayed = jax.tree.map(lambda x: x.ndim == 2, random_params(0))
+    theirs = optax.chain(optax.clip_by_global_norm(1), optax.adamw(0.1, b2=0.95, weight_decay=0.1, mask=decayed))
+    assert_close(*(after_three_steps(optimizer, random_params(0), random_params) for optimizer in (ours, theirs)))
+
+
+def test_muon_equals_optax_on_matrices_of_every_shape():
+    def matrices(seed):
+        rng = np.random.default_rng(seed)
+        return [rng.standard_normal(shape).astype(np.float32) for shape in [(8, 8), (8, 24), (24, 8), (8, 24)]]
+
+    def same(_):  # optax corrects the momentum's bias, which changes only its length while the gradient stays the same
+        return matrices(1)
+
+    config = jf.OptimizerConfig(name="muon", learning_rate=0.1, weight_decay=0.0, clip_norm=None, **CONSTANT)
+    pair = make_optimizer(config, 10), optax.contrib.muon(0.1, beta=0.9)
+    assert_close(*(after_three_steps(optimizer, matrices(0), same) for optimizer in pair), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_decay_and_rates_go_by_role(name):
+    config = jf.OptimizerConfig(
+        name=name, learning_rate=1.0, weight_decay=0.1, head_rate_scale=2.0, decay_embeddings=False, **CONSTANT
+    )
+    params = random_params(0)
+    found = after_three_steps(make_optimizer(config, 10), params, lambda _: jax.tree.map(np.zeros_like, params))
+    factors = {"matrix": 0.9**3, "head": 0.8**3, "embedding": 1, "vector": 1}
+    assert roles(params)["stack"]["positions"]["embedding"] == "embedding" and roles(params)["head"]["kernel"] == "head"
+    assert_close(found, jax.tree.map(lambda x, role: x * factors[role], params, roles(params)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"warmup": 0.2, "final_rate_scale": 0.1}, {0: 0.05, 19: 1, 20: 1, 60: 0.55, 100: 0.1}),
+        ({"schedule": "linear", "warmup": 0, "decay": 0.6, "final_rate_scale": 0}, {0: 1, 40: 1, 70: 0.5, 99: 1 / 60}),
+    ],
+)
+def test_schedules(fields, expected):
+    rate = schedule(jf.OptimizerConfig(learning_rate=1.0, **fields), 100)
+    assert {step: float(rate(step)) for step in expected} == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7])
+@pytest.mark.parametrize("name", ["cosine", "linear", "inverse_sqrt"])
+def test_any_number_of_steps_gives_positive_rates(name, steps):
+    rates = schedule(jf.OptimizerConfig(schedule=name, warmup=0.6, final_rate_scale=0.0), steps)(np.arange(steps))
+    assert np.all((rates > 0) & (rates <= 1.0001e-3))
