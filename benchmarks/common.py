@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import os
 import platform
@@ -28,9 +29,12 @@ def machine(*packages: str) -> str:
     """One line to publish with the figures."""
     names = [line.partition(": ")[2] for line in cpu_description().splitlines() if line.startswith("model name")]
     sort = "with" if "avx512_bf16" in cpu_description() else "without"
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", *packages))
     host = f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores, {sort} avx512_bf16"
-    return f"{host}; {accelerator() or 'no accelerator'}; {versions}"
+    return f"{host}; {accelerator() or 'no accelerator'}; {versions('jax', *packages)}"
+
+
+def versions(*packages: str) -> str:
+    return ", ".join(f"{name} {metadata.version(name)}" for name in packages)
 
 
 def environment(huge_pages: bool) -> dict[str, str]:
@@ -44,17 +48,26 @@ def _ask(code: str) -> str:
 
 
 @functools.cache
+def _devices() -> list[str]:
+    return _ask("import jax; print(*(device.device_kind for device in jax.devices()), sep='\\n')").splitlines()
+
+
 def accelerator() -> str | None:
     """The kind of GPU or TPU that JAX finds, if any."""
-    kind = _ask("import jax; print(jax.devices()[0].device_kind)")
-    return None if kind == "cpu" else kind
+    return None if _devices()[0] == "cpu" else _devices()[0]
+
+
+def device_count() -> int:
+    """The devices that the trainer spreads a batch over."""
+    return len(_devices())
 
 
 def pytorch_takes_part() -> bool:
-    """False if PyTorch would run on another device than JAX, as on a TPU or with its build for CPUs."""
-    same = (_ask("import torch; print(torch.cuda.is_available())") == "True") == bool(accelerator())
+    """False if PyTorch is missing, or would run on another device than JAX, as on a TPU or with its build for CPUs."""
+    installed = importlib.util.find_spec("torch") is not None
+    same = installed and (_ask("import torch; print(torch.cuda.is_available())") == "True") == bool(accelerator())
     if not same:
-        print("PyTorch and JAX would not run on the same device, so there is no peer.", file=sys.stderr)
+        print("PyTorch would not run on JAX's device, so there is no peer.", file=sys.stderr)
     return same
 
 

@@ -17,8 +17,9 @@ import tyro
 
 from jaxformer.distributed import memory
 from jaxformer.storage.run_folder import RunFolder
-from jaxformer.training.dispatch import Dispatcher
-from jaxformer.training.experiment import set_up
+from jaxformer.training.definition import Parts, define
+from jaxformer.training.experiment import build_experiment
+from jaxformer.training.programs import Programs
 
 # What a device sends, over the size of its result, in a group of n.
 SENT = {
@@ -41,10 +42,13 @@ def bytes_sent(program: str, devices: int) -> dict[str, float]:
 
 def row(shape: step_time.Shape, devices: int, **train: Any) -> list[object]:
     config, task = step_time.jaxformer_parts(shape._replace(batch=devices), precision="float32", **train)
-    experiment = set_up(config, RunFolder("unused"), None, task, None, plan_for=jax.devices()[:devices])
-    steps = dataclasses.replace(experiment.steps, stock=True)  # the task differs from the stock one only in its data
-    program = Dispatcher(steps, experiment.shapes).largest_program()
-    state, sent = memory.tree_bytes(steps.layout.placed(experiment.shapes)), bytes_sent(program.as_text(), devices)
+    experiment = build_experiment(
+        define(config, RunFolder("unused"), Parts(task=task), plan_for=jax.devices()[:devices])
+    )
+    stock = dataclasses.replace(experiment.steps.objective, stock=True)  # the task differs only in its data
+    experiment = dataclasses.replace(experiment, steps=dataclasses.replace(experiment.steps, objective=stock))
+    program = Programs(experiment).largest_train()
+    state, sent = experiment.state_bytes, bytes_sent(program.as_text(), devices)
     kinds = ", ".join(f"{kind} {size / 1e6:,.0f}" for kind, size in sent.items() if size >= 5e5)
     held = f"{state / 1e6:,.0f} ({state / memory.tree_bytes(experiment.shapes):.1%})"
     name = train["parallel"] + (" with remat" if train.get("remat") else "")

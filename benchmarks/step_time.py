@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Of a step's matrix products. Only the half of causal attention that is not masked counts."""
+        """Of a step's matmuls. Only the half of causal attention that is not masked counts."""
         stack = 12 * self.width**2 + self.length * self.width
         with_encoder = 16 * self.width**2 + 4 * self.length * self.width
         per_token = self.layers * (stack + with_encoder * self.encoder) + self.width * self.vocab
@@ -123,18 +123,17 @@ def run_pytorch(shape: Shape, mode: str) -> None:
     common.serve(steps, per=shape.steps_per_turn)
 
 
-def run_products(precision: str) -> None:
-    """Reports the seconds that one FLOP of a large matrix product takes."""
+def run_matmuls(precision: str) -> None:
+    """Reports the seconds that one FLOP of a large matmul takes."""
     import jax
 
-    from jaxformer.ops.compute import matmul
-    from jaxformer.training.fast_paths import bfloat16_is_faster
+    from jaxformer.ops import Compute, matmul
 
     size = 2048 if jax.default_backend() == "cpu" else 16384
     x = jax.random.normal(jax.random.key(0), (size, size))
-    rounded = bfloat16_is_faster() if precision == "auto" else precision == "bfloat16"
-    product = jax.jit(lambda x: matmul(x, x, "bfloat16" if rounded else "float32"))
-    common.serve(lambda: [product(x).block_until_ready() for _ in range(6)], per=6 * 2 * size**3)
+    rounded = Compute().target.fast_bfloat16 if precision == "auto" else precision == "bfloat16"
+    multiply = jax.jit(lambda x: matmul(x, x, Compute("bfloat16" if rounded else "float32")))
+    common.serve(lambda: [multiply(x).block_until_ready() for _ in range(6)], per=6 * 2 * size**3)
 
 
 def jaxformer_side(shape: Shape, workdir: str, **train: Any) -> tuple[list[str], bool]:
@@ -160,18 +159,20 @@ class Benchmark:
         groups = {"best": [mode for mode in peers if "+" not in mode], "best with huge pages": peers}
         groups = {label: modes for label, modes in groups.items() if modes and ("+" in modes[-1]) == ("huge" in label)}
         timed = [f"{side}: ms; peak MB" for side in ("jaxformer", *peers)]
-        yield ["shape", *timed, *(f"speed-up over {label}" for label in groups), "GFLOP/s of products", "share reached"]
+        yield ["shape", *timed, *(f"speed-up over {label}" for label in groups), "GFLOP/s of matmuls", "share reached"]
         medians = []
         for name in self.shapes or [name for name in SHAPES if name.endswith("accelerator") == large]:
             shape = SHAPES[name]
             with tempfile.TemporaryDirectory() as workdir:
-                # A TPU serves one process at a time, so on accelerators the products go first.
-                sides = {"products": ([__file__, "products", self.precision], True)}
-                results = common.take_turns({"products": sides.pop("products")}, self.rounds) if large else {}
+                # A TPU serves one process at a time, so on accelerators the matmuls go first.
+                sides = {"matmuls": ([__file__, "matmuls", self.precision], True)}
+                results = common.take_turns({"matmuls": sides.pop("matmuls")}, self.rounds) if large else {}
                 sides |= {"jaxformer": jaxformer_side(shape, workdir, precision=self.precision)}
-                sides |= {mode: ([__file__, "pytorch", name, mode], "+hugepages" in mode) for mode in peers}
+                sides |= {
+                    mode: ([__file__, "pytorch", json.dumps(shape), mode], "+hugepages" in mode) for mode in peers
+                }
                 results |= common.take_turns(sides, self.rounds)
-            per_flop, ours = results.pop("products")[0], results["jaxformer"][0]
+            per_flop, ours = results.pop("matmuls")[0], results["jaxformer"][0]
             best = [min((results[mode][0] for mode in modes), key=statistics.median) for modes in groups.values()]
             gains = [common.ratios(theirs, ours) for theirs in best]
             medians += [] if shape.encoder else [list(map(statistics.median, gains))]
@@ -190,10 +191,10 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["jaxformer", shape, workdir, train]:
             run_jaxformer(Shape(*json.loads(shape)), workdir, **json.loads(train))
-        case ["pytorch", name, mode]:
-            run_pytorch(SHAPES[name], mode)
-        case ["products", precision]:
-            run_products(precision)
+        case ["pytorch", shape, mode]:
+            run_pytorch(Shape(*json.loads(shape)), mode)
+        case ["matmuls", precision]:
+            run_matmuls(precision)
         case _:
             benchmark = tyro.cli(Benchmark, description=__doc__)
             print(common.machine("torch"))

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxformer import decoding, nn, plots
     from jaxformer.analysis.activations import ablate_heads, activation_shapes, capture, logit_lens, patch, patch_sweep
-    from jaxformer.config import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig, load_config
+    from jaxformer.config import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig, load_config, with_flags
     from jaxformer.config.presets import preset
     from jaxformer.data.vocabularies import load_tokenizer
     from jaxformer.decoding import generate
     from jaxformer.errors import InputError, Interrupted, RunError
+    from jaxformer.evaluation.api import evaluate
     from jaxformer.nn.models import GPT, Classifier, Decoder, Encoder, EncoderDecoder, MaskedLM
+    from jaxformer.storage.exporting import export
     from jaxformer.storage.loading import load
     from jaxformer.tasks import Classification, LanguageModeling, MaskedLanguageModeling, Task, Translation
     from jaxformer.tokenization.tokenizers import Tokenizer
@@ -26,13 +28,15 @@ __all__ = [
     "GPT", "Classification", "Classifier", "Config", "DataConfig", "Decoder", "Encoder", "EncoderDecoder", "InputError",
     "Interrupted", "LanguageModeling", "MaskedLM", "MaskedLanguageModeling", "ModelConfig", "OptimizerConfig",
     "RunError", "Task", "Tokenizer", "TrainConfig", "TrainResult", "Translation", "ablate_heads", "activation_shapes",
-    "capture", "decoding", "generate", "load", "load_config", "load_tokenizer", "logit_lens", "nn", "patch",
-    "patch_sweep", "plots", "preset", "train",
+    "capture", "decoding", "evaluate", "export", "generate", "load", "load_config", "load_tokenizer", "logit_lens",
+    "nn", "patch", "patch_sweep", "plots", "preset", "train", "with_flags",
 ]  # fmt: skip
 
 _SUBPACKAGES = ("decoding", "nn", "plots")
 _HOMES = {
-    "config": ("Config", "DataConfig", "ModelConfig", "OptimizerConfig", "TrainConfig", "load_config"),
+    "config": ("Config", "DataConfig", "ModelConfig", "OptimizerConfig", "TrainConfig", "load_config", "with_flags"),
+    "evaluation.api": ("evaluate",),
+    "storage.exporting": ("export",),
     "tokenization.tokenizers": ("Tokenizer",),
     "data.vocabularies": ("load_tokenizer",),
     "decoding": ("generate",),

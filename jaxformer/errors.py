@@ -1,11 +1,20 @@
 """The ways a run ends early. The command line turns each into an exit code."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
     """A config, flag, file or argument is wrong. The message names the cause and the remedy (exit code 2)."""
+
+
+class OutOfMemory(InputError):
+    """A run does not fit. It may say the bytes `needed` on each device, or that a TPU's on-chip memory is short."""
+
+    def __init__(self, message: str, needed: int | None = None, in_kernel: bool = False) -> None:
+        super().__init__(message)
+        self.needed, self.in_kernel = needed, in_kernel
 
 
 class RunError(RuntimeError):
@@ -18,6 +27,14 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__(f"stopped by signal {signal}")
         self.signal = signal
+
+
+def is_device_exhaustion(error: BaseException) -> bool:
+    """Whether XLA has run out of a device's memory, in compiling or in running. The kinds that it raises vary."""
+    if isinstance(error, InputError | RunError) or not isinstance(error, RuntimeError | ValueError):
+        return False
+    text = str(error).lower()
+    return "out of memory" in text or ("resource_exhausted" in text and bool(re.search("memory|hbm|allocat", text)))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

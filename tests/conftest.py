@@ -1,20 +1,32 @@
 import atexit
 import logging
 import os
+import re
 import shutil
 import tempfile
 from importlib import metadata
 
 import pytest
 
-# Tiny models spend their time in the compiler, so it hurries and keeps its results. Child processes do the same.
-os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = tempfile.mkdtemp()
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
-atexit.register(shutil.rmtree, compiled, ignore_errors=True)
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
-if metadata.version("jaxlib").startswith("0.10."):
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_configure(config):
+    """Set the environment before JAX is imported. Child processes inherit it."""
+    chosen = re.findall(r"(?<!not )\b\w+", config.option.markexpr)
+    if "accelerators" in chosen:
+        from jaxformer.analysis.accelerators import offline_environment
+
+        os.environ.update(offline_environment(), JAX_NUM_CPU_DEVICES="4")
+    if "accelerators" in chosen or "optimised" in chosen:
+        return  # these get the compiler as users do
+    # Tiny models spend their time in the compiler, so it hurries and keeps its results.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = tempfile.mkdtemp()
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    atexit.register(shutil.rmtree, compiled, ignore_errors=True)
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+    if metadata.version("jaxlib").startswith("0.10."):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(autouse=True, scope="session")

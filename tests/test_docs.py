@@ -1,9 +1,11 @@
 """The code in the README, the docs and the examples runs, and does what the text says."""
 
+import functools
 import re
 import runpy
 import shutil
 
+import jax
 import pytest
 
 import jaxformer as jf
@@ -24,6 +26,7 @@ def test_readme(tmp_path, monkeypatch, trained):
     assert scope["logits"].shape == (8, 32, 256) and scope["new_ids"].shape == (40,)
 
 
+@pytest.mark.optimised
 def test_research_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = run_page("docs/research.md")
@@ -65,3 +68,23 @@ def test_links_and_named_functions_exist():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
         for name in re.findall(r"`(jf(?:\.\w+)+)", text):
             assert eval(name) is not None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["alibi", "parallel_block", "soft_prompt"])
+def test_a_hook_example_trains_resumes_and_generates_with_the_cache(tmp_path, monkeypatch, messages, name):
+    path = ROOT / f"examples/{name}.py"
+    text = path.read_text()
+    assert len(text.splitlines()) < 60 and not re.search(r"from jaxformer|import jaxformer\.|\._[a-z]", text)
+    monkeypatch.chdir(tmp_path)
+    for steps in 60, 80:
+        monkeypatch.setattr("sys.argv", [name, f"--config.train.steps={steps}", "--config.train.log_every=10"])
+        scope = runpy.run_path(str(path))
+    assert f"resuming runs/{name} from step 60" in messages and scope["result"].metrics["step"] == 80
+    first = scope["result"].history[0]
+    assert scope["result"].metrics["valid_loss"] < (first.get("valid_loss") or first["train_loss"] - 1)
+
+    # Drawn, since a greedy text of so young a model repeats itself whatever the cache holds.
+    prompts, key = [scope["prompt"], scope["prompt"][:2]], jax.random.key(0)
+    run = functools.partial(jf.generate, scope["model"], scope["variables"], prompts, max_new_tokens=30, key=key)
+    assert_same_bits(run(), run(cache=False))

@@ -11,9 +11,11 @@ from typing import Any, NoReturn
 import tyro
 
 from jaxformer.cli import cluster, commands, process, reports
-from jaxformer.errors import InputError, Interrupted, RunError, suggest
+from jaxformer.config.sources import split_flags
+from jaxformer.errors import InputError, Interrupted, RunError, is_device_exhaustion, suggest
 from jaxformer.util.console import show_progress
 
+LESS_MEMORY = "lower --batch-size, --beams, --window or --max-new-tokens, or use a smaller model"
 COMMANDS: dict[str, type] = {
     kind.__name__.lower(): kind
     for kind in (
@@ -21,20 +23,6 @@ COMMANDS: dict[str, type] = {
         *(commands.Prepare, commands.Export, reports.Inspect, reports.Compare),
     )
 }
-
-
-def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Take out each `--config.FIELD=VALUE` or `--config.FIELD VALUE`."""
-    rest, overrides, queue = [], {}, iter(arguments)
-    for argument in queue:
-        if not argument.startswith("--config."):
-            rest.append(argument)
-            continue
-        name, equals, value = argument.removeprefix("--config.").partition("=")
-        if not equals and (value := next(queue, "--")).startswith("--"):
-            raise InputError(f"{argument} needs a value, as in {argument}=VALUE.")
-        overrides[name.replace("-", "_")] = value
-    return rest, overrides
 
 
 def _dispatch(arguments: Sequence[str]) -> None:
@@ -48,7 +36,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     kind: Any = COMMANDS[name]
     parse = functools.partial(tyro.cli, kind, prog=f"jaxformer {name}", config=(tyro.conf.FlagCreatePairsOff,))
     if issubclass(kind, commands.TakesConfig):
-        flags, overrides = _split_overrides(flags)
+        flags, overrides = split_flags(flags)
         parse(args=flags).run(overrides)
     else:
         parse(args=flags).run()
@@ -70,6 +58,11 @@ def main(arguments: Sequence[str]) -> int:
         return 128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT)
     except SystemExit as parser_exit:
         return int(parser_exit.code or 0)
+    except Exception as error:
+        if not is_device_exhaustion(error):
+            raise
+        print(f"error: the device has run out of memory; {LESS_MEMORY}.", file=sys.stderr)
+        return 2
     return 0
 
 

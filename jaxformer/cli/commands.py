@@ -217,7 +217,7 @@ class Eval(ReadsTables, UsesModel):
 
     def run(self) -> None:
         at_least_one(self, "limit", "stride", "window", "beams", "batch_size")
-        from jaxformer.evaluation.metrics import Request, evaluate
+        from jaxformer.evaluation.metrics import Request, score
 
         data = self.data_config(
             path=self.data,
@@ -226,12 +226,12 @@ class Eval(ReadsTables, UsesModel):
             target_column=self.target_column,
         )
         request = Request(data, self.limit, self.batch_size, self.beams, self.length_penalty, self.stride, self.window)
-        result = evaluate(self.load(), self.metric, request)
+        result = score(self.load(), self.metric, request)
         if self.json:
-            print(json.dumps({"metric": self.metric, **result}))
+            print(json.dumps(result))
         else:
             shown = {name: f"{value:.4f}" if isinstance(value, float) else value for name, value in result.items()}
-            print(self.metric, shown.pop("value"), f"({', '.join(f'{name} {v}' for name, v in shown.items())})")
+            print(shown.pop("metric"), shown.pop("value"), f"({', '.join(f'{name} {v}' for name, v in shown.items())})")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -272,7 +272,7 @@ class Export(UsesModel):
     """Write only a LoRA run's adapters, in jaxformer's format."""
 
     def run(self) -> None:
-        from jaxformer.storage.exporting import export
+        from jaxformer.storage.exporting import write
 
-        export(self.load(), Path(self.out).expanduser(), self.format == "jaxformer" or self.adapters, self.adapters)
+        write(self.load(), Path(self.out).expanduser(), self.format == "jaxformer" or self.adapters, self.adapters)
         print(self.out)

@@ -39,6 +39,13 @@ def simulate_devices(count: int) -> None:
         jax.config.update("jax_num_cpu_devices", count)
 
 
+def compile_only(variables: dict[str, str]) -> None:
+    """Set the environment of a process that compiles for absent accelerators. It must not start one that is here."""
+    os.environ.update(variables)
+    if "jax" in sys.modules:  # it has read the variable already
+        sys.modules["jax"].config.update("jax_platforms", variables["JAX_PLATFORMS"])
+
+
 def _interrupt(number: int, _: Any) -> NoReturn:
     raise Interrupted(number)
 

@@ -1,11 +1,13 @@
 """The commands that look at models and runs. As in `commands`, the heavy imports wait until the flags are right."""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
+from jaxformer.analysis import accelerators
 from jaxformer.cli import process
 from jaxformer.cli.commands import TakesConfig, UsesModel, at_least_one
 from jaxformer.errors import InputError
@@ -19,19 +21,38 @@ def _page_path(out: str) -> Path:
     return path
 
 
+def _hlo_path(name: str) -> Path:
+    """HLO replaces older HLO or an empty file, and nothing else."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(9) in (b"", b"HloModule"):
+                return path
+    if path.exists():
+        raise InputError(f"--hlo={name} exists and is not HLO; name a new file.")
+    return path
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Inspect(TakesConfig, UsesModel):
     """Print a model's modules, FLOPs and memory, or write a page of its attention on a text.
 
-    With --config, any field can be changed with --config.FIELD=VALUE, as in train.
+    With --config it compiles the run and says whether it fits, here or on an --accelerator. Any field can be
+    changed with --config.FIELD=VALUE, as in train.
     """
 
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")] = ""
     """A run folder, an exported or Hugging Face folder, or a hub id."""
     config: str | None = None
     """In place of MODEL: a config file or a bundled config's name, to see what it would train."""
+    accelerator: accelerators.Name | None = None
+    """With --config: compile for this GPU or TPU, which need not be here. It needs the cuda or the tpu extra."""
     devices: int | None = None
-    """With --config: the memory on each of so many devices. A machine without accelerators simulates them."""
+    """With --config: plan for so many devices. Without --accelerator, a machine that has none simulates them."""
+    json: bool = False
+    """Print one JSON object in place of the tables."""
+    hlo: str | None = None
+    """With --config: write the train step's optimised HLO to this file."""
     length: int | None = None
     """The tokens in a sequence, for FLOPs and memory. By default as in training, or else at most 2,048."""
     text: str | None = None
@@ -52,22 +73,38 @@ class Inspect(TakesConfig, UsesModel):
             write_attention_page(self.load(), self.text, self.target, self.parse_special, path)
             print(self.out)
             return
-        config = None if self.config is None else self.resolve(self.config, overrides)
-        if self.devices is not None:
-            process.simulate_devices(self.devices)
-        from jaxformer.analysis import summary
+        if self.config is not None:
+            self._plan(self.config, overrides)
+            return
+        from jaxformer.analysis.summary import summarise_stored
 
-        if config is None:
-            summary.print_model(self.model, self.length)
+        summary = summarise_stored(self.model, self.length)
+        if self.json:
+            print(json.dumps(summary.as_json()))
         else:
-            summary.print_config(config, self.length, self.devices)
+            summary.print()
+
+    def _plan(self, source: str, overrides: dict[str, str]) -> None:
+        accelerator = None if self.accelerator is None else accelerators.installed(self.accelerator)
+        hlo = None if self.hlo is None else _hlo_path(self.hlo)
+        if accelerator is not None:  # before the config is run, since that may import JAX
+            process.compile_only(accelerators.offline_environment())
+        config = self.resolve(source, overrides)
+        if accelerator is None and self.devices is not None:
+            process.simulate_devices(self.devices)
+        from jaxformer.analysis.inspection import inspect_config
+
+        inspect_config(config, accelerator, self.devices, self.length, self.json, hlo)
 
     def _check(self, overrides: dict[str, str]) -> None:
         at_least_one(self, "length", "devices")
         if bool(self.model) == (self.config is not None):
             raise InputError("inspect takes either MODEL or --config=FILE; give one of them.")
-        if self.devices is not None and self.config is None:
-            raise InputError("--devices plans a training run; give --config=FILE instead of MODEL.")
+        for name in "accelerator", "devices", "hlo":
+            if getattr(self, name) is not None and self.config is None:
+                raise InputError(f"--{name} plans a training run; give --config=FILE instead of MODEL.")
+        if self.json and self.text is not None:
+            raise InputError("--text writes a page, which is not JSON; leave out --json.")
         if overrides and self.config is None:
             raise InputError(f"--config.{next(iter(overrides))} changes a config; give --config=FILE instead of MODEL.")
         if (self.text is None) != (self.out is None) or (self.text is None and self.target is not None):

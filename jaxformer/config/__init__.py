@@ -2,7 +2,7 @@
 
 from jaxformer.config.model import ModelConfig
 from jaxformer.config.run import Config, DataConfig, OptimizerConfig, TrainConfig
-from jaxformer.config.sources import flatten, from_dict, load_config, override
+from jaxformer.config.sources import flatten, from_dict, load_config, override, with_flags
 
 __all__ = [
     "Config",
@@ -14,4 +14,5 @@ __all__ = [
     "from_dict",
     "load_config",
     "override",
+    "with_flags",
 ]

@@ -1,9 +1,11 @@
 """Validation of config fields against their annotations."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import numbers
+import operator
 import os
 import types
 import typing
@@ -38,27 +40,51 @@ def options(hint: Any) -> tuple[Any, ...]:
 
 def _describe(hint: Any) -> str:
     if typing.get_origin(hint) is Literal:
-        return "one of " + ", ".join(typing.get_args(hint))
+        return "one of " + ", ".join(map(str, typing.get_args(hint)))
     if typing.get_origin(hint) is Annotated:
-        kind, limits = typing.get_args(hint)
-        return f"{_WORDS[kind]} {limits.words}"
+        kind, limits, *_ = typing.get_args(hint)
+        return f"{_WORDS[kind]} {limits.words}" if isinstance(limits, Range) else _describe(kind)
+    if typing.get_origin(hint) is not None:
+        return f"a {hint}"
     return _WORDS.get(hint) or f"a {hint.__name__}"
 
 
 def _convert(value: Any, hint: Any) -> Any:
     """`value` as the plain Python type that `hint` names (a path as text, a NumPy integer as int), or TypeError."""
-    if typing.get_origin(hint) is Literal:
-        if value in typing.get_args(hint):
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return value
+    if origin is Literal:
+        if value in arguments:
             return value
-    elif typing.get_origin(hint) is Annotated:
-        kind, limits = typing.get_args(hint)
-        number = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
-        if number and math.isfinite(value) and limits.holds(value):
-            return kind(value)
+    elif origin is Annotated:
+        number = _convert(value, arguments[0])
+        if not isinstance(arguments[1], Range) or (math.isfinite(number) and arguments[1].holds(number)):
+            return number
+    elif hint in (int, float):
+        if isinstance(value, numbers.Integral if hint is int else numbers.Real) and not isinstance(value, bool):
+            return hint(value)
+    elif (origin or hint) in (tuple, list):  # JSON knows only lists
+        if isinstance(value, tuple | list):
+            return (origin or hint)(_convert_any(item, item_hint(hint)) for item in value)
     elif hint is str and isinstance(value, os.PathLike):
         return os.fspath(value)
-    elif isinstance(value, hint):
+    elif isinstance(value, origin or hint):
         return value
+    raise TypeError
+
+
+def item_hint(hint: Any) -> Any:
+    """What the items of a tuple or list may be."""
+    items = [item for item in typing.get_args(hint) if item is not Ellipsis]
+    return functools.reduce(operator.or_, items) if items else Any
+
+
+def _convert_any(value: Any, hint: Any) -> Any:
+    """As `_convert`, to the first member of a union that takes the value."""
+    for option in options(hint):
+        with contextlib.suppress(TypeError):
+            return _convert(value, option)
     raise TypeError
 
 
@@ -77,12 +103,8 @@ class Checked:
     def __post_init__(self) -> None:
         for name, hint in hints(typing.cast(Any, type(self))).items():
             value = getattr(self, name)
-            for option in options(hint):
-                try:
-                    object.__setattr__(self, name, _convert(value, option))
-                    break
-                except TypeError:
-                    continue
-            else:
+            try:
+                object.__setattr__(self, name, _convert_any(value, hint))
+            except TypeError:
                 wanted = ", or ".join(map(_describe, options(hint)))
-                raise InputError(f"{self.prefix}{name}={value!r} is not allowed; use {wanted}.")
+                raise InputError(f"{self.prefix}{name}={value!r} is not allowed; use {wanted}.") from None

@@ -1,23 +1,23 @@
 """Where configs come from: Python files, stored JSON and command-line overrides."""
 
+import collections
 import dataclasses
 import difflib
+import json
 import os
 import runpy
 import traceback
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from jaxformer.config.checks import hints, options
+from jaxformer.config.checks import hints, item_hint, options
+from jaxformer.config.model import ModelConfig
 from jaxformer.config.run import Config
 from jaxformer.errors import InputError, suggest
 
-_GROUPS: dict[str, Any] = {name: hint for name, hint in hints(Config).items() if dataclasses.is_dataclass(hint)}
-_FIELDS = {name: hint for name, hint in hints(Config).items() if name not in _GROUPS} | {
-    f"{group}.{name}": hint for group, kind in _GROUPS.items() for name, hint in hints(kind).items()
-}
+T = TypeVar("T")
 
 
 def bundled_configs() -> dict[str, Path]:
@@ -49,58 +49,151 @@ def load_config(source: str | os.PathLike[str]) -> Config:
 def _explain(error: Exception) -> str:
     _, misspelt, name = str(error).partition("unexpected keyword argument '")
     if misspelt and "Config" in str(error):
-        return _unknown(name.partition("'")[0])
+        return _unknown(name.partition("'")[0], Config())
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 
 
-def _unknown(name: str) -> str:
-    by_last_part = {field.rpartition(".")[2]: field for field in _FIELDS}
+def _unknown(name: str, config: Config) -> str:
+    by_last_part = {field.rpartition(".")[2]: field for field in flatten(config)}
     near = difflib.get_close_matches(name.rpartition(".")[2], by_last_part, n=1)
     ending = f"did you mean {by_last_part[near[0]]}?" if near else "docs/config.md lists the fields."
     return f"there is no config field {name}; {ending}"
 
 
-def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
-    nested = {f"{group}.{name}": value for group in _GROUPS for name, value in tree.get(group, {}).items()}
-    return {name: value for name, value in tree.items() if name not in _GROUPS} | nested
+def _fields(group: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """(dotted name, value, annotation) of each field, a subclass's own fields and groups included."""
+    kind: Any = type(group)
+    for name, hint in hints(kind).items():
+        value = getattr(group, name)
+        if _is_group(value):
+            yield from _fields(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value, hint
 
 
-def flatten(config: Config) -> dict[str, Any]:
+def _is_group(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def flatten(config: Config | ModelConfig) -> dict[str, Any]:
     """Every field under its dotted name, such as `train.steps`."""
-    return _flat(dataclasses.asdict(config))
+    return {name: value for name, value, _ in _fields(config)}
+
+
+def own_fields(model: ModelConfig) -> list[str]:
+    """The fields that a subclass has added."""
+    return [name for name in flatten(model) if name not in ModelConfig.__dataclass_fields__]
+
+
+def require_storable(config: Config | ModelConfig) -> None:
+    """Refuse a field of a subclass that config.json could not give back."""
+    for name, value in flatten(config).items():
+        try:
+            same = _frozen(json.loads(json.dumps(value))) == _frozen(value)
+        except TypeError:
+            same = False
+        if not same:
+            raise InputError(
+                f"{name}={value!r} cannot be saved with the run; use numbers, text, bools or tuples of them."
+            )
 
 
 def from_dict(tree: Mapping[str, Any]) -> Config:
-    """The inverse of `dataclasses.asdict`. Fields that an older release did not have take their defaults."""
-    return _replace(Config(), _flat(tree))
+    """The inverse of `dataclasses.asdict` for the stock classes. Fields that are left out take their defaults."""
+    config = from_stored(tree)
+    if unknown := [name for name in flatten(config) if name not in flatten(Config())]:
+        raise InputError(_unknown(unknown[0], Config()))
+    return config
+
+
+def from_stored(tree: Mapping[str, Any], like: Config | None = None) -> Config:
+    """A stored config, in the classes of `like`. Fields that they lack, as a researcher's own may be, are added."""
+    return extended(like or Config(), tree)
+
+
+def extended(like: T, values: Mapping[str, Any]) -> T:
+    """A group of `like`'s class with these values, or of a subclass of it if there are more. Others take defaults."""
+    kind: Any = type(like)
+    known = {field.name: field for field in dataclasses.fields(kind)}
+    if extra := [name for name in values if name not in known]:
+        fields: Any = [(name, Any, dataclasses.field(default=None)) for name in extra]
+        kind = dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), frozen=True, kw_only=True)
+    arguments = {name: _frozen(values[name]) for name in extra}
+    for name, field in known.items():
+        current = getattr(like, name)
+        if _is_group(current):
+            arguments[name] = extended(current, values.get(name, {}))
+        elif name in values and field.init:
+            arguments[name] = _frozen(values[name])
+        elif field.default is field.default_factory is dataclasses.MISSING and field.init:
+            arguments[name] = current
+    return kind(**arguments)
+
+
+def _frozen(value: Any) -> Any:
+    """With tuples for JSON's lists: a model is hashed with its config."""
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def split_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """(the other arguments, the fields' texts) from each `--config.FIELD=VALUE` or `--config.FIELD VALUE`."""
+    rest, overrides, queue = [], {}, iter(arguments)
+    for argument in queue:
+        if not argument.startswith("--config."):
+            rest.append(argument)
+            continue
+        name, equals, value = argument.removeprefix("--config.").partition("=")
+        if not equals and (value := next(queue, "--")).startswith("--"):
+            raise InputError(f"{argument} needs a value, as in {argument}=VALUE.")
+        overrides[name.replace("-", "_")] = value
+    return rest, overrides
+
+
+def with_flags(config: Config, arguments: Sequence[str]) -> Config:
+    """`config` with each `--config.FIELD=VALUE` of `arguments`, such as `sys.argv[1:]`. Any other is refused."""
+    rest, overrides = split_flags(arguments)
+    if rest:
+        raise InputError(f"{rest[0]} is not of the form --config.FIELD=VALUE.")
+    return override(config, overrides)
 
 
 def override(config: Config, flags: Mapping[str, str]) -> Config:
     """Apply fields as they are typed on a command line: `{"train.steps": "500"}`."""
-    return _replace(config, {name: _parse(text, _FIELDS.get(name, str)) for name, text in flags.items()})
+    annotations = {name: hint for name, _, hint in _fields(config)}
+    for name in flags:
+        if name not in annotations:
+            raise InputError(_unknown(name, config))
+    return _replace(config, {name: _parse(text, annotations[name]) for name, text in flags.items()})
 
 
-def _replace(config: Config, values: Mapping[str, Any]) -> Config:
+def _replace(group: Any, values: Mapping[str, Any]) -> Any:
     # All of a group's fields change at once: a new width and a new head count may be valid only together.
-    changes: dict[str, dict[str, Any]] = {"": {}}
+    changes: dict[str, Any] = {}
+    inner: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for name, value in values.items():
-        if name not in _FIELDS:
-            raise InputError(_unknown(name))
-        group, _, field = name.rpartition(".")
-        changes.setdefault(group, {})[field] = value
-    top = changes.pop("")
-    groups = {group: dataclasses.replace(getattr(config, group), **fields) for group, fields in changes.items()}
-    return dataclasses.replace(config, **top, **groups)
+        first, _, rest = name.partition(".")
+        if rest:
+            inner[first][rest] = value
+        else:
+            changes[name] = value
+    changes |= {name: _replace(getattr(group, name), fields) for name, fields in inner.items()}
+    return dataclasses.replace(group, **changes)
 
 
 def _parse(text: str, hint: Any) -> Any:
     """The value that `text` spells for a field. What spells nothing stays text, for the field's check to refuse."""
-    kind, *others = options(hint)
-    if type(None) in others and text.lower() in ("none", "null"):
+    kinds = options(hint)
+    if type(None) in kinds and text.lower() in ("none", "null"):
         return None
+    kind = next(kind for kind in kinds if kind is not type(None))
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is bool:
         return {"true": True, "false": False}.get(text.lower(), text)
-    if typing.get_origin(kind) is typing.Annotated:
+    if origin is typing.Literal:
+        return {str(choice): choice for choice in arguments}.get(text, text)
+    if (origin or kind) in (tuple, list):
+        return tuple(_parse(item.strip(), item_hint(kind)) for item in text.strip("()[]").split(",") if item.strip())
+    if kind in (int, float, Any) or origin is typing.Annotated:
         try:
             number = float(text)
         except ValueError:

@@ -1,5 +1,6 @@
 """`generate` and `stream`: check the request, then run one compiled program for each shape."""
 
+import functools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
@@ -11,12 +12,12 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from jaxformer.decoding import sampling
 from jaxformer.decoding.beams import beam_search
-from jaxformer.decoding.sampling import Rules, Sample
+from jaxformer.decoding.sampling import Sample, SamplingOptions
 from jaxformer.decoding.steppers import State, Stepper
 from jaxformer.errors import InputError
 from jaxformer.nn.inputs import check_length, checked_ids, checked_mask
 from jaxformer.nn.models import GPT, EncoderDecoder, Transformer
-from jaxformer.ops.compiler import concrete, tuned_jit
+from jaxformer.ops.compiler import ModelProgram, concrete
 
 
 def generate(
@@ -34,6 +35,7 @@ def generate(
     repetition_penalty: float = 1.0,
     beams: int | None = None,
     length_penalty: float = 1.0,
+    early_stopping: bool = False,
     banned_ids: Sequence[int] | None = None,
     eos_id: int | None = None,
     cache: bool = True,
@@ -47,6 +49,7 @@ def generate(
         temperature: 0 is greedy. Otherwise it, `top_k`, `top_p` and `min_p` shape the draw, in that order.
         repetition_penalty: above 1, makes tokens less likely that the output, or a GPT's prompt, already holds.
         beams: search with this many beams for the best log p / length ** `length_penalty`, instead of sampling.
+        early_stopping: end that search as Transformers does by default, when no beam is ahead at its present length.
         banned_ids: never chosen.
         eos_id: ends a row, and fills the rest of it.
         cache: False recomputes each step, for attention layers that cannot use a cache.
@@ -59,11 +62,12 @@ def generate(
         if temperature not in (0, 1) or (top_k, top_p, min_p) != (None, None, None):
             raise InputError("beam search does not sample; leave out beams, or temperature, top_k, top_p and min_p.")
         temperature = 0.0
-    rules = _rules(model, key, temperature, top_k, top_p, min_p, repetition_penalty, banned_ids, eos_id)
+    settings = _sampling_options(model, key, temperature, top_k, top_p, min_p, repetition_penalty, banned_ids, eos_id)
     if max_new_tokens == 0:
         return jnp.zeros((*prompts.shape[:-1], 0), jnp.int32)
     flat = [x.reshape(-1, x.shape[-1]) for x in (prompts, mask)]
-    tokens = _generate(model, max_new_tokens, cache, beams, variables, *flat, rules, key, float(length_penalty))
+    static = max_new_tokens, cache, beams, bool(early_stopping)
+    tokens = _generate(model, *static, variables, *flat, settings, key, float(length_penalty))
     return tokens.reshape(*prompts.shape[:-1], max_new_tokens)
 
 
@@ -81,14 +85,14 @@ def stream(
     prompt, mask = _checked_prompts(model, prompt, None)
     _require(prompt.ndim == 1, "the prompt's shape", prompt.shape, "a single sequence")
     _require(_whole(max_new_tokens, 0), "max_new_tokens", max_new_tokens, "a whole number of at least 0")
-    rules = _rules(model, key, **options)
+    settings = _sampling_options(model, key, **options)
 
     def tokens() -> Iterator[int]:
         for count in range(max_new_tokens):
             if count == 0:
-                sample = _begin(model, max_new_tokens, cache, variables, prompt[None], mask[None], rules, key)
+                sample = _begin(model, max_new_tokens, cache, variables, prompt[None], mask[None], settings, key)
             else:
-                sample = _advance(model, max_new_tokens, cache, variables, sample, count + 1, rules, key)
+                sample = _advance(model, max_new_tokens, cache, variables, sample, count + 1, settings, key)
             if np.array(sample.done)[0]:
                 return
             yield int(np.array(sample.tokens)[0, count])
@@ -96,48 +100,67 @@ def stream(
     return tokens()
 
 
-def _start(stepper: Stepper, prompts: Array, mask: Array, rules: Rules) -> tuple[State, Array, Array | None]:
+def _start(
+    stepper: Stepper, prompts: Array, mask: Array, settings: SamplingOptions
+) -> tuple[State, Array, Array | None]:
     order = jnp.argsort(mask, axis=-1, stable=True)  # all padding to the left, so that every row ends in a real token
     prompts, mask = jnp.take_along_axis(prompts, order, axis=-1), jnp.take_along_axis(mask, order, axis=-1)
     state, logits = stepper.start(prompts, mask)
-    if rules.repetition_penalty is None:
+    if settings.repetition_penalty is None:
         return state, logits, None
     counted = mask & (state.source is None)
     return state, logits, jnp.zeros(logits.shape, bool).at[jnp.arange(len(mask))[:, None], prompts].max(counted)
 
 
-@tuned_jit(static_argnums=(0, 1, 2))
+@functools.partial(ModelProgram, static_argnums=(0, 1, 2))
 def _begin(
-    model: Any, length: int, cache: bool, variables: Any, prompts: Array, mask: Array, rules: Rules, key: Any
+    model: Any,
+    length: int,
+    cache: bool,
+    variables: Any,
+    prompts: Array,
+    mask: Array,
+    settings: SamplingOptions,
+    key: Any,
 ) -> Sample:
-    return sampling.begin(*_start(Stepper(model, variables, length, cache), prompts, mask, rules), length, rules, key)
+    return sampling.begin(
+        *_start(Stepper(model, variables, length, cache), prompts, mask, settings), length, settings, key
+    )
 
 
-@tuned_jit(static_argnums=(0, 1, 2), donate_argnames="sample")
+@functools.partial(ModelProgram, static_argnums=(0, 1, 2), donate_argnames="sample")
 def _advance(
-    model: Any, length: int, cache: bool, variables: Any, sample: Sample, until: int, rules: Rules, key: Any
+    model: Any,
+    length: int,
+    cache: bool,
+    variables: Any,
+    sample: Sample,
+    until: int,
+    settings: SamplingOptions,
+    key: Any,
 ) -> Sample:
-    return sampling.advance(Stepper(model, variables, length, cache), sample, until, rules, key)
+    return sampling.advance(Stepper(model, variables, length, cache), sample, until, settings, key)
 
 
-@tuned_jit(static_argnums=(0, 1, 2, 3))
+@functools.partial(ModelProgram, static_argnums=(0, 1, 2, 3, 4))
 def _generate(
     model: Any,
     length: int,
     cache: bool,
     beams: int | None,
+    early_stopping: bool,
     variables: Any,
     prompts: Array,
     mask: Array,
-    rules: Rules,
+    settings: SamplingOptions,
     key: Any,
     length_penalty: float,
 ) -> Array:
     stepper = Stepper(model, variables, length, cache)
-    start = _start(stepper, prompts, mask, rules)
+    start = _start(stepper, prompts, mask, settings)
     if beams is not None:
-        return beam_search(stepper, *start, length, rules, beams, length_penalty)
-    return sampling.advance(stepper, sampling.begin(*start, length, rules, key), length, rules, key).tokens
+        return beam_search(stepper, *start, length, settings, beams, length_penalty, early_stopping)
+    return sampling.advance(stepper, sampling.begin(*start, length, settings, key), length, settings, key).tokens
 
 
 def _require(holds: Any, name: str, value: object, wanted: str) -> None:
@@ -169,7 +192,7 @@ def _checked_prompts(model: Any, prompts: Any, mask: Any) -> tuple[Array, Array]
     return prompts.astype(jnp.int32), mask
 
 
-def _rules(
+def _sampling_options(
     model: Any,
     key: PRNGKeyArray | None,
     temperature: float = 1.0,
@@ -179,7 +202,7 @@ def _rules(
     repetition_penalty: float = 1.0,
     banned_ids: Sequence[int] | None = None,
     eos_id: int | None = None,
-) -> Rules:
+) -> SamplingOptions:
     vocab = model.config.vocab_size
     banned = np.unique(np.asarray([] if banned_ids is None else list(banned_ids), np.int32))
     _require(0 <= temperature < math.inf, "temperature", temperature, "a number of at least 0")
@@ -192,7 +215,7 @@ def _rules(
     _require(allowed, "banned_ids", banned, f"ids from 0 to {vocab - 1}, and not all of them")
     if temperature and key is None:
         raise InputError("sampling needs a key; pass key=jax.random.key(0), or temperature=0.0 for greedy decoding.")
-    return Rules(
+    return SamplingOptions(
         temperature=max(float(temperature), 1e-30) if temperature else None,
         top_k=top_k,
         top_p=None if top_p in (None, 1) else top_p,

@@ -14,7 +14,7 @@ Step = Callable[[Any, Int[Array, " batch"]], tuple[Any, Float[Array, "batch voca
 
 
 @flax.struct.dataclass
-class Rules:
+class SamplingOptions:
     """How a token is chosen. None turns a rule off. Only `top_k` is static, so new values do not recompile."""
 
     temperature: float | None = None
@@ -67,25 +67,29 @@ class Sample(NamedTuple):
     state: Any
 
 
-def _append(sample: Sample, logits: Array, rules: Rules, key: PRNGKeyArray | None) -> Sample:
+def _append(sample: Sample, logits: Array, options: SamplingOptions, key: PRNGKeyArray | None) -> Sample:
     key = None if key is None else jax.random.fold_in(key, sample.count)
-    chosen = rules.choose(rules.ban(rules.penalise(logits, sample.seen)), key)
+    chosen = options.choose(options.ban(options.penalise(logits, sample.seen)), key)
     chosen = jnp.where(sample.done, sample.tokens[:, sample.count], chosen)
     tokens = sample.tokens.at[:, sample.count].set(chosen)
-    return Sample(sample.count + 1, tokens, rules.ends(chosen), mark_seen(sample.seen, chosen), sample.state)
+    return Sample(sample.count + 1, tokens, options.ends(chosen), mark_seen(sample.seen, chosen), sample.state)
 
 
-def begin(state: Any, logits: Array, seen: Array | None, length: int, rules: Rules, key: PRNGKeyArray | None) -> Sample:
+def begin(
+    state: Any, logits: Array, seen: Array | None, length: int, options: SamplingOptions, key: PRNGKeyArray | None
+) -> Sample:
     """Choose the first token. Rows start filled with the end token, so that a finished row needs no more work."""
-    tokens = jnp.full((len(logits), length), 0 if rules.eos_id is None else rules.eos_id, jnp.int32)
-    return _append(Sample(jnp.int32(0), tokens, jnp.zeros(len(logits), bool), seen, state), logits, rules, key)
+    tokens = jnp.full((len(logits), length), 0 if options.eos_id is None else options.eos_id, jnp.int32)
+    return _append(Sample(jnp.int32(0), tokens, jnp.zeros(len(logits), bool), seen, state), logits, options, key)
 
 
-def advance(step: Step, sample: Sample, until: int | Array, rules: Rules, key: PRNGKeyArray | None) -> Sample:
+def advance(
+    step: Step, sample: Sample, until: int | Array, options: SamplingOptions, key: PRNGKeyArray | None
+) -> Sample:
     """Go on until each row has `until` tokens, or has ended."""
 
     def one_more(sample: Sample) -> Sample:
         state, logits = step(sample.state, sample.tokens[:, sample.count - 1])
-        return _append(sample._replace(state=state), logits, rules, key)
+        return _append(sample._replace(state=state), logits, options, key)
 
     return jax.lax.while_loop(lambda sample: (sample.count < until) & ~sample.done.all(), one_more, sample)

@@ -1,6 +1,7 @@
 """Each kind of model as the one thing that decoding sees: a callable from (state, tokens) to (state, logits)."""
 
 import dataclasses
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxformer.nn.cache import Cache
-from jaxformer.nn.models import EncoderDecoder, has_stock_head
+from jaxformer.nn.models import EncoderDecoder, has_stock_call
 
 
 class State(NamedTuple):
@@ -40,6 +41,11 @@ class Stepper:
         """Read the prompts, whose padding is on the left, and give the logits of the first new token."""
         source: Any = None
         if isinstance(self.model, EncoderDecoder):
+            if not has_stock_call(self.model):
+                name = type(self.model).__name__
+                warnings.warn(
+                    f"decoding calls encode, decode and logits, not {name}.__call__; override those.", stacklevel=1
+                )
             source = self.model.apply(self.variables, prompts, mask, method="encode"), mask
             prompts, mask = jnp.full_like(prompts[:, :1], self.model.config.start_id), jnp.ones_like(mask[:, :1])
         limit = self.model.config.max_length
@@ -72,8 +78,8 @@ class Stepper:
         if state.cache is None:
             cache, logits = recomputed(None)
         else:
-            has_room = state.cache.index < state.cache.mask.shape[-1]
-            cache, logits = jax.lax.cond(has_room, cached, recomputed, state.cache)
+            has_slot = state.cache.index < state.cache.mask.shape[-1]
+            cache, logits = jax.lax.cond(has_slot, cached, recomputed, state.cache)
         return State(cache, window, state.source), logits
 
     def _forward(
@@ -84,7 +90,7 @@ class Stepper:
         def last_logits(model: Any) -> tuple[Cache | None, Array]:
             if source is not None:
                 hidden, cache = model.decode(tokens, source[0], mask, source[1], **options)
-            elif has_stock_head(model):
+            elif has_stock_call(model):
                 hidden, cache = model.hidden_states(tokens, mask, **options)
             else:
                 logits, cache = model(tokens, mask, **options) if options else (model(tokens, mask), None)

@@ -4,13 +4,16 @@ import contextlib
 import ctypes
 import math
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxformer.config import Config
-from jaxformer.errors import InputError
+from jaxformer.distributed.layout import Layout
+from jaxformer.errors import OutOfMemory, is_device_exhaustion
 
 
 def capacity(devices: tuple[Any, ...]) -> int | None:
@@ -49,23 +52,49 @@ def program_bytes(compiled: jax.stages.Compiled) -> int:
     return use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes + use.temp_size_in_bytes
 
 
-def least_activation_bytes(config: Config, devices: int) -> int:
+def least_activation_bytes(config: Config, layout: Layout) -> int:
     """A bound that needs no batch: two bytes for each feature of each block's input, at one token an example."""
-    rows = config.train.batch_size // config.train.accumulation // devices
+    rows = config.train.batch_size // config.train.accumulation // layout.size
     tokens = config.sequence_length if config.task in ("lm", "masked_lm") else 1
     return 2 * rows * tokens * config.model.d_model * config.model.num_layers
 
 
-def require_room(state: int, rest: int, layout: Any) -> None:
+def require_fit(state: int, rest: int, layout: Layout) -> None:
     """Refuse a run whose weights and optimiser `state` and the `rest`, in bytes, exceed a device."""
-    if (room := capacity(layout.devices)) is None or state + rest <= room:
-        return
+    available = capacity(layout.devices)
+    if available is not None and state + rest > available:
+        raise _refusal(state + rest, state, available, layout)
+
+
+@contextlib.contextmanager
+def explaining_exhaustion(state: int, layout: Layout, available: int | None = None) -> Iterator[None]:
+    """Turn XLA's lack of memory into `require_fit`'s refusal. A TPU reports it while compiling, a GPU while running."""
+    try:
+        yield
+    except Exception as error:
+        if not is_device_exhaustion(error):
+            raise
+        if re.search(r"\b[vs]mem\b", str(error), re.IGNORECASE):
+            message = "a kernel needs more on-chip memory than the TPU has; set train.fused_attention=false."
+            raise OutOfMemory(message, in_kernel=True) from error
+        raise _refusal(_reported_need(str(error)), state, available or capacity(layout.devices), layout) from error
+
+
+def _reported_need(message: str) -> int | None:
+    """The TPU compiler's figure, which it gives in powers of 1,024."""
+    found = re.search(r"(?:Used |HLO temporaries \()([\d.]+)([MGT])", message)
+    return None if found is None else round(float(found[1]) * 1024 ** (2 + "MGT".index(found[2])))
+
+
+def _refusal(needed: int | None, state: int, available: int | None, layout: Layout) -> OutOfMemory:
     remedy = "raise train.accumulation, set train.remat, or lower train.batch_size or model.max_length"
-    if state > 0.75 * room:
+    if available is not None and state > 0.75 * available:
         remedy = "lower model.d_model or model.num_layers, or train a part with train.lora_rank or train.freeze"
-        remedy = f"set train.parallel=fsdp, {remedy}" if layout.mesh.devices.shape[0] > 1 else remedy
-    share = f", {state / 1e9:,.2f} of it for weights and optimiser state" if state else ""
-    raise InputError(
-        f"training needs at least {(state + rest) / 1e9:,.2f} GB on each device{share}, "
-        f"but there are {room / 1e9:,.2f} GB; {remedy}."
-    )
+        remedy = f"set train.parallel=fsdp, {remedy}" if layout.replicas > 1 else remedy
+    need = "more memory" if needed is None else f"at least {needed / 1e9:,.2f} GB"
+    of_it = f", {state / 1e9:,.2f} GB of it for weights and optimiser state" if state else ""
+    if available is None:
+        have = "less is free"
+    else:
+        have = f"there are {'only ' * (needed is None)}{available / 1e9:,.2f} GB"
+    return OutOfMemory(f"training needs {need} on each device{of_it}, but {have}; {remedy}.", needed)

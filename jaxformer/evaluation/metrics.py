@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,10 +21,10 @@ from jaxformer.data.reading import suffix
 from jaxformer.data.records import TABLES
 from jaxformer.data.tables import class_ids, has_column
 from jaxformer.data.token_files import encode_stream, is_token_path, open_token_file
-from jaxformer.errors import InputError
+from jaxformer.errors import InputError, suggest
 from jaxformer.evaluation import inference
 from jaxformer.nn.losses import summed_cross_entropy
-from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM
+from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, has_stock_call
 from jaxformer.storage.loading import Loaded
 from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
 from jaxformer.tasks.base import Batch
@@ -50,18 +51,21 @@ class Request:
     stride: int | None = None
     window: int | None = None
 
+    def __post_init__(self) -> None:
+        for name in "limit", "batch_size", "beams", "stride", "window":
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, numbers.Integral) and int(value) >= 1
+            ):
+                raise InputError(f"{name}={value!r} is not allowed; use a whole number of at least 1.")
+
 
 def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     """exp of the mean loss per token: of a text, of its masked tokens, or of targets given their sources."""
     loaded.require("--metric=perplexity", GPT, MaskedLM, EncoderDecoder)
-    model, data, length = loaded.model, request.data, request.window or loaded.model.config.max_length
-    if length > model.config.max_length:
-        raise InputError(
-            f"--window={length} is more than model.max_length={model.config.max_length}; use at most that."
-        )
+    model, data, length = loaded.model, request.data, _window(loaded.model, request.window)
     if (request.stride or 0) > length:
         raise InputError(f"--stride={request.stride} would skip tokens; use at most the window, {length}.")
-    if isinstance(model, GPT) and holds_instructions(data):
+    if not isinstance(model, MaskedLM | EncoderDecoder) and holds_instructions(data):
         examples = Instructions(read_instructions(data.path, data)[: request.limit], loaded.tokenizer, length, "scored")
         return _score(loaded, InstructionTuning(), each_once(examples, request.batch_size or 4, 3))
     if isinstance(model, EncoderDecoder):
@@ -89,6 +93,16 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     result = _score(loaded, LanguageModeling(), map(batch, groups))
     text_bytes = loaded.tokenizer.count_bytes(tokens[1 : 1 + result["tokens"]])
     return result | {"bits_per_byte": result["loss"] * result["tokens"] / math.log(2) / max(text_bytes, 1)}
+
+
+def _window(model: Any, asked: int | None) -> int:
+    """The tokens that the model sees at once."""
+    limit = getattr(getattr(model, "config", None), "max_length", None) or asked
+    if limit is None:
+        raise InputError(f"a {type(model).__name__} has no config.max_length; give its context as window=.")
+    if (asked or 0) > limit:
+        raise InputError(f"--window={asked} is more than model.max_length={limit}; use at most that.")
+    return asked or limit
 
 
 def _read_tokens(loaded: Loaded, data: DataConfig) -> np.ndarray:
@@ -162,15 +176,17 @@ def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
     if not all(contexts):
         raise InputError(f"{path}: passage {contexts.index([]) + 1} has no words before its last one.")
     encoded = [tokenizer.encode(space + word) for _, space, word in parts]
-    limit = model.config.max_length
+    limit = _window(model, request.window)
     rows = [(context + word)[:-1] for context, word in zip(contexts, encoded, strict=True)]
     if cut := sum(len(row) > limit for row in rows):
         log.warning(f"{cut:,} of {len(rows):,} passages are too long; the model sees their last {limit} tokens.")
     inputs, words = Sequences((row[-limit:] for row in rows), limit, "passages"), Sequences(encoded, limit, "words")
 
     @jax.jit
-    def score(variables: Any, tokens: Any, at: Any, targets: Any, real: Any) -> tuple[Any, Any]:
+    def score_batch(variables: Any, tokens: Any, at: Any, targets: Any, real: Any) -> tuple[Any, Any]:
         def logits_at(model: Any) -> Any:
+            if not has_stock_call(model):
+                return jnp.take_along_axis(model(tokens, train=False), at[..., None], axis=1)
             return model.logits(jnp.take_along_axis(model.hidden_states(tokens)[0], at[..., None], axis=1))
 
         logits = model.apply(variables, method=logits_at)
@@ -181,29 +197,36 @@ def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
     buckets = 2 + min(len(rows) // 1000, 6)  # each is compiled, which pays only if it saves enough padding
     for indices, width in Batcher(inputs.lengths, request.batch_size or 16, buckets).each_once():
         at = np.clip((inputs.lengths - words.lengths)[indices, None] + np.arange(longest), 0, width - 1)
-        right, loss = score(loaded.variables, inputs.padded(indices, width)[0], at, *words.padded(indices, longest))
+        right, loss = score_batch(
+            loaded.variables, inputs.padded(indices, width)[0], at, *words.padded(indices, longest)
+        )
         correct, total = correct + int(right), total + float(loss)
     count = len(rows)
     return {"value": correct / count, "correct": correct, "examples": count, "perplexity": float(np.exp(total / count))}
 
 
-def evaluate(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
-    """The metric's `value` and what goes with it. A run's data is read as in its training, where the file allows."""
+METRICS = {"perplexity": perplexity, "lambada": lambada, "bleu": bleu, "accuracy": accuracy}
+
+
+def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
+    """The `metric`, its `value` and what goes with it."""
     data = request.data
+    if metric not in METRICS:
+        raise InputError(f"there is no metric {metric}; {suggest(metric, METRICS)}")
     if data.path in DATA_SETS:
         files = ", ".join(name for name in FILES if name.startswith(f"{data.path}/"))
         raise InputError(f"--data={data.path} does not say which split to score; give one of its files: {files}.")
     if loaded.config is not None:
-        trained, tables = (
-            loaded.config.data,
-            [f for f in files_at(data.path)[:1] if suffix(f) in TABLES and f.is_file()],
-        )
-        columns = {field: getattr(trained, field) for field in ("text_column", "label_column", "target_column")}
-        kept = {
-            f: name
-            for f, name in columns.items()
-            if name and not getattr(data, f) and tables and has_column(tables[0], name, data)
-        }
-        data = dataclasses.replace(data, parse_special=data.parse_special or trained.parse_special, **kept)
-    metrics = {"perplexity": perplexity, "lambada": lambada, "bleu": bleu, "accuracy": accuracy}
-    return metrics[metric](loaded, dataclasses.replace(request, data=data))
+        request = dataclasses.replace(request, data=_read_as_in_training(data, loaded.config.data))
+    return {"metric": metric} | METRICS[metric](loaded, request)
+
+
+def _read_as_in_training(data: DataConfig, trained: DataConfig) -> DataConfig:
+    """With the run's special tokens, and its columns where the file has them."""
+    tables = [file for file in files_at(data.path)[:1] if suffix(file) in TABLES and file.is_file()]
+    columns = {}
+    for field in "text_column", "label_column", "target_column":
+        name = getattr(trained, field)
+        if name and not getattr(data, field) and tables and has_column(tables[0], name, data):
+            columns[field] = name
+    return dataclasses.replace(data, parse_special=data.parse_special or trained.parse_special, **columns)

@@ -1,10 +1,12 @@
-"""The mathematics: building blocks as functions and as `flax.linen` modules."""
+"""The equations, as functions and as `flax.linen` modules. What makes them fast is in `ops/`."""
 
 from jaxformer.nn.cache import Cache
+from jaxformer.nn.context import Context
 from jaxformer.nn.functions import dropout, layer_norm, rms_norm, softmax
 from jaxformer.nn.layers import FeedForward, Layer, Norm
-from jaxformer.nn.losses import chunked_cross_entropy, cross_entropy
-from jaxformer.nn.multihead import Attention, Context, attention
+from jaxformer.nn.losses import cross_entropy
+from jaxformer.nn.multihead import Attention, attention
+from jaxformer.nn.parts import layer_index
 from jaxformer.nn.positions import (
     causal_mask,
     padding_mask,
@@ -14,7 +16,7 @@ from jaxformer.nn.positions import (
     token_positions,
 )
 from jaxformer.nn.stack import Block
-from jaxformer.ops.compute import Compute
+from jaxformer.ops import Compute, Mask, chunked_cross_entropy
 
 __all__ = [
     "Attention",
@@ -24,12 +26,14 @@ __all__ = [
     "Context",
     "FeedForward",
     "Layer",
+    "Mask",
     "Norm",
     "attention",
     "causal_mask",
     "chunked_cross_entropy",
     "cross_entropy",
     "dropout",
+    "layer_index",
     "layer_norm",
     "padding_mask",
     "relative_buckets",

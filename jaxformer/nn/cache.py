@@ -1,16 +1,21 @@
-"""The key/value cache: what attention remembers of the tokens that it has already seen."""
+"""The KV cache: what attention remembers of the tokens that it has already seen."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import flax.struct
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxformer.ops.compute import pinned
+from jaxformer import ops
+from jaxformer.errors import InputError
 
 KeyValues = tuple[Array, Array]
+
+
+class CacheUnused(InputError):
+    """A custom attention layer was given a cache and ignored it."""
 
 
 @flax.struct.dataclass
@@ -29,17 +34,37 @@ class Cache:
 
     @classmethod
     def empty(cls, batch_shape: tuple[int, ...], capacity: int) -> "Cache":
-        """Room for `capacity` tokens, padding included, in each sequence."""
+        """Slots for `capacity` tokens, padding included, in each sequence."""
         return cls(jnp.zeros((*batch_shape, capacity), bool), jnp.zeros((), jnp.int32), {})
 
 
 @dataclasses.dataclass
 class LayerCache:
-    """One attention layer's view of the cache during one forward pass."""
+    """The view of `cache.layers[name]` during one forward pass. Each further layer that uses it gets its own entry."""
 
-    stored: KeyValues | None
-    index: int | Int[Array, ""]
-    capacity: int
+    cache: Cache
+    name: str
+    compute: ops.Compute
+    written: dict[str, KeyValues] = dataclasses.field(default_factory=dict)
+
+    @property
+    def index(self) -> Int[Array, ""]:
+        """The slot of the first new token."""
+        return self.cache.index
+
+    @property
+    def capacity(self) -> int:
+        """The number of slots."""
+        return self.cache.mask.shape[-1]
+
+    @property
+    def stored(self) -> KeyValues | None:
+        """The keys and values so far."""
+        return self.written.get(self.name) or self.cache.layers.get(self.name)
+
+    @stored.setter
+    def stored(self, pair: KeyValues) -> None:
+        self.written[self.name] = pair
 
     def extend(
         self, keys: Float[Array, "*batch new key_size"], values: Float[Array, "*batch new value_size"]
@@ -49,13 +74,33 @@ class LayerCache:
         def write(old: Array | None, new: Array) -> Array:
             if old is None:
                 old = jnp.zeros((*new.shape[:-2], self.capacity, new.shape[-1]), new.dtype)
-            return pinned(jax.lax.dynamic_update_slice_in_dim(old, new, self.index, axis=-2))
+            return ops.write(old, new, self.index, self.compute)
 
-        old_keys, old_values = self.stored or (None, None)
-        self.stored = write(old_keys, keys), write(old_values, values)
-        return self.stored
+        entry = self._next_entry()
+        old_keys, old_values = self.cache.layers.get(entry) or (None, None)
+        self.written[entry] = write(old_keys, keys), write(old_values, values)
+        return self.written[entry]
 
     def once(self, project: Callable[[], KeyValues]) -> KeyValues:
         """Cross-attention: the memory never changes, so only the first call projects it."""
-        self.stored = self.stored or project()
-        return self.stored
+        entry = self._next_entry()
+        self.written[entry] = self.cache.layers.get(entry) or project()
+        return self.written[entry]
+
+    def _next_entry(self) -> str:
+        return f"{self.name}_{len(self.written)}" if self.written else self.name
+
+    @contextlib.contextmanager
+    def required(self) -> Iterator[None]:
+        """A layer that ignores its cache either forgets earlier tokens, or fails on a mask that covers them."""
+        failure = None
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            if self.written or isinstance(error, InputError):
+                raise
+            failure = error
+        if not self.written:
+            raise CacheUnused(
+                f"{self.name} did not call context.cache.extend; make it do so, or generate with cache=False."
+            ) from failure

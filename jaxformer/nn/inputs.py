@@ -9,7 +9,55 @@ from jaxtyping import Array, ArrayLike
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
 from jaxformer.nn.cache import Cache
+from jaxformer.ops import widen
 from jaxformer.ops.compiler import concrete
+
+
+def checked_inputs(
+    config: ModelConfig,
+    table: Array,
+    causal: bool,
+    tokens: Any,
+    mask: Any,
+    *,
+    embeddings: Any = None,
+    token_types: Any = None,
+    attention_mask: Any = None,
+    memory: Any = None,
+    memory_mask: Any = None,
+    cache: Cache | None = None,
+    train: bool = False,
+) -> tuple[Any, Any, Any, dict[str, Any]]:
+    """(tokens, embeddings, token types, the stack's keywords), with zeros under the padding."""
+    if (tokens is None) == (embeddings is None):
+        raise InputError("a model takes either token ids or embeddings=; give one of them.")
+    shape = np.shape(tokens) if embeddings is None else np.shape(embeddings)[:-1]
+    mask = checked_mask(mask, shape)
+    if embeddings is None:
+        tokens = checked_ids(tokens, mask, len(table))
+    else:
+        embeddings = _checked_embeddings(embeddings, mask, config.d_model)
+    check_length(config, shape[-1], mask, cache)
+    if cache is not None and not causal:
+        raise InputError("only a causal model can use a cache: in an encoder, later tokens change earlier ones.")
+    attention_mask = checked_pattern(attention_mask, (*shape, cache.mask.shape[-1] if cache else shape[-1]))
+    if memory is not None:
+        memory_mask = checked_mask(memory_mask, memory.shape[:-1], "memory_mask")
+    if config.num_token_types:
+        token_types = jnp.zeros(shape, jnp.int32) if token_types is None else token_types
+        token_types = checked_ids(token_types, mask, config.num_token_types, "token_types")
+    elif token_types is not None:
+        raise InputError("token_types were given, but the model has none; set model.num_token_types.")
+    masks = {"mask": mask, "attention_mask": attention_mask, "memory_mask": memory_mask}
+    return tokens, embeddings, token_types, masks | {"memory": memory, "cache": cache, "train": train}
+
+
+def _checked_embeddings(embeddings: ArrayLike, mask: Array | None, d_model: int) -> Array:
+    array = jnp.asarray(embeddings)
+    if not jnp.issubdtype(array.dtype, jnp.floating) or array.ndim < 2 or array.shape[-1] != d_model or not array.size:
+        found = f"{array.dtype}{list(array.shape)}"
+        raise InputError(f"embeddings must be floats of shape [..., length, {d_model}], not {found}.")
+    return widen(array if mask is None else jnp.where(mask[..., None], array, 0))
 
 
 def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...], name: str = "mask") -> Any:

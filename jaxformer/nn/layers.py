@@ -1,20 +1,19 @@
 """The layers that act on each token alone."""
 
-import functools
-
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxformer import ops
 from jaxformer.config.model import DropoutSite, ModelConfig
 from jaxformer.nn import taps
-from jaxformer.nn.functions import ACTIVATIONS, dropout, layer_norm, rms_norm, widen
+from jaxformer.nn.functions import ACTIVATIONS, dropout, layer_norm, rms_norm
 from jaxformer.nn.initializers import Place, initializer
-from jaxformer.ops.compute import Compute, matmul, spread
+from jaxformer.nn.parts import DeclaresRoles, Role
+from jaxformer.ops import Compute
 
 
-class Layer(nn.Module):
+class Layer(DeclaresRoles):
     """Base of all modules here: the architecture, and how to compute it."""
 
     config: ModelConfig
@@ -32,7 +31,7 @@ class Layer(nn.Module):
         return dropout(x, rate, self.make_rng("dropout")) if train and rate else x
 
 
-class Dense(nn.Module):
+class Dense(DeclaresRoles):
     """xW + b."""
 
     config: ModelConfig
@@ -43,20 +42,13 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
-        kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features))
-        product = functools.partial(matmul, precision=self.compute.precision)
-        shard: object = self.get_variable("params", "kernel")
-        if isinstance(shard, nn.meta.AxisMetadata) and not self.compute.remat:
-            y = jax.checkpoint(lambda x, shard: product(x, shard.unbox()))(x, shard)  # the gradient gathers it again
-        else:
-            y = product(x, kernel)
-        if self.has_variable("params", "lora"):  # a low-rank change to a frozen kernel (Hu et al., 2021)
-            lora: dict[str, Array] = nn.meta.unbox(self.get_variable("params", "lora"))
-            y = y + product(lora["scale"] * product(x, lora["down"]), lora["up"])
-        return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
+        role: Role = "head" if self.place == "head" else "matrix"
+        kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features), role=role)
+        y = ops.linear(x, kernel, self.compute, stored=self.variables["params"])
+        return y + self.param("bias", nn.initializers.zeros, (self.features,), role="vector") if self.use_bias else y
 
 
-class Embedding(nn.Module):
+class Embedding(DeclaresRoles):
     """One learned vector for each id."""
 
     config: ModelConfig
@@ -66,11 +58,11 @@ class Embedding(nn.Module):
 
     def setup(self) -> None:
         shape = self.size, self.features or self.config.d_model
-        self.table = self.param("embedding", initializer(self.config, self.place), shape)
+        self.table = self.param("embedding", initializer(self.config, self.place), shape, role="embedding")
 
     def __call__(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape features"]:
         # Under jit an id out of range cannot raise. NaN is at least not mistaken for a result.
-        return widen(jnp.asarray(self.table).at[ids].get(mode="fill", wrap_negative_indices=False))
+        return ops.widen(jnp.asarray(self.table).at[ids].get(mode="fill", wrap_negative_indices=False))
 
 
 class Norm(Layer):
@@ -81,11 +73,12 @@ class Norm(Layer):
     @nn.compact
     def __call__(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
         centred = (self.kind or self.config.norm) == "layernorm"
-        x = (layer_norm if centred else rms_norm)(x, self.config.norm_epsilon)
+        x = (layer_norm if centred else rms_norm)(x, self.config.norm_epsilon, self.compute)
         if self.config.norm_gain:
-            x = x * spread(self.param("gain", nn.initializers.ones, x.shape[-1:]), x.shape)
+            gain = self.param("gain", nn.initializers.ones, x.shape[-1:], role="vector")
+            x = x * ops.broadcast(gain, x.shape, self.compute)
         if centred and self.config.norm_bias:
-            x = x + self.param("bias", nn.initializers.zeros, x.shape[-1:])
+            x = x + self.param("bias", nn.initializers.zeros, x.shape[-1:], role="vector")
         return x
 
 
@@ -95,8 +88,7 @@ class FeedForward(Layer):
     @nn.compact
     def __call__(self, x: Float[Array, "*batch d_model"], train: bool = False) -> Float[Array, "*batch d_model"]:
         config = self.config
-        # The gradient then needs only the activation's input, not the terms within it.
-        activation, bias = jax.checkpoint(ACTIVATIONS[config.activation]), config.feed_forward_bias
+        activation, bias = ops.recomputed(ACTIVATIONS[config.activation]), config.feed_forward_bias
         hidden = self.dense("hidden", x, config.hidden_size, bias)
         if config.activation.endswith("glu"):
             hidden = hidden * activation(self.dense("gate", x, config.hidden_size, bias))
@@ -106,15 +98,6 @@ class FeedForward(Layer):
         return self.dense("output", hidden, config.d_model, bias, "feed_forward_output")
 
 
-class Transform(Layer):
-    """BERT's step between the stack and the logits: a dense layer, the activation and a norm."""
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
-        x = ACTIVATIONS[self.config.activation](self.dense("dense", x, self.config.d_model, bias=True))
-        return Norm(self.config, name="norm")(x)
-
-
 class Head(Layer):
     """The weights that turn hidden states into logits. They are returned, so that a loss can apply them in chunks."""
 
@@ -122,8 +105,9 @@ class Head(Layer):
     def __call__(
         self, table: Float[Array, "vocab d_model"]
     ) -> tuple[Float[Array, "d_model vocab"], Float[Array, " vocab"] | None]:
-        config = self.config
-        kernel = table.T
-        if not config.tie_embeddings:
-            kernel = self.param("kernel", initializer(config, "head"), kernel.shape)
-        return kernel, self.param("bias", nn.initializers.zeros, table.shape[:1]) if config.head_bias else None
+        kernel, bias = table.T, None
+        if not self.config.tie_embeddings:
+            kernel = self.param("kernel", initializer(self.config, "head"), kernel.shape, role="head")
+        if self.config.head_bias:
+            bias = self.param("bias", nn.initializers.zeros, table.shape[:1], role="vector")
+        return kernel, bias

@@ -42,15 +42,15 @@ def rotary(
     base: float = 10_000.0,
     speeds: Float[ArrayLike, " half"] | float = 1.0,
 ) -> Float[Array, "*batch length features"]:
-    """Turn features i and i + d/2 together by the angle p / base^(2i/d) (Su et al., 2021), times `speeds`."""
+    """RoPE (Su et al., 2021): rotate features i and i + d/2 by the angle p / base^(2i/d), times `speeds`."""
     angles = jnp.asarray(positions)[..., None] * jnp.asarray(frequencies(x.shape[-1], base) * np.asarray(speeds))
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def rotary_speeds(config: ModelConfig) -> Float[np.ndarray, " half"] | float:
-    """Slower turns, for a context longer than the one first trained on: all alike, or only the slow ones (Llama 3)."""
+def rope_scaling(config: ModelConfig) -> Float[np.ndarray, " half"] | float:
+    """Factors of the RoPE frequencies, for a longer context: one for all, or only for the low ones (Llama 3)."""
     short, long = config.rotary_keep_below, config.rotary_stretch_above
     if short is None or long is None:
         return 1 / config.rotary_stretch

@@ -1,1 +1,19 @@
-"""The same mathematics as `nn/`, faster, and the description of the device that the fast paths are chosen for."""
+"""The same mathematics as `nn/`, faster, and the description of the device that the fast paths are chosen for.
+
+Each function takes a `Compute`, and asks nothing else about the machine. So a program that is traced for an absent
+accelerator is the one that would run on it.
+"""
+
+from jaxformer.ops.attend import attention
+from jaxformer.ops.compute import Compute, Precision
+from jaxformer.ops.elementwise import add, keep_mask, recomputed, write
+from jaxformer.ops.layer_loop import run_layers
+from jaxformer.ops.losses import chunked_cross_entropy
+from jaxformer.ops.masks import Mask
+from jaxformer.ops.matmuls import linear, matmul
+from jaxformer.ops.reductions import broadcast, divide_by_rms, softmax, widen
+
+__all__ = [
+    "Compute", "Mask", "Precision", "add", "attention", "broadcast", "chunked_cross_entropy", "divide_by_rms",
+    "keep_mask", "linear", "matmul", "recomputed", "run_layers", "softmax", "widen", "write",
+]  # fmt: skip

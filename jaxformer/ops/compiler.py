@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import ArrayLike
+
+from jaxformer.ops.compute import Compute
+from jaxformer.ops.device import Device
 
 T = TypeVar("T")
 
@@ -16,26 +19,29 @@ def concrete(*arrays: ArrayLike | None) -> bool:
     return not any(isinstance(array, jax.core.Tracer) for array in arrays)
 
 
-def compiler_options(deterministic: bool = False) -> dict[str, Any]:
-    """XLA's settings for our programs."""
-    if jax.default_backend() != "cpu":
-        return {"xla_gpu_deterministic_ops": True} if deterministic else {}
-    # This pass drops optimisation barriers before fusion, which undoes `pinned` and rematerialisation.
-    return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+def compiler_options(device: Device, deterministic: bool = False) -> dict[str, Any]:
+    """The options for a program on `device`."""
+    if device.is_cpu:  # this pass drops optimisation barriers before fusion, which undoes ours and remat's
+        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    return {"xla_gpu_deterministic_ops": True} if deterministic and device.platform == "gpu" else {}
 
 
-def tuned_jit(**settings: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`jax.jit` with `compiler_options`, except inside another transformation, where JAX does not allow them."""
+def compute_of(model: Any) -> Compute:
+    """A model's `Compute`. Any other Flax module gets the default."""
+    compute = getattr(model, "compute", None)
+    return compute if isinstance(compute, Compute) else Compute()
 
-    def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        @functools.cache
-        def compiled(outermost: bool) -> Callable[..., T]:
-            return jax.jit(function, compiler_options=compiler_options() if outermost else None, **settings)
 
-        def call(*arguments: Any) -> T:
-            probe = jax.lax.iota(np.int32, 1)  # under jit, even what has no input is traced
-            return compiled(concrete(probe, *jax.tree.leaves(arguments)))(*arguments)
+class ModelProgram(Generic[T]):
+    """`jax.jit(function, **settings)`, with the options for the device of its first argument, which is a model."""
 
-        return call
+    def __init__(self, function: Callable[..., T], **settings: Any) -> None:
+        def jit(device: Device | None) -> Any:
+            return jax.jit(function, compiler_options=compiler_options(device) if device else None, **settings)
 
-    return decorate
+        self._jit = functools.cache(jit)
+
+    def __call__(self, model: Any, *arguments: Any) -> T:
+        probe = jax.lax.iota(np.int32, 1)  # under jit, even what has no input is traced
+        outermost = concrete(probe, *jax.tree.leaves(arguments))  # JAX allows no options inside a transformation
+        return self._jit(compute_of(model).target if outermost else None)(model, *arguments)

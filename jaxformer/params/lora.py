@@ -1,9 +1,10 @@
 """Training only part of a model: frozen parameters, and low-rank adapters (Hu et al., 2021).
 
-An adapter lives beside the kernel that it changes, as `lora/down`, `lora/up` and `lora/scale`. `nn.layers.Dense`
-applies one wherever it finds it.
+An adapter lives beside the kernel that it changes, as `lora/down`, `lora/up` and `lora/scale`. `ops.linear` applies one
+wherever it finds it.
 """
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -13,20 +14,24 @@ from jaxtyping import PRNGKeyArray
 
 from jaxformer.config import TrainConfig
 from jaxformer.errors import InputError
-from jaxformer.ops.compute import matmul
+from jaxformer.ops import Compute, matmul
 from jaxformer.params import weights
 
 
-def add_adapters(params: Any, config: TrainConfig, key: PRNGKeyArray) -> Any:
-    """Adapters for the blocks' layers that `lora_targets` names. They start as no change."""
+def add_adapters(params: Any, config: TrainConfig, key: PRNGKeyArray, roles: Mapping[str, str]) -> Any:
+    """Adapters for the blocks' matrices that `lora_targets` names, stacked ones too. They start as no change."""
     if not (rank := config.lora_rank):
         return params
     flat = weights.flatten(params)
-    layers = [name.removesuffix("/kernel") for name in flat if name.endswith("/kernel") and "/block_" in name]
-    for index, layer in enumerate(sorted(weights.matching(layers, config.lora_targets, "train.lora_targets"))):
-        inputs, outputs = flat[f"{layer}/kernel"].shape
-        draw = jax.random.uniform(jax.random.fold_in(key, index), (inputs, rank), minval=-1)
-        flat[f"{layer}/lora/down"], flat[f"{layer}/lora/up"] = draw / inputs**0.5, jnp.zeros((rank, outputs))
+    kernels = [name for name in flat if name.endswith("/kernel") and "/block_" in name and roles[name] == "matrix"]
+    layers = weights.matching(
+        (name.removesuffix("/kernel") for name in kernels), config.lora_targets, "train.lora_targets"
+    )
+    for index, layer in enumerate(sorted(layers)):
+        *stacked, inputs, outputs = flat[f"{layer}/kernel"].shape
+        draw = jax.random.uniform(jax.random.fold_in(key, index), (*stacked, inputs, rank), minval=-1)
+        flat[f"{layer}/lora/down"] = draw / inputs**0.5
+        flat[f"{layer}/lora/up"] = jnp.zeros((*stacked, rank, outputs))
         flat[f"{layer}/lora/scale"] = jnp.float32((config.lora_alpha or rank) / rank)
     return weights.nest(flat)
 
@@ -50,12 +55,13 @@ def trainable(params: Any, config: TrainConfig) -> Any:
     return part
 
 
-def merge(params: Any) -> Any:
-    """Plain parameters, with each adapter added into its kernel. Those on the host stay there."""
+def merge(params: Any, compute: Compute = Compute(), keep: Collection[str] = ()) -> Any:
+    """Each adapter added into its kernel, except in the layers to `keep`. Parameters on the host stay there."""
     flat = weights.flatten(params)
-    for layer in [name.removesuffix("/lora/up") for name in flat if name.endswith("/lora/up")]:
+    adapted = [name.removesuffix("/lora/up") for name in flat if name.endswith("/lora/up")]
+    for layer in (layer for layer in adapted if layer not in keep):
         down, up, scale = (flat.pop(f"{layer}/lora/{part}") for part in ("down", "up", "scale"))
         kernel = flat[f"{layer}/kernel"]
-        merged = kernel + scale * matmul(down, up)
+        merged = kernel + scale * matmul(down, up, compute)
         flat[f"{layer}/kernel"] = np.asarray(merged) if isinstance(kernel, np.ndarray) else merged
     return weights.nest(flat)

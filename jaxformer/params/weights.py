@@ -48,7 +48,7 @@ def digest(params: Any) -> str:
     total = hashlib.sha256()
     for name, value in sorted(flatten(params).items()):
         total.update(name.encode())
-        total.update(np.ascontiguousarray(value).data)
+        total.update(np.ascontiguousarray(value).view(np.uint8).data)
     return total.hexdigest()
 
 
@@ -93,3 +93,8 @@ def check_fit(source: object, found: Mapping[str, Any], wanted: Mapping[str, tup
     ]
     if texts:
         raise InputError(f"{source} {'; and '.join(texts)}. Its weights and its config.json do not belong together.")
+
+
+def count(params: Any) -> int:
+    """The numbers in all the parameters, which may be mere shapes."""
+    return sum(x.size for x in flatten(params).values())

@@ -1,6 +1,7 @@
 """Tables of plain text, for the terminal and the pages alike."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 
@@ -49,3 +50,8 @@ def duration(seconds: float) -> str:
     """Such as 12.3 s or 1:02:03."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{seconds:.1f} s" if seconds < 100 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def byte_size(count: int) -> str:
+    """Such as 1.5 GB."""
+    return re.sub(r"[kMGT]?$", r" \g<0>B", abbreviated(count), count=1)

@@ -15,7 +15,7 @@ from etils import epath
 from orbax.checkpoint import checkpoint_managers as policies
 
 from jaxformer.distributed import hosts
-from jaxformer.errors import InputError, RunError
+from jaxformer.errors import InputError, RunError, is_device_exhaustion
 
 Folder = Any  # a pathlib.Path, or an epath.Path for a URL
 
@@ -63,6 +63,8 @@ def _reading(folder: Folder, step: int) -> Iterator[dict[str, Any]]:
             raise ValueError("the checksum of its progress is wrong")
         yield stored
     except Exception as error:  # orbax and tensorstore raise many kinds
+        if is_device_exhaustion(error):  # no fault of the checkpoint's, which must not be set aside for it
+            raise
         raise InputError(
             f"the checkpoint {folder / str(step)} is damaged, or of another model: {_gist(error)}."
         ) from error

@@ -1,19 +1,57 @@
-"""`jaxformer export`: a model as a Transformers folder, or in our own format, which holds any model."""
+"""A model as a Transformers folder, or in our own format, which holds any model."""
 
 import dataclasses
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Literal
 
+from jaxformer.config import ModelConfig
+from jaxformer.config.sources import require_storable
 from jaxformer.errors import InputError
 from jaxformer.hf.checkpoints import write_model
 from jaxformer.params import lora, weights
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loading import Loaded, check_fit, describe_custom, in_memory
+from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import require_free, staged, write_description
 
 
-def export(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = False) -> None:
+def export(
+    model: Any,
+    variables: Any,
+    tokenizer: Tokenizer | None,
+    out: str | os.PathLike[str],
+    *,
+    format: Literal["transformers", "jaxformer"] | None = None,
+    labels: Sequence[str] | None = None,
+) -> None:
+    """Write what `jaxformer export` does: a new folder that `jf.load` opens.
+
+    Args:
+        format: by default Transformers' for a stock model, and ours for a custom one, which Transformers cannot run.
+        labels: a classifier's class names, if it comes from neither `jf.load` nor `jf.train`.
+    """
+    if format not in (None, "transformers", "jaxformer"):
+        raise InputError(f"format={format!r} is not allowed; use transformers or jaxformer.")
+    loaded = in_memory(model, variables, tokenizer, labels)
+    is_custom = describe_custom(model) is not None
+    if not is_custom:
+        check_fit("the variables' tree", loaded.variables["params"], model)
+    write(loaded, Path(out).expanduser(), format == "jaxformer" or (format is None and is_custom))
+
+
+def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = False) -> None:
     """Write a new folder, whole or not at all."""
     require_free(out)
-    kind, config, params = type(loaded.model).__name__, loaded.model.config, loaded.variables["params"]
+    custom, params = describe_custom(loaded.model), loaded.variables["params"]
+    if custom and not own_format:
+        raise InputError(f"Transformers has no code for the custom model {custom}; export it with format='jaxformer'.")
+    config = getattr(loaded.model, "config", None)
+    config = (
+        config if isinstance(config, ModelConfig) else ModelConfig()
+    )  # a stranger's module is given whole to jf.load
+    require_storable(config)
+    kind = custom or type(loaded.model).__name__
     description = {"model_class": kind, "model": dataclasses.asdict(config), "labels": loaded.labels}
     if adapters_only:
         if loaded.unmerged is None or loaded.config is None:

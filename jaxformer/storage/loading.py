@@ -3,24 +3,27 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import flax.core
 import flax.linen as nn
 import jax
 
-from jaxformer.config import Config, ModelConfig, from_dict
+from jaxformer.config import Config, ModelConfig
+from jaxformer.config.sources import extended, own_fields
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.hf.checkpoints import read_model
 from jaxformer.hf.hub import ModelFiles, is_hub_id
 from jaxformer.hf.tokenizer import read_tokenizer
 from jaxformer.nn.layers import Layer
-from jaxformer.nn.models import MODELS, Transformer, parameter_shapes
+from jaxformer.nn.models import GPT, MODELS, Classifier, Transformer, parameter_shapes
 from jaxformer.ops.compute import Compute, Precision
 from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint as checkpoints
-from jaxformer.storage.run_folder import RunFolder
+from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import read_description
 
@@ -46,7 +49,8 @@ class Loaded:
 
     def require(self, purpose: str, *kinds: type) -> None:
         """Refuse a model that cannot serve `purpose`."""
-        if not isinstance(self.model, kinds):
+        stranger = not isinstance(self.model, Transformer)  # it is taken for a causal language model
+        if not (GPT in kinds if stranger else isinstance(self.model, kinds)):
             wanted, found = " or ".join(kind.__name__ for kind in kinds), type(self.model).__name__
             raise InputError(f"{purpose} needs a model of the kind {wanted}, but {self.name} is of the kind {found}.")
         if self.tokenizer is None:
@@ -69,11 +73,44 @@ def describe_custom(model: Any) -> str | None:
             return f"{name(part.func)}{settings or ''}"
         return getattr(part, "__name__", type(part).__name__)
 
-    fields = ("attention", "feed_forward") if isinstance(model, Transformer) else ()
-    parts = [f"{f}={name(getattr(model, f))}" for f in fields if getattr(model, f) is not getattr(Transformer, f)]
+    own = model.custom_parts() if isinstance(model, Transformer) else {}
+    parts = [f"{field}={name(part)}" for field, part in own.items()]
     if type(model) in MODELS.values() and not parts:
         return None
     return f"{type(model).__name__}({', '.join(parts)})"
+
+
+def with_class_names(model: Any, labels: Sequence[str] | None) -> Any:
+    """A classifier that knows its labels, for `jf.evaluate` and `jf.export`."""
+    return model.clone(class_names=tuple(labels)) if labels and isinstance(model, Classifier) else model
+
+
+def in_memory(model: Any, variables: Any, tokenizer: Tokenizer | None, labels: Sequence[str] | None) -> Loaded:
+    """What a user has in hand, as if it had been loaded."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model is a {type(model).__name__}; pass a Flax module, such as jf.GPT(config).")
+    if not isinstance(variables, Mapping) or "params" not in variables:
+        raise InputError('variables must be what model.apply takes: {"params": ...}.')
+    if isinstance(model, Classifier):
+        labels = labels or model.class_names
+        if labels and len(labels) != model.config.num_classes:
+            raise InputError(f"there are {len(labels)} labels, but model.num_classes={model.config.num_classes}.")
+    elif labels:
+        raise InputError("labels name a Classifier's classes; leave them out.")
+    params = lora.merge(flax.core.unfreeze(nn.meta.unbox(variables["params"])))
+    return Loaded("the model", model, {"params": params}, tokenizer, list(labels) if labels else None)
+
+
+def holds_custom_model(source: str) -> bool:
+    """Whether `source` is a run or an export that only its own model can open."""
+    path = Path(source).expanduser() / "config.json"
+    description = ModelFiles(source).json("config.json") if path.is_file() else None
+    if not description or "format_version" not in description:
+        return False
+    if "run" not in description:
+        return description.get("model_class") not in MODELS
+    record = RunFolder(source).record()
+    return record is not None and "model" in record.custom
 
 
 def load(
@@ -90,8 +127,8 @@ def load(
 
     Args:
         checkpoint: of a run: "latest", "best" (lowest validation loss), or a saved step.
-        model: for a run that trained a custom model, what `jf.train` was given.
-        precision: of the returned model's matrix products.
+        model: for a run or an export of a custom model, what `jf.train` was given.
+        precision: of the returned model's matmuls.
         base: for exported LoRA adapters, the model that they adapt, unless that is on the hub.
     """
     loaded = open_model(source, checkpoint, model, precision, base)
@@ -123,24 +160,58 @@ def open_model(
     params = loaded.variables["params"]
     params = params if on_host else jax.device_put(params, jax.local_devices()[0])
     adapted = any("/lora/" in name for name in weights.flatten(params))
-    return dataclasses.replace(loaded, variables={"params": lora.merge(params)}, unmerged=params if adapted else None)
+    model = with_class_names(loaded.model, loaded.labels)
+    return dataclasses.replace(
+        loaded, model=model, variables={"params": lora.merge(params)}, unmerged=params if adapted else None
+    )
+
+
+def model_of_run(run: RunFolder, model: Any, compute: Compute) -> tuple[Any, Record]:
+    """The module that a run has trained, from the user's `model` if that was a custom one; and the run's record."""
+    record = run.record(like=Config(model=_own_config(model)))
+    assert record is not None
+    stored = record.custom.get("model"), record.model_class
+    return _rebuild(run.path, *stored, record.config.model, model, compute), record
+
+
+def model_of_export(folder: Path, model: Any, compute: Compute) -> tuple[Any, dict[str, Any]]:
+    """The same for an export, with its config.json."""
+    description = read_description(folder / "config.json")
+    try:
+        config, kind = extended(_own_config(model), description["model"]), description["model_class"]
+        custom = kind if "(" in kind else None
+        stock = kind.partition("(")[0] if custom else MODELS[kind].__name__
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{folder / 'config.json'} is damaged: {error!r}") from error
+    return _rebuild(folder, custom, stock, config, model, compute), description
+
+
+def _own_config(model: Any) -> ModelConfig:
+    """One of the class that a stored config should get."""
+    config = getattr(model, "config", None)
+    return config if isinstance(config, ModelConfig) else ModelConfig()
+
+
+def _rebuild(source: Path, custom: str | None, kind: str, config: ModelConfig, model: Any, compute: Compute) -> Any:
+    if model is None and (fields := own_fields(config)) and not custom:
+        log.warning(f"{source} has config fields that the stock model does not read: {', '.join(fields)}.")
+    if model is not None or kind in MODELS:
+        model = build(model or MODELS[kind], config, compute)
+    if model is None or (custom and describe_custom(model) is None):
+        raise InputError(
+            f"{source} was trained with the custom model {custom or kind}; "
+            "load it from Python with jf.load(path, model=...)."
+        )
+    if (given := describe_custom(model)) != custom:
+        log.warning(f"{source} was trained with {custom or 'a stock model'}, not {given}.")
+    return model
 
 
 def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Compute) -> Loaded:
-    record = run.record()
-    assert record is not None
-    if model is not None or record.model_class in MODELS:
-        model = build(model or MODELS[record.model_class], record.config.model, compute)
-    if model is None or ("model" in record.custom and describe_custom(model) is None):
-        raise InputError(
-            f"{run.path} was trained with the custom model {record.custom.get('model', record.model_class)}; "
-            "load it from Python with jf.load(path, model=...)."
-        )
-    if (given := describe_custom(model)) != record.custom.get("model"):
-        log.warning(f"{run.path} was trained with {record.custom.get('model', 'a stock model')}, not {given}.")
+    model, record = model_of_run(run, model, compute)
     params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params")
     if isinstance(model, Transformer) and "task" not in record.custom:
-        _check_fit(run.path, params, model)
+        check_fit(run.path, params, model)
     return Loaded(str(run.path), model, {"params": params}, run.tokenizer(), record.labels, record.config)
 
 
@@ -159,12 +230,7 @@ def _choose_step(run: RunFolder, checkpoint: str | int) -> int:
 
 
 def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.PathLike[str] | None) -> Loaded:
-    description = read_description(folder / "config.json")
-    try:
-        config = from_dict({"model": description["model"]}).model
-        model = build(model or MODELS[description["model_class"]], config, compute)
-    except (KeyError, AttributeError) as error:
-        raise InputError(f"{folder / 'config.json'} is damaged: {error!r}") from error
+    model, description = model_of_export(folder, model, compute)
     params = weights.nest(weights.read_file(folder / "model.safetensors"))
     if wanted := description.get("base"):
         # A folder from elsewhere must not make us read other paths on this machine.
@@ -175,11 +241,13 @@ def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.Path
         if weights.digest(frozen) != wanted["sha256"]:
             raise InputError(f"{source.name} does not have the weights that the adapters in {folder} were trained on.")
         params = weights.overlay(frozen, params)
-    _check_fit(folder, params, model)
+    if isinstance(model, Transformer):
+        check_fit(folder, params, model)
     tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
     return Loaded(str(folder), model, {"params": params}, tokenizer, description.get("labels"))
 
 
-def _check_fit(source: Path, params: Any, model: Transformer) -> None:
+def check_fit(source: object, params: Any, model: Transformer) -> None:
+    """Refuse parameters that are not the model's, by name."""
     found = {name: value for name, value in weights.flatten(params).items() if "/lora/" not in name}
     weights.check_fit(source, found, {name: x.shape for name, x in weights.flatten(parameter_shapes(model)).items()})

@@ -10,10 +10,12 @@ from typing import Any
 
 import filelock
 
-from jaxformer.config import Config, flatten, from_dict
+from jaxformer.config import Config, flatten
+from jaxformer.config.sources import from_stored
 from jaxformer.data.datasets import PATH_FIELDS
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
+from jaxformer.storage import lock
 from jaxformer.storage.checkpoint_store import CheckpointStore
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util import environment
@@ -35,9 +37,11 @@ class Record:
     Attributes:
         config: with the model as it was built.
         model_class: the name of the model's class.
-        custom: a description of each part that the user brought: `model`, `task` or `optimizer`.
+        custom: a description of each part that the user brought: `model`, `task`, `optimizer` or a frozen model.
         data_fingerprint: a hash of the data's content.
         labels: a classifier's class names.
+        revision: of the trainer's handling of custom parts, when the run began. It is 0 without any.
+        roles: the parameters' roles, where `training/migrations.py` cannot tell them from their names and shapes.
     """
 
     config: Config
@@ -45,6 +49,8 @@ class Record:
     custom: dict[str, str]
     data_fingerprint: str
     labels: list[str] | None = None
+    revision: int = 0
+    roles: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class RunFolder:
@@ -64,15 +70,15 @@ class RunFolder:
         """The folder of checkpoints, which may be a URL."""
         return self.store.folder
 
-    def record(self) -> Record | None:
-        """What the folder holds, or None if a run may start there."""
+    def record(self, like: Config | None = None) -> Record | None:
+        """What the folder holds, or None if a run may start there. Its config has the classes of `like`."""
         if any(path.is_file() for path in (self.path, *self.path.parents)):
             raise InputError(f"{self.path} is a file, or lies inside one; a run needs a folder.")
         if (self.path / "config.json").exists():
             content = read_description(self.path / "config.json")
             try:
                 run = content.pop("run")
-                return Record(from_dict(content), **run)
+                return Record(from_stored(content, like), **run)
             except (KeyError, TypeError, AttributeError, InputError) as error:
                 raise InputError(f"{self.path / 'config.json'} is damaged: {error}") from error
         ours = [self.path / "checkpoints", self.metrics, self.path / "tokenizer", self.report, self._samples]
@@ -86,10 +92,9 @@ class RunFolder:
         """Keep other processes out. If no run comes of it, no trace is left."""
         self.record()  # refuses a folder that is someone else's
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = filelock.FileLock(self.lock, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            held = lock.acquire(self.lock)
         except filelock.Timeout:
             raise InputError(
                 f"another process is training in {self.path}; stop it, or choose another --workdir."
@@ -99,7 +104,7 @@ class RunFolder:
         try:
             yield
         finally:
-            lock.release()
+            held.release()
             if not (self.path / "config.json").exists():
                 self.lock.unlink(missing_ok=True)
                 for path in made:
@@ -120,6 +125,9 @@ class RunFolder:
     def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
         """Write the record, and the tokenizer if it is not there yet."""
         run = dataclasses.asdict(record)
+        for name in "revision", "roles":  # left out where they say nothing, so that earlier releases read the run
+            if not run[name]:
+                del run[name]
         write_description(self.path / "config.json", run.pop("config") | {"run": run})
         self.store.claim()
         if tokenizer is not None and not (self.path / "tokenizer").exists():
@@ -178,8 +186,5 @@ def differences(stored: Config, wanted: Config) -> dict[str, str]:
     """The fields that make `wanted` another experiment, each with a description. More steps do not."""
     old, new = flatten(stored), flatten(wanted)
     free = _FREE | ({"train.steps"} if wanted.train.steps > stored.train.steps else set())
-    return {
-        name: f"{name} is {old[name]} there and {new[name]} here"
-        for name in old
-        if old[name] != new[name] and name not in free
-    }
+    values = {name: (old.get(name, "absent"), new.get(name, "absent")) for name in old | new if name not in free}
+    return {name: f"{name} is {there} there and {here} here" for name, (there, here) in values.items() if there != here}

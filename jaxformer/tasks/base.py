@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -13,8 +13,9 @@ from jaxtyping import Array
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data.token_files import data_digest
-from jaxformer.nn.losses import chunked_cross_entropy, summed_cross_entropy
+from jaxformer.nn.losses import summed_cross_entropy
 from jaxformer.nn.models import GPT, has_stock_head
+from jaxformer.ops import chunked_cross_entropy
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Task(abc.ABC):
         """`train.batch_size` examples. They must depend only on the seed and `step`, or a resumed run would differ."""
 
     def train_rows(self, step: int, rows: slice) -> Batch:
-        """These rows of `train_batch(step)`: one process's share. Override it to spare reading the others."""
+        """These rows of `train_batch(step)`: one process's part. Override it to spare reading the others."""
         batch = self.train_batch(step)
         return batch if rows == self.all_rows else jax.tree.map(lambda x: x[rows], batch)
 
@@ -84,6 +85,14 @@ class Task(abc.ABC):
         `weight` too and logged. `tokens`, if present, is counted for the throughput in place of `weight`.
         """
 
+    def frozen_models(self) -> Mapping[str, tuple[Any, Any]]:
+        """Other models, such as a teacher, as (module, variables) under a name. It is called once, after `setup`.
+
+        `loss` gets each as a keyword of that name, bound like `model`. They are placed and sharded like the trained
+        model, and left out of the checkpoints.
+        """
+        return {}
+
     def sample(self, model: Any, variables: Any) -> str | None:
         """Some output of the model, for a person to read."""
         return None
@@ -105,8 +114,12 @@ class FileTask(Task):
         return self.read_rows(step, self.all_rows)
 
     def train_rows(self, step: int, rows: slice) -> Batch:
-        overridden = getattr(self.train_batch, "__func__", None) is not FileTask.train_batch
-        return super().train_rows(step, rows) if overridden else self.read_rows(step, rows)
+        return self.read_rows(step, rows) if self.has_stock_batches else super().train_rows(step, rows)
+
+    @property
+    def has_stock_batches(self) -> bool:
+        """False if a subclass has overridden `train_batch`. Every batch then has to come from there."""
+        return getattr(self.train_batch, "__func__", None) is FileTask.train_batch
 
     @property
     def valid_batch_size(self) -> int:
@@ -114,7 +127,7 @@ class FileTask(Task):
         return self.config.train.batch_size // self.config.train.accumulation
 
     def sized_model(self, **changes: Any) -> ModelConfig:
-        """The config's model with room for the tokenizer's ids. A larger `vocab_size` is kept, as padding."""
+        """The config's model with a row for each of the tokenizer's ids. A larger `vocab_size` is kept, as padding."""
         given, needed = self.config.model.vocab_size, self.tokenizer.vocab_size
         size = max(given or 0, needed)
         if given not in (None, needed):
@@ -132,8 +145,8 @@ class FileTask(Task):
 
         if has_stock_head(model):
             hidden, kernel, bias = model.head_terms(chosen(model.hidden_states(*inputs, train=train)[0]))
-            precision, tied = model.compute.precision, model.config.tie_embeddings
-            loss = chunked_cross_entropy(hidden, kernel, bias, targets, weights, smoothing, precision, tied)
+            options = {"tied": model.config.tie_embeddings, "compute": model.compute}
+            loss = chunked_cross_entropy(hidden, kernel, bias, targets, weights, smoothing, **options)
         else:
             loss = summed_cross_entropy(chosen(model(*inputs, train=train)), targets, weights, smoothing)
         return {"loss": loss, "weight": weights.sum()}

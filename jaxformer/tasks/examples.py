@@ -72,6 +72,8 @@ class ExampleTask(FileTask):
         return self.train_examples.batch(indices[rows], width)
 
     def largest_batch(self) -> Batch:
+        if not self.has_stock_batches:
+            return super().largest_batch()
         return self.train_examples.batch(self.batcher.at_step(0)[0], int(self.batcher.widths[-1]))
 
     def valid_batches(self) -> Iterator[Batch]:

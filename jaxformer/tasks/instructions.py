@@ -11,7 +11,7 @@ from jaxformer.data.examples import Rows, Sequences
 from jaxformer.errors import InputError
 from jaxformer.tasks.base import Batch, Sums
 from jaxformer.tasks.examples import ExampleTask
-from jaxformer.tasks.language import continuation
+from jaxformer.tasks.samples import continuation
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Instructions:
 
 
 class InstructionTuning(ExampleTask):
-    """The task `lm`, on records of prompt and completion or of chat messages."""
+    """What `LanguageModeling` does with records of prompt and completion, or of chat messages."""
 
     def read(self, path: str, target_path: str | None, data: DataConfig) -> Rows:
         return read_instructions(path, data)

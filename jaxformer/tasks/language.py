@@ -4,16 +4,16 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data import windows
+from jaxformer.data.chats import holds_instructions
 from jaxformer.data.token_files import load_tokens
-from jaxformer.decoding import generate
 from jaxformer.errors import InputError
-from jaxformer.nn.stack import CacheUnused
 from jaxformer.tasks.base import Batch, FileTask, Sums
+from jaxformer.tasks.instructions import InstructionTuning
+from jaxformer.tasks.samples import continuation
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -60,36 +60,49 @@ def next_token_batch(tokens: np.ndarray, starts: np.ndarray, length: int) -> Bat
 
 
 class LanguageModeling(WindowTask):
-    """Batches hold `inputs`, `targets` and `weights`, each `[batch, max_length]`."""
+    """Batches hold `inputs`, `targets` and `weights`, each `[batch, length]`. The data decides what they are.
+
+    Running text gives windows. Prompts with completions, and chats, give padded examples: `weights` then marks the
+    replies, and `mask` the real tokens.
+
+    Attributes:
+        chat_task: what serves those examples, if the data holds them.
+    """
 
     lookahead = 1
+    detects_chats = True
+    chat_task: InstructionTuning | None = None
+
+    def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        self.chat_task = chats = InstructionTuning() if self.detects_chats and holds_instructions(config.data) else None
+        if chats is None:
+            return super().setup(config, tokenizer)
+        model = chats.setup(config, tokenizer)
+        self.config, self.length, self.tokenizer = config, config.sequence_length, chats.tokenizer
+        self.examples_per_epoch, self.steps_per_dispatch = chats.examples_per_epoch, chats.steps_per_dispatch
+        return model
 
     def read_rows(self, step: int, rows: slice) -> Batch:
+        if self.chat_task:
+            return self.chat_task.read_rows(step, rows)
         starts = self.rng(step).integers(len(self.data.train) - self.length, size=self.config.train.batch_size)
         return next_token_batch(self.data.train, starts[rows], self.length)
 
+    def largest_batch(self) -> Batch:
+        return self.chat_task.largest_batch() if self.chat_task and self.has_stock_batches else super().largest_batch()
+
     def valid_batches(self) -> Iterator[Batch]:
+        if self.chat_task:
+            yield from self.chat_task.valid_batches()
+            return
         for starts in windows.in_batches(self.valid_starts, self.valid_batch_size, len(self.data.valid)):
             yield next_token_batch(self.data.valid, starts, self.length)
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
-        return self.token_loss(model, (batch["inputs"],), batch["targets"], batch["weights"], train)
+        sums = self.token_loss(model, (batch["inputs"],), batch["targets"], batch["weights"], train)
+        return sums | {"tokens": batch["mask"].sum()} if self.chat_task else sums
 
     def sample(self, model: Any, variables: Any) -> str:
+        if self.chat_task:
+            return self.chat_task.sample(model, variables)
         return continuation(self, model, variables, self.data.valid[: min(8, self.length)].tolist())
-
-
-def continuation(task: FileTask, model: Any, variables: Any, prompt: list[int], end: int | None = None) -> str:
-    """The prompt and a sample of what follows it, up to the token `end`."""
-    options: dict[str, Any] = {
-        "max_new_tokens": task.config.train.sample_tokens,
-        "key": jax.random.key(task.config.seed),
-        "temperature": 0.8,
-        "banned_ids": task.tokenizer.undecodable_ids(model.config.vocab_size),
-        "eos_id": end,
-    }
-    try:
-        new = generate(model, variables, prompt, **options)
-    except CacheUnused:
-        new = generate(model, variables, prompt, cache=False, **options)
-    return task.tokenizer.decode(prompt + [token for token in new.tolist() if token != end])

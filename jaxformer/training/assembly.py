@@ -58,15 +58,15 @@ def assembled(
             with caching_in(cache):
                 experiment = _leader_first(set_up, handover)
         hosts.require_same(_contents(experiment), SAME_COMMAND)
-        compute = getattr(experiment.steps.model, "compute", None)
+        compute = experiment.definition.fast_paths.compute
         remedy = "Their hardware differs; choose in train.precision and train.fused_attention."
-        hosts.require_same(dataclasses.asdict(compute) if compute else {}, remedy)
+        hosts.require_same({"precision": compute.precision, "attention_kernel": compute.attention_kernel}, remedy)
         yield experiment
 
 
 def _contents(experiment: Experiment) -> dict[str, Any]:
     """What the same names may stand for differently on another host."""
-    record, source, tokenizer = experiment.record, experiment.source, experiment.steps.task.tokenizer
+    record, source, tokenizer = experiment.record, experiment.definition.source, experiment.task.tokenizer
     return {
         "the data's hash": record.data_fingerprint,
         "the tokenizer's hash": tokenizer and tokenizer.fingerprint,
@@ -86,7 +86,7 @@ def _leader_first(set_up: Callable[[Tokenizer | None], Experiment], handover: Pa
     with hosts.together():
         if hosts.leads():
             experiment = set_up(None)
-            if (tokenizer := experiment.steps.task.tokenizer) is not None:
+            if (tokenizer := experiment.task.tokenizer) is not None:
                 tokenizer.save(handover)
     with hosts.together():
         if not hosts.leads():

@@ -12,11 +12,11 @@ from jaxformer.params import weights
 from jaxformer.training.step import Steps
 
 
-def first_non_finite(steps: Steps, params: Any, batch: Any, parts: int) -> str | None:
+def first_non_finite(steps: Steps, params: Any, frozen: Any, batch: Any, parts: int) -> str | None:
     """The first activation, else the loss, else a gradient, that is not finite on one of the batch's `parts`."""
 
     @jax.jit
-    def finite(params: Any, rows: Any) -> dict[str, jax.Array]:
+    def finite(params: Any, frozen: Any, rows: Any) -> dict[str, jax.Array]:
         def loss(part: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
             flags: dict[str, jax.Array] = collections.OrderedDict()  # jit would sort a plain dict
 
@@ -25,7 +25,7 @@ def first_non_finite(steps: Steps, params: Any, batch: Any, parts: int) -> str |
                 return value
 
             with taps.listen(visit):
-                total = steps.sums(weights.overlay(params, part), rows, jax.random.key(0))["loss"]
+                total, _ = steps.loss(weights.overlay(params, part), frozen, rows, jax.random.key(0))
             return visit("the loss", total), flags
 
         gradients, flags = jax.grad(loss, has_aux=True)(steps.trainable(params))
@@ -33,7 +33,7 @@ def first_non_finite(steps: Steps, params: Any, batch: Any, parts: int) -> str |
         return flags
 
     for part in range(parts):
-        flags = finite(params, jax.tree.map(lambda x, part=part: np.split(np.asarray(x), parts)[part], batch))
+        flags = finite(params, frozen, jax.tree.map(lambda x, part=part: np.split(np.asarray(x), parts)[part], batch))
         if name := next((name for name, flag in flags.items() if not flag), None):
             return name
     return None

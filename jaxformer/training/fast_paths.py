@@ -1,71 +1,81 @@
-"""Which fast paths this machine has: the precision, the attention kernel and the compiler's settings."""
+"""Which fast paths a run takes on its device: the precision, and the attention kernel once it has passed a check."""
 
+import dataclasses
 import functools
 import logging
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxformer.config import Config
-from jaxformer.nn import kernels
 from jaxformer.nn.multihead import attention
-from jaxformer.nn.positions import causal_mask
-from jaxformer.ops.compute import Compute, Kernel
+from jaxformer.ops import Compute, Mask, kernels
+from jaxformer.ops.compiler import compiler_options
+from jaxformer.ops.device import Device, Kernel, describe
 
 log = logging.getLogger(__name__)
 
-
-KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
 KERNEL_TOLERANCE = 0.03  # of a result's norm; bfloat16's rounding makes about 0.005
+CHECK_LENGTH = 255  # one that both kernels have to round up
 
 
-@functools.cache
-def bfloat16_is_faster() -> bool:
-    """TPUs, NVIDIA GPUs from Ampere on, and CPUs with AVX-512's bfloat16 instructions. Elsewhere it is slower."""
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
-        description = Path("/proc/cpuinfo")
-        return description.exists() and "avx512_bf16" in description.read_text()
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return device.platform == "tpu" or (major.isdigit() and int(major) >= 8)
+class FastPaths(NamedTuple):
+    """How a run computes, and why that is without a fused attention kernel, if so."""
+
+    compute: Compute
+    no_kernel: str | None
 
 
-def choose_compute(config: Config) -> Compute:
-    """The fast paths for training on this machine."""
-    train, sizes = config.train, (config.model.key_size, config.model.value_size)
-    rounded = bfloat16_is_faster() if train.precision == "auto" else train.precision == "bfloat16"
-    kernel = KERNELS.get(jax.default_backend()) if rounded and train.fused_attention else None
-    if kernel and (fault := kernel_fault(kernel, *sizes)):
+def choose_fast_paths(config: Config, device: Any, planned: bool = False) -> FastPaths:
+    """The fast paths on a JAX device. For a run that is only `planned`, the kernel's check is compiled but not run."""
+    train, target = config.train, describe(device)
+    bfloat16 = target.fast_bfloat16 if train.precision == "auto" else train.precision == "bfloat16"
+    compute = Compute("bfloat16" if bfloat16 else "float32", True, None, train.remat, train.scan_layers, target)
+    kernel, sizes = target.attention_kernel, (config.model.key_size, config.model.value_size)
+    if kernel is None:
+        return FastPaths(compute, f"{'a CPU' if target.is_cpu else target.kind} has no fused kernel")
+    if not train.fused_attention:
+        return FastPaths(compute, "train.fused_attention is off")
+    if not bfloat16:
+        return FastPaths(compute, f"{kernel} needs train.precision=bfloat16")
+    if refusal := kernels.head_refusal(kernel, *sizes):
+        return FastPaths(compute, refusal)
+    if fault := kernel_fault(kernel, device, *sizes, planned=planned):
         log.warning(f"attention does without the {kernel} kernel, and so is slower: {fault}.")
-        kernel = None
-    return Compute("bfloat16" if rounded else "float32", True, kernel, train.remat, train.scan_layers)
+        return FastPaths(compute, f"{kernel} failed its check")
+    return FastPaths(dataclasses.replace(compute, attention_kernel=kernel), None)
 
 
-def kernel_fault(kernel: Kernel, key_size: int, value_size: int, length: int = 256) -> str | None:
+def kernel_fault(kernel: Kernel, device: Any, key_size: int, value_size: int, planned: bool = False) -> str | None:
     """Why `kernel` cannot be trusted, if its results or gradients differ from the plain path's or it does not run."""
-    rng = np.random.default_rng(0)
+    rng, target = np.random.default_rng(0), describe(device)
     sizes = key_size, key_size, value_size, value_size
-    *inputs, direction = (jnp.asarray(rng.standard_normal((2, 2, length, size), np.float32)) for size in sizes)
-    if not kernels.fits(kernel, *inputs):
-        return f"it does not take heads of {key_size} features"
-    real: Any = np.stack([np.arange(length) >= 5, np.arange(length) < length - 5])
-
-    @jax.jit
-    def both(*inputs: Any) -> Any:
-        pairs: list[Any] = []
-        for rules in kernels.Rules(True, None), kernels.Rules(True, real), kernels.Rules(False, real):
-            mask: Any = np.ones(length, bool) if rules.real_keys is None else real[:, None, None, :]
-            plain = functools.partial(attention, mask=mask & causal_mask(length) if rules.causal else mask)
-            fast = functools.partial(kernels.fused, kernel, rules=rules, scale=key_size**-0.5)
-            results = [(result, *pull(direction)) for result, pull in (jax.vjp(f, *inputs) for f in (fast, plain))]
-            pairs += zip(*results, strict=True)
-        return pairs
-
+    inputs = [rng.standard_normal((3, 2, CHECK_LENGTH, size), np.float32) for size in sizes]
+    places = np.arange(CHECK_LENGTH)
+    inputs.append(np.stack([places >= 5, places < CHECK_LENGTH - 5, places < 0]))  # padding: left, right and only
+    check = jax.jit(
+        functools.partial(_relative_errors, kernel, target),
+        in_shardings=jax.sharding.SingleDeviceSharding(device),
+        compiler_options=compiler_options(target),
+    )
     try:
-        error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in jax.device_get(both(*inputs))])
+        program = check.lower(*inputs).compile()
+        error = 0.0 if planned else np.max(jax.device_get(program(*inputs)))
     except Exception as failure:  # drivers, cuDNN and Mosaic each raise their own kinds
-        return f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:200].rstrip('.')}"
+        first_line = str(failure).strip().partition("\n")[0]
+        return f"{type(failure).__name__}: {first_line[:200].rstrip('.')}"
     return None if error <= KERNEL_TOLERANCE else f"it differs from the plain path by {error:.1%}"
+
+
+def _relative_errors(kernel: Kernel, target: Device, *inputs: Any) -> list[jax.Array]:
+    *heads, cotangent, real = inputs
+    errors = []
+    for mask in Mask(causal=True), Mask(True, real), Mask(False, real):
+        dense = mask.dense(CHECK_LENGTH, CHECK_LENGTH)
+        plain: Any = functools.partial(attention, mask=dense, compute=Compute(device=target))
+        fused = functools.partial(kernels.fused, kernel, mask=mask, scale=heads[0].shape[-1] ** -0.5, device=target)
+        found, wanted = ((result, *pull(cotangent)) for result, pull in (jax.vjp(f, *heads) for f in (fused, plain)))
+        errors += [jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in zip(found, wanted, strict=True)]
+    return errors

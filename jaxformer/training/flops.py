@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-# TFLOP/s of dense bfloat16 products for one JAX device, from the makers' data sheets, by `device_kind`.
+# TFLOP/s of dense bfloat16 matmuls for one JAX device, from the makers' data sheets, by `device_kind`.
 BFLOAT16_PEAKS = {
     "NVIDIA A100-SXM4-40GB": 312,
     "NVIDIA A100-SXM4-80GB": 312,
@@ -27,26 +27,26 @@ BFLOAT16_PEAKS = {
 
 
 def peak(device_kind: str, precision: str) -> float | None:
-    """One device's FLOP/s at this precision, or None if that is not known: a guess would give a wrong utilisation."""
+    """One device's FLOP/s at this precision, or None if that is not known: a guess would give a wrong MFU."""
     return BFLOAT16_PEAKS[device_kind] * 1e12 if precision == "bfloat16" and device_kind in BFLOAT16_PEAKS else None
 
 
 def count(function: Callable[..., Any], *arguments: Any) -> int:
-    """The multiplications and additions in the matrix products of `function(*arguments)`, which may be mere shapes.
+    """The multiplications and additions in the matmuls of `function(*arguments)`, which may be mere shapes.
 
     Count a model on its plain path: the fast ones skip masked scores, or compute some things twice.
     """
-    return _products(jax.make_jaxpr(function)(*arguments).jaxpr)
+    return _matmul_flops(jax.make_jaxpr(function)(*arguments).jaxpr)
 
 
-def _products(jaxpr: Any) -> int:
+def _matmul_flops(jaxpr: Any) -> int:
     total = 0
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":
             (summed, _), _ = equation.params["dimension_numbers"]
             terms = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
             total += 2 * terms * equation.outvars[0].aval.size
-        inner = [_products(part) for part in core.jaxprs_in_params(equation.params)]
+        inner = [_matmul_flops(part) for part in core.jaxprs_in_params(equation.params)]
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         total += max(inner) if equation.primitive.name == "cond" else repeats * sum(inner)
     return total

@@ -1,4 +1,4 @@
-"""What a training line says besides the step's own sums: the learning rate, the epoch and the utilisation."""
+"""What a training line says besides the step's own sums: the learning rate, the epoch and MFU."""
 
 import dataclasses
 import functools
@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxformer.nn.layers import Layer
 from jaxformer.ops.compute import Compute
 from jaxformer.params import weights
-from jaxformer.storage.loading import build
 from jaxformer.training import flops
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.optimizer import schedule
@@ -25,8 +25,8 @@ class Gauges:
         self._experiment, config, layout = experiment, experiment.record.config, experiment.layout
         rates = jax.jit(schedule(config.optimizer, config.train.steps))
         self._rates = functools.lru_cache(1)(lambda first: np.asarray(rates(np.arange(first, first + RATES_AT_ONCE))))
-        compute = getattr(experiment.steps.model, "compute", None)
-        peak = flops.peak(layout.devices[0].device_kind, compute.precision) if compute else None
+        model = experiment.definition.model  # a stranger's computes in a precision that we do not know
+        peak = flops.peak(layout.devices[0].device_kind, model.compute.precision) if isinstance(model, Layer) else None
         self._peak = peak and peak * len(layout.devices)
         self._flops_of = functools.cache(self._count)
         self._flops = self._seconds = 0.0
@@ -42,18 +42,26 @@ class Gauges:
         if "optimizer" not in record.custom:
             block, index = divmod(progress.updates - 1, RATES_AT_ONCE)
             line["learning_rate"] = float(self._rates(block * RATES_AT_ONCE)[index])
-        if examples := self._experiment.steps.task.examples_per_epoch:
+        if examples := self._experiment.task.examples_per_epoch:
             line["epoch"] = progress.step * record.config.train.batch_size / examples
         if self._peak:
             line["mfu"], self._flops, self._seconds = self._flops / self._seconds / self._peak, 0.0, 0.0
         return line
 
     def _count(self, shape: Any) -> int:
-        """The plain model's forward and backward products (Chowdhery et al., 2022, appendix B)."""
+        """The plain model's forward and backward matmuls (Chowdhery et al., 2022, appendix B)."""
         steps, params = self._experiment.steps, self._experiment.shapes.params
-        plain = dataclasses.replace(steps, model=build(steps.model, steps.config.model, Compute()))
 
-        def loss(part: Any, params: Any, batch: Any) -> jax.Array:
-            return plain.sums(weights.overlay(params, part), batch, jax.random.key(0))["loss"]
+        def plain(model: Any) -> Any:
+            return model.clone(compute=Compute()) if isinstance(model, Layer) else model
 
-        return flops.count(jax.grad(loss), steps.trainable(params), params, jax.tree.unflatten(*shape))
+        frozen_models = {name: plain(model) for name, model in steps.objective.frozen_models.items()}
+        objective = dataclasses.replace(
+            steps.objective, model=plain(steps.objective.model), frozen_models=frozen_models
+        )
+
+        def loss(part: Any, params: Any, frozen: Any, batch: Any) -> jax.Array:
+            return objective(steps.as_applied(weights.overlay(params, part)), frozen, batch, jax.random.key(0))[0]
+
+        batch = jax.tree.unflatten(*shape)
+        return flops.count(jax.grad(loss), steps.trainable(params), params, steps.frozen_shapes, batch)

@@ -18,16 +18,20 @@ import optax
 from jaxformer.config import Config
 from jaxformer.distributed import hosts, memory
 from jaxformer.errors import InputError, Interrupted, RunError
+from jaxformer.nn.layers import Layer
+from jaxformer.params import weights
 from jaxformer.storage import checkpoint
 from jaxformer.storage.checkpoint_store import absolute
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.tasks import Task
 from jaxformer.training import start
 from jaxformer.training.assembly import assembled
+from jaxformer.training.definition import Parts
 from jaxformer.training.diagnosis import first_non_finite
 from jaxformer.training.dispatch import Dispatcher
 from jaxformer.training.experiment import Experiment, set_up
 from jaxformer.training.gauges import Gauges
+from jaxformer.training.programs import Programs
 from jaxformer.training.progress import Progress, means
 from jaxformer.training.reporting import Reporter, Silent
 from jaxformer.training.result import Sampler, TrainResult, on_one_device, result_of
@@ -63,7 +67,7 @@ def train(
         profile: capture a profiler trace of some early steps, in `workdir`/profile.
 
     Raises:
-        InputError: before anything is written.
+        InputError: on bad input, before anything is written; or if a device runs out of memory.
         RunError: on divergence or a failed save.
         Interrupted: on SIGINT or SIGTERM, after saving.
     """
@@ -74,12 +78,13 @@ def train(
 
     def prepare(tokenizer: Any) -> Experiment:
         run.store.choose(place)
-        experiment = set_up(config, run, model, task, optimizer, tokenizer)
-        experiment.require_room()
-        return experiment
+        return set_up(config, run, Parts(model, task, optimizer), tokenizer)
 
     flags = {"--profile": profile, "the number of callbacks": len(callbacks)}
-    with assembled(config, run, place, flags, prepare) as experiment:
+    with (
+        assembled(config, run, place, flags, prepare) as experiment,
+        memory.explaining_exhaustion(experiment.state_bytes, experiment.layout),
+    ):
         resumed = start.resume(experiment)
         if resumed is not None and resumed[1].step >= config.train.steps:
             log.info(f"{run.path} has finished its {config.train.steps:,} steps; raise train.steps to go on.")
@@ -87,6 +92,21 @@ def train(
             return result_of(experiment, resumed[0].params, None)
         loop = _Loop(experiment, resumed, callbacks, profile)
         return result_of(experiment, loop.run(), loop.sample)
+
+
+def _announce(experiment: Experiment) -> None:
+    """Say what is about to be trained, and how the optimiser sees it."""
+    model, steps, params = experiment.definition.model, experiment.steps, experiment.shapes.params
+    trainable = steps.trainable(params)
+    if "optimizer" not in experiment.record.custom:
+        for line in steps.inventory.lines(weights.flatten(trainable)):
+            log.info(line)
+    precision = f" in {model.compute.precision}" if isinstance(model, Layer) else ""
+    learned, total = weights.count(trainable), weights.count(params)
+    log.info(
+        f"training {f'{learned:,} of ' if learned < total else ''}{total:,} parameters{precision} "
+        f"on {experiment.layout}, into {experiment.run.path}"
+    )
 
 
 class _Loop:
@@ -103,22 +123,16 @@ class _Loop:
         self.config, self.gauges = experiment.record.config.train, Gauges(experiment)
         self.sampler = Sampler(experiment)
         self.sample: str | None = None
-        self.devices = Dispatcher(experiment.steps, experiment.shapes)
-        with hosts.together(), ThreadPoolExecutor(1) as pool:
-            begin = (lambda: resumed) if resumed else start.beginning(experiment, pool)
-            self.devices.require_room()
+        programs, layout, state_bytes = Programs(experiment), experiment.layout, experiment.state_bytes
+        with hosts.together(), memory.explaining_exhaustion(state_bytes, layout), ThreadPoolExecutor(1) as pool:
+            begin = (lambda: resumed) if resumed else start.beginning(experiment, programs, pool)
+            memory.require_fit(state_bytes, memory.program_bytes(programs.largest_train()) - state_bytes, layout)
         state, self.progress = begin()
         del begin  # and with it a compiled program
-        self.devices.state, self.devices.step, self.saved_step = state, self.progress.step, self.progress.step
+        self.devices, self.saved_step = Dispatcher(experiment, programs, state, self.progress.step), self.progress.step
         jax.block_until_ready(state)
         memory.release_freed()
-        model, layout = experiment.steps.model, experiment.layout
-        precision = f" in {model.compute.precision}" if hasattr(model, "compute") else ""
-        learned, total = optax.tree.size(experiment.steps.trainable(state.params)), optax.tree.size(state.params)
-        log.info(
-            f"training {f'{learned:,} of ' if learned < total else ''}{total:,} parameters{precision} "
-            f"on {layout}, into {experiment.run.path}"
-        )
+        _announce(experiment)
 
     def run(self) -> Any:
         """The final parameters."""
@@ -128,7 +142,7 @@ class _Loop:
                 self.reporter: Reporter | Silent = Silent()
                 with hosts.together():
                     if hosts.leads():
-                        run.create(self.experiment.record, self.experiment.steps.task.tokenizer)
+                        run.create(self.experiment.record, self.experiment.task.tokenizer)
                         run.note_environment(list(self.experiment.layout.mesh.devices.flat))
                         self.reporter = Reporter(run, self.progress.step, config.steps)
                         stack.callback(self.reporter.close)
@@ -150,7 +164,7 @@ class _Loop:
 
     def _steps(self) -> None:
         config, first = self.config, self.progress.step
-        if first == 0 and self.experiment.source is not None:  # what fine-tuning has to beat
+        if first == 0 and self.experiment.definition.source is not None:  # what fine-tuning has to beat
             self._report({"step": 0, **means(self._validate(), "valid")})
         periods = config.log_every, config.eval_every, config.checkpoint_every
         while (step := self.devices.step) < config.steps and not self._stop_signal():
@@ -205,7 +219,7 @@ class _Loop:
         self.reporter.write(line, self.progress)
         if self.callbacks:
             # A copy, because the next call reuses the state's memory and a callback may keep what it is given.
-            variables = {"params": jax.tree.map(jnp.copy, self.devices.state.params)}
+            variables = {"params": self.experiment.steps.as_applied(jax.tree.map(jnp.copy, self.devices.state.params))}
             for callback in self.callbacks:
                 callback(line["step"], dict(line), variables)
 
@@ -226,7 +240,8 @@ class _Loop:
         steps, step, place = self.experiment.steps, self.progress.step, None
         if params := on_one_device(self.experiment, self.devices.state.params):
             parts = self.experiment.layout.size * self.config.accumulation
-            place = first_non_finite(steps, params, steps.task.train_batch(max(step - 1, 0)), parts)
+            frozen = {name: variables for name, (_, variables) in self.experiment.definition.frozen.items()}
+            place = first_non_finite(steps, params, frozen, self.experiment.task.train_batch(max(step - 1, 0)), parts)
         reason += f", first in {place}" if place else ""
         kept = f"The checkpoint of step {self.saved_step:,} is intact" if self.saved_step else "Nothing was saved"
         return RunError(

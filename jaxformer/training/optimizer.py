@@ -1,7 +1,7 @@
 """The optimiser and its schedule, assembled from optax. What a parameter gets depends on its role."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,21 +10,9 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxformer.config import OptimizerConfig
-from jaxformer.ops.compute import Precision, matmul
-
-
-def roles(params: Any) -> Any:
-    """Each parameter's role: `embedding`, `head`, `matrix`, or `vector` for biases, gains and all else."""
-
-    def role(path: tuple[Any, ...], parameter: Any) -> str:
-        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-        if parameter.ndim != 2:
-            return "vector"
-        if names[-1] == "embedding":
-            return "embedding"
-        return "head" if names[0] in ("head", "classifier") else "matrix"
-
-    return jax.tree.map_with_path(role, params)
+from jaxformer.nn.parts import Role
+from jaxformer.ops import Compute, matmul
+from jaxformer.params.roles import role_tree
 
 
 def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -44,10 +32,6 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     return optax.join_schedules([rise, optax.constant_schedule(peak), fall], [warmup, max(steps - falling, warmup)])
 
 
-def _by_role(value: Callable[[str], Any]) -> Callable[[Any], Any]:
-    return lambda params: jax.tree.map(value, roles(params))
-
-
 class StockOptimizer(optax.GradientTransformationExtraArgs):
     """Its `update` takes the gradients' `norm`, if the caller has it. That spares two passes over them."""
 
@@ -62,47 +46,54 @@ def _clip(limit: float | None) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
 
-def make_optimizer(config: OptimizerConfig, steps: int, precision: Precision = "float32") -> StockOptimizer:
-    """AdamW, or Muon for the blocks' matrices with AdamW for the rest. Vectors never decay."""
+def make_optimizer(
+    config: OptimizerConfig, steps: int, compute: Compute = Compute(), roles: Mapping[str, Role] | None = None
+) -> StockOptimizer:
+    """AdamW, or Muon for the matrices with AdamW for the rest. Vectors never decay."""
+
+    def by_role(value: Callable[[str], Any]) -> Callable[[Any], Any]:
+        return lambda params: jax.tree.map(value, role_tree(params, roles or {}))
+
     direction = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     if config.name == "muon":
-        orthogonal = optax.stateless(lambda updates, _: orthogonalise(updates, precision))
+        orthogonal = optax.stateless(lambda updates, _: orthogonalise(updates, compute))
         muon = optax.chain(optax.trace(config.momentum, nesterov=True), orthogonal)
-        labels = _by_role(lambda role: "muon" if role == "matrix" else "adam")
+        labels = by_role(lambda role: "muon" if role == "matrix" else "adam")
         direction = optax.partition({"muon": muon, "adam": direction}, labels)
     decayed = {"matrix", "head"} | ({"embedding"} if config.decay_embeddings else set())
-    scales = _by_role(lambda role: getattr(config, f"{role}_rate_scale", 1.0))
+    scales = by_role(lambda role: getattr(config, f"{role}_rate_scale", 1.0))
     chain = optax.chain(
         _clip(config.clip_norm),
         direction,
-        optax.add_decayed_weights(config.weight_decay, _by_role(lambda role: role in decayed)),
+        optax.add_decayed_weights(config.weight_decay, by_role(lambda role: role in decayed)),
         optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, scales(updates))),
         optax.scale_by_learning_rate(schedule(config, steps)),
     )
     return StockOptimizer(*chain)
 
 
-def orthogonalise(matrices: Any, precision: Precision) -> Any:
+def orthogonalise(matrices: Any, compute: Compute) -> Any:
     """Muon's step (Jordan et al., 2024): each matrix with its singular values near √max(1, outputs / inputs).
 
     It equals `optax.contrib.muon`'s, but takes matrices of one shape together and can use bfloat16, so it compiles
-    and runs several times faster.
+    and runs several times faster. An array of more than two axes is a stack of matrices, each taken alone.
     """
     leaves, structure = jax.tree.flatten(matrices)
     groups = collections.defaultdict(list)
     for index, matrix in enumerate(leaves):
         groups[matrix.shape].append(index)
-    for (inputs, outputs), indices in groups.items():
-        stack = jnp.stack([leaves[index] for index in indices])
-        stack = _newton_schulz(stack, precision) if inputs <= outputs else _newton_schulz(stack.mT, precision).mT
-        for index, matrix in zip(indices, stack * max(1, outputs / inputs) ** 0.5, strict=True):
+    for shape, indices in groups.items():
+        inputs, outputs = shape[-2:]
+        stack = jnp.stack([leaves[index] for index in indices]).reshape(-1, inputs, outputs)
+        stack = _newton_schulz(stack, compute) if inputs <= outputs else _newton_schulz(stack.mT, compute).mT
+        for index, matrix in zip(indices, stack.reshape(-1, *shape) * max(1, outputs / inputs) ** 0.5, strict=True):
             leaves[index] = matrix
     return jax.tree.unflatten(structure, leaves)
 
 
-def _newton_schulz(x: Float[Array, "count short long"], precision: Precision) -> Float[Array, "count short long"]:
+def _newton_schulz(x: Float[Array, "count short long"], compute: Compute) -> Float[Array, "count short long"]:
     def iterate(_: Array, x: Array) -> Array:
-        gram = matmul(x, x, precision, transpose_b=True)
-        return 3.4445 * x + matmul(-4.7750 * gram + 2.0315 * matmul(gram, gram, precision), x, precision)
+        gram = matmul(x, x, compute, transpose_b=True)
+        return 3.4445 * x + matmul(-4.7750 * gram + 2.0315 * matmul(gram, gram, compute), x, compute)
 
     return jax.lax.fori_loop(0, 5, iterate, x / (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-8))

@@ -4,11 +4,12 @@ import dataclasses
 import math
 from typing import Any
 
+COUNTS = "weight", "tokens", "seconds", "grad_norm", "updates", "shape"  # among a step's results, but no metrics
+
 
 def means(sums: dict[str, float], prefix: str) -> dict[str, float]:
     """The loss and the task's other metrics, each divided by the weight."""
-    counts = ("weight", "tokens", "seconds", "grad_norm", "updates")
-    return {f"{prefix}_{name}": total / sums["weight"] for name, total in sums.items() if name not in counts}
+    return {f"{prefix}_{name}": total / sums["weight"] for name, total in sums.items() if name not in COUNTS}
 
 
 @dataclasses.dataclass

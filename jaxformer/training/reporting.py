@@ -49,7 +49,7 @@ class Reporter:
         parts = [f"{name} {value:.4f}" for name, value in line.items() if name.startswith(("train_", "valid_"))]
         if "train_loss" in line:
             parts.append(f"{line['tokens_per_second']:,.0f} tokens/s")
-            parts += [f"{line['mfu']:.1%} of peak FLOP/s"] if "mfu" in line else []
+            parts += [f"MFU {line['mfu']:.1%}"] if "mfu" in line else []
             parts += [f"epoch {line['epoch']:.2f}"] if "epoch" in line else []
             parts += [f"{line['skipped_steps']} non-finite steps skipped"] if "skipped_steps" in line else []
             self._status = "  ".join(parts)

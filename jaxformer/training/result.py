@@ -8,8 +8,9 @@ import jax
 
 from jaxformer.distributed import hosts, memory
 from jaxformer.ops.compute import Compute
+from jaxformer.ops.device import Device
 from jaxformer.params import lora
-from jaxformer.storage.loading import build
+from jaxformer.storage.loading import build, with_class_names
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training.experiment import Experiment
 
@@ -41,14 +42,21 @@ def on_one_device(experiment: Experiment, params: Any) -> Any | None:
     device = experiment.layout.devices[0]
     if all(x.is_fully_replicated for x in jax.tree.leaves(params)):
         return jax.tree.map(lambda x: jax.device_put(x.addressable_data(0), device), params)
-    room = memory.capacity(experiment.layout.devices)
-    if not all(hosts.exchange(room is None or memory.tree_bytes(experiment.shapes.params) <= room / 4)):
+    available = memory.capacity(experiment.layout.devices)
+    if not all(hosts.exchange(available is None or memory.tree_bytes(experiment.shapes.params) <= available / 4)):
         return None
     return jax.tree.map(lambda x: jax.device_put(hosts.whole(x), device), params)
 
 
-def _plain_model(experiment: Experiment) -> Any:
-    return build(experiment.steps.model, experiment.record.config.model, Compute(blockwise_attention=True))
+def _plain_model(experiment: Experiment, device: Device | None = None) -> Any:
+    compute, record = Compute(blockwise_attention=True, device=device), experiment.record
+    return with_class_names(build(experiment.definition.model, record.config.model, compute), record.labels)
+
+
+def sample(experiment: Experiment, params: Any) -> str | None:
+    """The task's sample, from whole weights."""
+    model = _plain_model(experiment, experiment.definition.fast_paths.compute.device)
+    return experiment.task.sample(model, {"params": lora.merge(params)})
 
 
 class Sampler:
@@ -66,7 +74,7 @@ class Sampler:
         if not self._wanted or self._failed or not hosts.leads():
             return None
         try:
-            return experiment.steps.task.sample(_plain_model(experiment), {"params": lora.merge(params)})
+            return sample(experiment, params)
         except Exception as error:  # such as a custom model that cannot generate, or lack of memory
             log.warning(f"there is no sample, since the model could not generate: {error!r}")  # the run goes on
             self._failed = True
@@ -80,4 +88,4 @@ def result_of(experiment: Experiment, params: Any, sample: str | None) -> TrainR
     history = experiment.run.history()
     metrics = {name: value for line in history for name, value in line.items()}
     variables = {"params": lora.merge(on_one_device(experiment, params) or params)}
-    return TrainResult(_plain_model(experiment), variables, experiment.steps.task.tokenizer, metrics, history, sample)
+    return TrainResult(_plain_model(experiment), variables, experiment.task.tokenizer, metrics, history, sample)

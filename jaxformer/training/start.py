@@ -11,6 +11,7 @@ from jaxformer.errors import InputError
 from jaxformer.storage import checkpoint
 from jaxformer.storage.loading import Loaded
 from jaxformer.training.experiment import Experiment
+from jaxformer.training.programs import Programs
 from jaxformer.training.progress import Progress
 from jaxformer.training.step import State
 from jaxformer.training.transfer import carry_over
@@ -46,21 +47,21 @@ def _announce(experiment: Experiment, step: int) -> None:
     steps = experiment.record.config.train.steps
     if step < steps:
         log.info(f"resuming {experiment.run.path} from step {step:,}")
-    if experiment.stored and (before := experiment.stored.config.train.steps) != steps:
+    stored = experiment.definition.stored
+    if stored and (before := stored.config.train.steps) != steps:
         log.info(f"train.steps rose from {before:,} to {steps:,}; continuing on the new schedule.")
 
 
-def beginning(experiment: Experiment, pool: Executor) -> Callable[[], tuple[State, Progress]]:
+def beginning(experiment: Experiment, programs: Programs, pool: Executor) -> Callable[[], tuple[State, Progress]]:
     """A function that gives step 0. What it needs is compiled in `pool` meanwhile."""
-    if (source := experiment.source) is not None:
+    if (source := experiment.definition.source) is not None:
         return lambda: (_from_source(experiment, source), Progress())
-    batch, shardings = experiment.steps.example_batch(), experiment.layout.shardings(experiment.shapes)
-    program = pool.submit(jax.jit(experiment.steps.init, out_shardings=shardings).lower(batch).compile)
-    return lambda: (program.result()(batch), Progress())
+    program = pool.submit(programs.lowered_init().compile)
+    return lambda: (program.result()(experiment.example), Progress())
 
 
 def _from_source(experiment: Experiment, source: Loaded) -> State:
     steps, sharding = experiment.steps, experiment.layout.shardings(experiment.shapes)
-    params = carry_over(experiment.shapes.params, source, experiment.record.labels, steps)
+    params = carry_over(source, experiment.record.labels, steps, experiment.example)
     source.variables.clear()  # frees the source's copy of the weights
     return jax.jit(steps.begin, out_shardings=sharding, donate_argnums=0)(params)

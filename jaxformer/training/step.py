@@ -13,9 +13,12 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxformer.config import Config
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
+from jaxformer.ops.compiler import compute_of
 from jaxformer.params import lora
+from jaxformer.params.roles import Inventory
 from jaxformer.params.weights import overlay
-from jaxformer.tasks.base import Sums, Task
+from jaxformer.tasks.base import Sums
+from jaxformer.training.objective import Objective
 from jaxformer.training.optimizer import StockOptimizer
 
 
@@ -30,27 +33,23 @@ class State(NamedTuple):
 class Steps:
     """Pure functions of the whole state, and of batches with a leading axis over the devices of `layout`.
 
-    `stock` says that the model and the task are ours, and so read parameters only through their layers.
+    `frozen` is the variables of the task's other models. They are arguments, or they would be compiled in as constants.
     """
 
-    model: Any
-    task: Task
+    objective: Objective
+    inventory: Inventory
+    frozen_shapes: Any
     optimizer: optax.GradientTransformation
     config: Config
     layout: Layout
-    stock: bool
-
-    def example_batch(self) -> Any:
-        """One example, which is enough to find the parameters' shapes."""
-        return jax.tree.map(lambda x: x[:1], self.task.train_batch(0))
 
     def init(self, batch: Any) -> State:
         """Fresh parameters for a model that takes batches like this one."""
         key = jax.random.key(self.config.seed)
-        variables = self.model.init(key, method=lambda model: self.task.loss(model, batch, False))
-        if others := set(variables) - {"params", "intermediates"}:
-            raise InputError(f"the model has the variables {sorted(others)}; the trainer carries only params.")
-        return self.begin(lora.add_adapters(variables["params"], self.config.train, jax.random.fold_in(key, 2)))
+        params = self.objective.init(key, self.frozen_shapes, batch)
+        return self.begin(
+            lora.add_adapters(params, self.config.train, jax.random.fold_in(key, 2), self.inventory.roles)
+        )
 
     def begin(self, params: Any) -> State:
         """The state before the first step."""
@@ -60,63 +59,78 @@ class Steps:
         """The parameters that are not frozen."""
         return lora.trainable(params, self.config.train)
 
-    def sums(self, params: Any, batch: Any, key: PRNGKeyArray | None) -> Sums:
-        """The task's sums on one micro-batch. A key turns training mode on."""
-        params = params if self.stock else nn.meta.unbox(params)  # gathers all shards at once
-        rngs = {} if key is None else {"dropout": key}
-        sums = self.model.apply({"params": params}, rngs=rngs, method=lambda m: self.task.loss(m, batch, bool(rngs)))
-        if not (isinstance(sums, dict) and {"loss", "weight"} <= set(sums)) or any(map(jnp.ndim, sums.values())):
-            raise InputError("a task's loss must return a dict of scalar sums, with the keys loss and weight.")
-        return {name: jnp.asarray(value, jnp.float32) for name, value in sums.items()}
+    def as_applied(self, params: Any) -> Any:
+        """The parameters as the model takes them: a stranger's layer knows no LoRA, so its adapter is merged in."""
+        if self.objective.stock or not self.config.train.lora_rank:
+            return params
+        return lora.merge(nn.meta.unbox(params), compute_of(self.objective.model), keep=self.inventory.dense_layers)
 
-    def evaluate(self, params: Any, shares: Any, _: None) -> Sums:
+    def loss(self, params: Any, frozen: Any, batch: Any, key: PRNGKeyArray | None) -> tuple[Array, Sums]:
+        """The objective on one micro-batch."""
+        return self.objective(self.as_applied(params), frozen, batch, key)
+
+    def evaluate(self, params: Any, frozen: Any, batches: Any) -> Sums:
         """The task's sums over all devices, with dropout off."""
-        return self.layout.total(
-            lambda params, _, batch, *__: ({}, self.sums(params, batch, None)), params, {}, shares
-        )[1]
 
-    def gradients(self, params: Any, shares: Any, step: Array) -> tuple[Any, Sums]:
-        """The summed loss's gradient, and the sums, over micro-batches and devices."""
+        def on_device(weights: Any, _: Any, batch: Any, *__: Any) -> tuple[Any, Sums]:
+            params, frozen = weights
+            return {}, self.loss(params, frozen, batch, None)[1]
+
+        return self.layout.total(on_device, (params, frozen), {}, batches)[1]
+
+    def gradients(self, params: Any, frozen: Any, batches: Any, step: Array) -> tuple[Any, tuple[Array, Sums]]:
+        """The summed objective's gradient, its value and the sums, over micro-batches and devices."""
         count = self.config.train.accumulation
 
-        def on_device(params: Any, part: Any, micro_batches: Any, step: Array, device: Array) -> tuple[Any, Sums]:
+        def on_device(weights: Any, part: Any, micro_batches: Any, step: Array, device: Array) -> tuple[Any, Any]:
             step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), 1), step)
+            params, frozen = weights
 
-            def loss(part: Any, index: Array | int) -> tuple[Array, Sums]:
+            def loss(part: Any, index: Array | int) -> tuple[Array, Any]:
                 key = jax.random.fold_in(step_key, device * count + index)
-                sums = self.sums(overlay(params, part), jax.tree.map(lambda x: x[index], micro_batches), key)
-                return sums["loss"], sums
+                batch = jax.tree.map(lambda x: x[index], micro_batches)
+                value, sums = self.loss(overlay(params, part), frozen, batch, key)
+                return value, (value, sums)
 
             of_micro_batch = functools.partial(jax.grad(loss, has_aux=True), part)
             if count == 1:
                 return of_micro_batch(0)
 
-            def add(total: Any, index: Array) -> tuple[Any, Sums]:
+            def add(total: Any, index: Array) -> tuple[Any, Any]:
                 gradients, sums = of_micro_batch(index)
                 return optax.tree.add(total, gradients), sums
 
             total, sums = jax.lax.scan(add, optax.tree.zeros_like(part), jnp.arange(count))
             return total, jax.tree.map(jnp.sum, sums)
 
-        return self.layout.total(on_device, params, self.trainable(params), shares, step)
+        return self.layout.total(on_device, (params, frozen), self.trainable(params), batches, step)
 
-    def update(self, state: State, shares: Any, step: Array) -> tuple[State, Sums]:
+    def update(self, state: State, frozen: Any, batches: Any, step: Array) -> tuple[State, Sums]:
         """One optimiser step, unless there was nothing to predict or a value is not finite."""
-        gradients, sums = self.gradients(state.params, shares, step)
-        share = 1 / jnp.where(sums["weight"] > 0, sums["weight"], 1)  # the one division
-        norm = share * optax.tree.norm(gradients)
-        known = {"norm": norm} if isinstance(self.optimizer, StockOptimizer) else {}
+        gradients, (value, sums) = self.gradients(state.params, frozen, batches, step)
+        per_weight = 1 / jnp.where(sums["weight"] > 0, sums["weight"], 1)  # the one division
+        norm = jnp.where(jnp.isfinite(value), per_weight * optax.tree.norm(gradients), jnp.nan)
 
         def apply(part: State) -> State:
-            mean = optax.tree.scale(share, gradients)
-            updates, optimizer = self.optimizer.update(mean, part.optimizer, part.params, **known)
+            updates, optimizer = self._optimise(optax.tree.scale(per_weight, gradients), part, per_weight * value, norm)
             return State(optax.apply_updates(part.params, updates), optimizer)
 
-        usable = jnp.isfinite(sums["loss"] + norm) & (sums["weight"] > 0)
+        usable = jnp.isfinite(norm) & (sums["weight"] > 0)
         part = jax.lax.cond(usable, apply, lambda part: part, State(self.trainable(state.params), state.optimizer))
         return State(overlay(state.params, part.params), part.optimizer), sums | {"grad_norm": norm}
 
-    def run(self, state: State, batches: Any, span: tuple[Array, Array]) -> tuple[State, Sums]:
+    def _optimise(self, gradients: Any, part: State, value: Array, norm: Array) -> tuple[Any, Any]:
+        if isinstance(self.optimizer, StockOptimizer):
+            return self.optimizer.update(gradients, part.optimizer, part.params, norm=norm)
+        optimizer = optax.with_extra_args_support(self.optimizer)
+        try:
+            return optimizer.update(gradients, part.optimizer, part.params, value=value, grad=gradients)
+        except TypeError as error:
+            if "required keyword-only" not in str(error):
+                raise
+            raise InputError(f"the trainer gives an optimiser value= and grad=, but no more: {error}.") from error
+
+    def run(self, state: State, frozen: Any, batches: Any, span: tuple[Array, Array]) -> tuple[State, Sums]:
         """Steps `first` to `first + count` on the leading slots of `batches`, with each step's sums.
 
         `count` is a run-time value, so one program serves every length, and a step's result does not depend on how
@@ -126,7 +140,7 @@ class Steps:
 
         @jax.jit  # so that it is traced once, for the names of its sums and for the loop
         def update(state: State, index: Array) -> tuple[State, Sums]:
-            return self.update(state, jax.tree.map(lambda x: x[:, index], batches), first + index)
+            return self.update(state, frozen, jax.tree.map(lambda x: x[:, index], batches), first + index)
 
         def body(index: Array, carry: tuple[State, Sums]) -> tuple[State, Sums]:
             state, sums = update(carry[0], index)

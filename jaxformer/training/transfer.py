@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxformer.config import ModelConfig
+from jaxformer.config.sources import extended, own_fields
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
 from jaxformer.params import lora, weights
@@ -18,25 +19,24 @@ log = logging.getLogger(__name__)
 
 
 def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
-    """The source's architecture. Dropout, the classes and their pooling belong to the new run."""
-    names = [field.name for field in dataclasses.fields(own) if field.name.endswith("dropout")]
-    names += ["num_classes"] + ([] if source.num_classes or source.pooler else ["pooling"])
-    return dataclasses.replace(source, **{name: getattr(own, name) for name in names})
+    """The source's architecture. Dropout, the classes, their pooling and a subclass's fields belong to the new run."""
+    names = [field.name for field in dataclasses.fields(ModelConfig) if field.name.endswith("dropout")]
+    names += ["num_classes", *own_fields(own)]
+    if not (source.num_classes or source.pooler):
+        names.append("pooling")
+    return extended(own, dataclasses.asdict(source) | {name: getattr(own, name) for name in names})
 
 
-def carry_over(shapes: Any, source: Loaded, labels: list[str] | None, steps: Steps) -> Any:
-    """Parameters of these shapes, with the source's values wherever it has the same name. The rest is announced.
-
-    Each device is handed only its own slices.
-    """
-    wanted, old = weights.flatten(shapes), weights.flatten(source.variables["params"])
+def carry_over(source: Loaded, labels: list[str] | None, steps: Steps, example: Any) -> Any:
+    """The run's parameters, with the source's values wherever it has the same name. The rest is announced."""
+    wanted, old = weights.flatten(steps.inventory.shapes), weights.flatten(source.variables["params"])
     if labels != source.labels:
         old = {name: value for name, value in old.items() if not name.startswith("classifier/")}
     new = [name for name in wanted if name not in old and "/lora/" not in name]
     if stacks := [name for name in new if "/block_" in name and name.split("/")[0] not in source.variables["params"]]:
         kind = type(source.model).__name__
         raise InputError(f"init_from={source.name} is of the kind {kind}, and has nothing for this task's {stacks[0]}.")
-    if getattr(source.model, "causal", None) != getattr(steps.model, "causal", None):
+    if getattr(source.model, "causal", None) != getattr(steps.objective.model, "causal", None):
         log.warning(f"only one of {source.name} and this task's model is causal, so the weights were not made for it.")
     whole = {name: old[name] for name in wanted if name in old and old[name].shape == wanted[name].shape}
     shardings = steps.layout.shardings(wanted)
@@ -45,7 +45,7 @@ def carry_over(shapes: Any, source: Loaded, labels: list[str] | None, steps: Ste
     def draw(batch: Any) -> dict[str, Any]:
         return {name: x for name, x in weights.flatten(steps.init(batch).params).items() if name in places}
 
-    fresh = jax.jit(draw, out_shardings=places)(steps.example_batch()) if places else {}
+    fresh = jax.jit(draw, out_shardings=places)(example) if places else {}
     if steps.config.train.lora_rank and (idle := [name for name in fresh if not lora.is_adapter(name)]):
         raise InputError(
             f"{source.name} lacks all or part of {idle[0]}, and LoRA would not train it; use train.freeze."
@@ -54,7 +54,4 @@ def carry_over(shapes: Any, source: Loaded, labels: list[str] | None, steps: Ste
         whole[name] = np.array(hosts.whole(fresh[name]))
         whole[name][tuple(map(slice, old[name].shape))] = old[name]
     log.info(f"starting from {source.name}" + (f"; newly initialised: {', '.join(new)}" if new else ""))
-    return weights.nest(
-        fresh
-        | {name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__) for name, x in whole.items()}
-    )
+    return weights.nest(fresh | steps.layout.place(whole))

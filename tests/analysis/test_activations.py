@@ -8,7 +8,8 @@ import optax
 import pytest
 
 import jaxformer as jf
-from jaxformer.nn import kernels, multihead, taps
+from jaxformer.nn import taps
+from jaxformer.ops import attend, kernels
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.experiment import set_up
 from tests.support import assert_close, assert_same_bits, random_tokens, random_variables, small, tiny_config
@@ -130,12 +131,12 @@ def test_the_points_hold_what_their_names_say():
 
 
 def test_unused_points_leave_the_train_step_as_it_is(files, tmp_path, monkeypatch):
-    experiment = set_up(tiny_config("lm", files), RunFolder(tmp_path), None, None, None)
-    batch = experiment.steps.task.train_batch(0)
+    experiment = set_up(tiny_config("lm", files), RunFolder(tmp_path))
+    batch = experiment.task.train_batch(0)
 
     def lowered():
-        shares = jax.tree.map(lambda x: x.reshape(jax.device_count(), 1, -1, *x.shape[1:]), batch)
-        return jax.jit(lambda state: experiment.steps.update(state, shares, 0)).lower(experiment.shapes).as_text()
+        batches = jax.tree.map(lambda x: x.reshape(jax.device_count(), 1, -1, *x.shape[1:]), batch)
+        return jax.jit(lambda state: experiment.steps.update(state, {}, batches, 0)).lower(experiment.shapes).as_text()
 
     with_points, removed = lowered(), []
     monkeypatch.setattr(taps, "tap", lambda name, value: removed.append(name) or value)
@@ -146,8 +147,8 @@ def test_unused_points_leave_the_train_step_as_it_is(files, tmp_path, monkeypatc
     "path", [{"blockwise_attention": True}, {"attention_kernel": "cudnn"}, {"remat": True}, {"scan_layers": True}]
 )
 def test_asking_for_weights_leaves_the_fast_path(monkeypatch, path):
-    monkeypatch.setattr(multihead, "QUERY_BLOCK", 2)
-    monkeypatch.setattr(kernels, "fits", lambda *_: True)
+    monkeypatch.setattr(attend, "CPU_BLOCK", 2)
+    monkeypatch.setattr(kernels, "refusal", lambda *_: None)
     monkeypatch.setattr(kernels, "fused", lambda kernel, queries, *_: queries)
     model, variables, inputs = family("gpt2")
     models = [model.clone(compute=jf.nn.Compute("bfloat16", **options)) for options in ({}, path)]

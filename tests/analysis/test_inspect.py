@@ -12,7 +12,7 @@ from jaxformer.analysis import attention_page as attention
 from jaxformer.distributed import memory
 from jaxformer.hf.checkpoints import write_model
 from jaxformer.nn.models import parameter_shapes
-from jaxformer.storage.outline import open_outline
+from jaxformer.storage.abstract import open_abstract
 from tests.report.runs import FIXTURES, cells, made_up_run
 from tests.support import TASKS, config_file, small, tiny_config
 
@@ -33,6 +33,7 @@ def test_a_model_larger_than_any_memory_is_counted_as_the_formulas_do(cli, tmp_p
     assert rows["total"] == [str(total)] * 2
     assert rows["stack/block_{0..1}/feed_forward/gate"] == [
         f"kernel [{width} {hidden}]",
+        "matrix",
         *[str(2 * width * hidden)] * 2,
     ]
     assert rows["FLOPs per token, forward"] == [str(forward)]
@@ -46,15 +47,20 @@ def test_only_adapters_that_are_not_frozen_count_as_trainable(cli, tmp_path):
     lora = {"train__lora_rank": 2, "train__lora_targets": "*/query", "train__freeze": "stack/block_0"}
     made_up_run(tmp_path, {}, {}, model__num_layers=3, **fields, **lora)
     rows, _ = table(cli, tmp_path)
-    assert rows["stack/block_0/attention/query/lora"] == ["down [8 2] scale [] up [2 8]", "33", "0"]
-    assert rows["stack/block_{1..2}/attention/query/lora"][1:] == ["66", "64"]
-    assert rows["total"] == [str(sum(int(row[1]) for row in rows.values() if row and "[" in row[0])), "64"]
+    assert rows["stack/block_0/attention/query/lora"] == [
+        "down [8 2] scale [] up [2 8]",
+        "matrix vector matrix",
+        "33",
+        "0",
+    ]
+    assert rows["stack/block_{1..2}/attention/query/lora"][2:] == ["66", "64"]
+    assert rows["total"] == [str(sum(int(row[2]) for row in rows.values() if row and "[" in row[0])), "64"]
 
 
 @pytest.mark.parametrize("name", [*TASKS, "export"])
-def test_an_outline_has_the_shapes_of_the_stored_weights(name):
-    outline, loaded = open_outline(FIXTURES / name).variables, jf.load(FIXTURES / name)[1]
-    assert jax.tree.map(np.shape, outline) == jax.tree.map(np.shape, loaded)
+def test_an_abstract_model_has_the_shapes_of_the_stored_weights(name):
+    abstract, loaded = open_abstract(FIXTURES / name).variables, jf.load(FIXTURES / name)[1]
+    assert jax.tree.map(np.shape, abstract) == jax.tree.map(np.shape, loaded)
 
 
 @pytest.mark.parametrize(("pooler", "tied", "copy"), [(True, True, False), (False, False, False), (False, True, True)])
@@ -66,7 +72,7 @@ def test_a_checkpoints_header_overrules_its_config(tmp_path, pooler, tied, copy)
     write_model(folder := tmp_path / "model", "MaskedLM", config, params, None, None)
     options = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True, "architectures": None}
     (folder / "config.json").write_text(json.dumps(options))
-    model = open_outline(folder).model
+    model = open_abstract(folder).model
     assert (type(model), model.config.pooler, model.config.tie_embeddings) == (jf.MaskedLM, pooler, tied)
     assert model.config == jf.load(folder)[0].config
 
@@ -78,10 +84,10 @@ def test_a_config_is_sized_as_the_trainer_sizes_it_and_nothing_is_written(cli, f
     flags = f"--config={config_file(config, tmp_path / 'config.py')}", "--config.train.batch_size=64"
     rows, out = table(cli, *flags)
     assert [path.name for path in tmp_path.iterdir()] == ["config.py"] and "Each has 100 kB, so it does not fit" in out
-    assert rows["stack/block_0/feed_forward/hidden"] == ["kernel [8 4] bias [4]", "36", "36"]
+    assert rows["stack/block_0/feed_forward/hidden"] == ["kernel [8 4] bias [4]", "matrix vector", "36", "36"]
 
-    asked, check = [], memory.require_room
-    monkeypatch.setattr(memory, "require_room", lambda *given: asked.append(sum(given[:2])) or check(*given))
+    asked, check = [], memory.require_fit
+    monkeypatch.setattr(memory, "require_fit", lambda *given: asked.append(sum(given[:2])) or check(*given))
     assert cli("train", *flags)[0] == 2
     ((needed, unit),) = re.findall(r"Training needs about ([\d.]+) ([kM])B", out)
     assert float(needed) * {"k": 1e3, "M": 1e6}[unit] == pytest.approx(asked[-1], rel=0.01)
@@ -149,6 +155,9 @@ def test_tokens_that_share_a_character_each_show_it(cli, tmp_path):
         (["lm", "--config.seed=1"], "give --config=FILE instead"),
         (["--config=debug", "--config.model.d_modle=8"], "did you mean model.d_model"),
         (["--config=debug", "--text=a", "--out=a.html"], "needs trained weights"),
+        (["lm", "--accelerator=h100"], "--accelerator plans a training run"),
+        (["lm", "--hlo=step.hlo"], "--hlo plans a training run"),
+        (["--config=debug", "--hlo=lm/config.json"], "exists and is not HLO"),
         (["lm", "--text=a"], "both --text=TEXT and --out"),
         (["lm", "--length=13"], "more than model.max_length=12"),
         (["lm/checkpoints"], "has no config.json"),

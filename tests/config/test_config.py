@@ -10,8 +10,10 @@ import pytest
 import jaxformer as jf
 from jaxformer.config import flatten, from_dict, override
 from jaxformer.config.checks import options
-from jaxformer.config.sources import _FIELDS, bundled_configs
+from jaxformer.config.sources import _fields, bundled_configs
 from tests.support import ROOT, finish, start
+
+FIELDS = {name: hint for name, _, hint in _fields(jf.Config())}
 
 
 @pytest.mark.parametrize("name", bundled_configs())
@@ -39,12 +41,12 @@ def random_value(hint, rng):
     return {bool: rng.random() < 0.5, str: rng.choice(["a b", "1.0", "x=y", "é/ü", "true"]), type(None): None}[hint]
 
 
-@pytest.mark.parametrize("name", _FIELDS)
+@pytest.mark.parametrize("name", FIELDS)
 def test_any_field_takes_the_value_typed_and_no_other_changes(name):
     rng = random.Random(name)
     base = jf.Config(model=jf.ModelConfig(head_dim=2, rotary_keep_below=1e-9, rotary_stretch_above=9))
     for _ in range(10):
-        value = random_value(_FIELDS[name], rng)
+        value = random_value(FIELDS[name], rng)
         if value is None and name.startswith("model.rotary"):
             continue  # they are set or unset as a pair
         result = flatten(override(base, {name: str(value)}))
@@ -109,4 +111,4 @@ assert all(jax.config.values[name] == value for name, value in settings.items())
 
 def test_every_field_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "config.md").read_text("utf-8")))
-    assert {name.rpartition(".")[2] for name in _FIELDS} <= documented
+    assert {name.rpartition(".")[2] for name in FIELDS} <= documented

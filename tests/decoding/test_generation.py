@@ -2,10 +2,13 @@ import functools
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxformer as jf
+from jaxformer.decoding.beams import beam_search
+from jaxformer.decoding.sampling import SamplingOptions
 from tests.nn.reference import log_softmax
 from tests.support import assert_same_bits, random_tokens, random_variables, small
 
@@ -150,6 +153,7 @@ def test_one_beam_is_greedy(kind):
 
 
 @pytest.mark.parametrize("kind", [jf.GPT, jf.EncoderDecoder])
+@pytest.mark.optimised
 def test_the_widest_beam_is_exhaustive_search(kind):
     model, variables, next_logits = built(kind, vocab_size=3)
     prompts, end = [[0, 1], [1, 1], [1, 0], [2, 0]], 2
@@ -164,6 +168,21 @@ def test_the_widest_beam_is_exhaustive_search(kind):
             assert row == best + [end] * (4 - len(best))
             answers.add(tuple(row))
     assert len(answers) > 1
+
+
+@pytest.mark.parametrize("penalty", [1.0, 2.0])
+def test_beam_search_goes_on_while_a_longer_sequence_could_still_win(penalty):
+    """Token 1 ends a sequence. That is likely at the first two steps, and then never."""
+    odds = np.log([[0.2, 0.8], [0.2, 0.8], *[[0.999, 0.001]] * 38])
+
+    def step(index, tokens):
+        return index + 1, jnp.broadcast_to(jnp.asarray(odds)[index], (len(tokens), 2))
+
+    every = [[0] * count + [1] for count in range(40)] + [[0] * 40]
+    assert max(every, key=lambda ids: odds[range(len(ids)), ids].sum() / len(ids) ** penalty) == [0] * 40
+    options = SamplingOptions(eos_id=1)
+    search = functools.partial(beam_search, step, jnp.int32(1), jnp.asarray(odds[:1]), None, 40, options, 2, penalty)
+    assert search(early_stopping=False)[0].tolist() == [0] * 40 and search(early_stopping=True)[0].tolist() == [1] * 40
 
 
 def test_repeat_calls_do_not_recompile_and_memory_is_projected_once():

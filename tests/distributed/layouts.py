@@ -10,25 +10,37 @@ import jax
 import jaxformer as jf
 from jaxformer.config import from_dict
 from jaxformer.distributed.layout import Layout
+from tests.training.research import Distilling, Experts
 
 
-def train(config, workdir, devices, stop_at=None):
-    """Prints the largest share of the parameters that a device held."""
-    shares = []
+def train(config, workdir, devices, stop_at=None, own_parts=False):
+    """Prints the largest share of the parameters that a device held, a frozen model's included."""
+    shares, place = [], Layout.place
+
+    def note(tree):
+        if leaves := jax.tree.leaves(tree):
+            shares.append(sum(x.addressable_data(0).size for x in leaves) / sum(x.size for x in leaves))
+        return tree
 
     def watch(step, metrics, variables):
-        leaves = jax.tree.leaves(variables)
-        shares.append(sum(x.addressable_data(0).size for x in leaves) / sum(x.size for x in leaves))
+        note(variables)
         if stop_at is not None and step > stop_at:
             raise StopIteration
 
-    with mock.patch.object(Layout, "of", functools.partial(on_first, Layout.of, devices)):
+    with (
+        mock.patch.object(Layout, "of", functools.partial(on_first, Layout.of, devices)),
+        mock.patch.object(Layout, "place", lambda *given: note(place(*given)) if own_parts else place(*given)),
+    ):
         try:
-            result = jf.train(from_dict(config), workdir, callbacks=[watch])
+            result = jf.train(from_dict(config), workdir, callbacks=[watch], **parts() if own_parts else {})
             assert {len(x.devices()) for x in jax.tree.leaves(result.variables)} == {1}
         except StopIteration:
             pass
     print(max(shares))
+
+
+def parts():
+    return {"model": functools.partial(jf.GPT, feed_forward=Experts), "task": Distilling()}
 
 
 def on_first(original, count, train, _):

@@ -7,6 +7,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.distributed.layout import AXES, Layout
+from tests.distributed import layouts
 from tests.support import TASKS, assert_close, changed, config_file, finish, losses, start, tiny_config
 
 pytestmark = pytest.mark.devices
@@ -38,6 +39,18 @@ def test_fsdp_with_accumulation_gives_the_losses_of_pmap_and_of_one_device(files
     sharded = changed(config, train__parallel="fsdp", train__accumulation=2)
     shares = train_on((sharded, tmp_path / "fsdp", 8), (config, tmp_path / "pmap", 2))
     assert shares[0] < 0.16 and shares[1] == 1
+    assert_same_losses(tmp_path / "fsdp", tmp_path / "one")
+    assert_same_losses(tmp_path / "pmap", tmp_path / "one")
+
+
+def test_sown_losses_and_a_frozen_model_give_the_same_on_every_layout(files, tmp_path):
+    config = tiny_config("lm", files, optimizer__name="muon", **SHORT | {"train__steps": 10})
+    jf.train(config, tmp_path / "one", **layouts.parts())
+    sharded = changed(config, train__parallel="fsdp", train__replicas=2, train__accumulation=2, train__remat=True)
+    shares = train_on((sharded, tmp_path / "fsdp", 8, None, True), (config, tmp_path / "pmap", 2, None, True))
+    assert shares[0] < 0.3 and shares[1] == 1
+    first, *_, last, _ = losses(tmp_path / "one")
+    assert last["train_shrink"] < 0.95 * first["train_shrink"]
     assert_same_losses(tmp_path / "fsdp", tmp_path / "one")
     assert_same_losses(tmp_path / "pmap", tmp_path / "one")
 

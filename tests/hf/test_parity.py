@@ -11,8 +11,8 @@ import jaxformer as jf
 from jaxformer.data.chats import chat_prompt, encode_instruction
 from jaxformer.hf.checkpoints import write_model
 from jaxformer.params import weights
+from jaxformer.storage.abstract import open_abstract
 from jaxformer.storage.loading import open_model
-from jaxformer.storage.outline import open_outline
 from tests.support import ROOT, assert_same_bits, finish, random_tokens, start, tiny_config
 
 pytestmark = pytest.mark.parity
@@ -307,7 +307,7 @@ def test_real_checkpoints_agree_in_attention_weights_and_hidden_states(name):
 @pytest.mark.parametrize("name", TINY)
 def test_inspect_counts_the_parameters_that_transformers_has(name, tmp_path, cli):
     (reference := tiny_reference(name)).save_pretrained(tmp_path, max_shard_size="8KB")
-    assert open_outline(tmp_path).model.config == jf.load(tmp_path)[0].config
+    assert open_abstract(tmp_path).model.config == jf.load(tmp_path)[0].config
     assert f" {reference.num_parameters():,}\n" in cli("inspect", tmp_path, "--length=4")[1]
 
 

@@ -8,8 +8,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxformer as jf
-from jaxformer.nn import losses
-from jaxformer.ops.compute import matmul
+from jaxformer.ops import Compute, losses, matmul
 from tests.support import assert_close, random_tokens
 
 
@@ -117,7 +116,7 @@ def test_bfloat16_products_run_and_agree_at_any_shape(seed):
 
     def with_gradients(precision):
         def product(a, b):
-            return matmul(a.mT, b, precision, transpose).mT
+            return matmul(a.mT, b, Compute(precision), transpose).mT
 
         result, pull_back = jax.vjp(product, a, b)
         return result, *(gradient.mT for gradient in pull_back(normal(*result.shape, seed=2)))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.nn import multihead
+from jaxformer.ops import attend
 from tests.nn import reference
 from tests.support import assert_close, assert_same_bits, random_tokens, random_variables, small
 
@@ -124,8 +124,9 @@ def test_each_dropout_acts_only_in_training_and_differs_between_rows(site):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
+@pytest.mark.optimised
 def test_the_fast_paths_equal_the_plain_one(monkeypatch, precision, tolerance):
-    monkeypatch.setattr(multihead, "QUERY_BLOCK", 16)
+    monkeypatch.setattr(attend, "CPU_BLOCK", 16)
     config, tokens = small(d_model=32, max_length=40), random_tokens(3, 40)
     mask = np.arange(40) >= np.array([[0], [5], [20]])
     variables = random_variables(jf.GPT(config), tokens, scale=0.2)

@@ -35,7 +35,8 @@ def test_a_long_history_is_thinned_but_keeps_its_spikes(tmp_path):
 
 
 def test_a_report_loads_neither_matplotlib_nor_jax(tmp_path):
-    script = "import sys; from jaxformer import report, run_folder as r; report.write_report(r.RunFolder(sys.argv[1]))"
+    script = "import sys; from jaxformer import report; from jaxformer.storage.run_folder import RunFolder"
+    script += "; report.write_report(RunFolder(sys.argv[1]))"
     run = made_up_run(tmp_path, {1: 2.0}, {1: 2.5})
     out, _ = finish(start("-c", f"{script}; print({{'jax', 'matplotlib'}} & {{*sys.modules}})", run.path))
     assert out == "set()\n" and run.report.exists()

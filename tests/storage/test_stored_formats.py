@@ -9,16 +9,31 @@ import pytest
 import jaxformer as jf
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.util.files import FORMAT_VERSION
+from tests.fixtures import make_custom
 from tests.fixtures.make import output
-from tests.support import TASKS
+from tests.support import TASKS, changed
 
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_stored_runs_load_and_resume(tmp_path, monkeypatch, version, task):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / f"fixtures/format_{version}", tmp_path / "stored"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / f"fixtures/format_{version}", tmp_path / "stored"))
     expected = json.loads(Path("expected.json").read_text())[task]
     for folder in [task, "export"] if task == "lm" else [task]:
         assert output(folder) == pytest.approx(expected["output"], abs=1e-4)
     result = jf.train(RunFolder(task).record().config, task)
     assert result.metrics["valid_loss"] == pytest.approx(expected["valid_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", make_custom.NAMES)
+@pytest.mark.optimised
+def test_stored_runs_with_a_researchers_parts_go_on_as_they_began(tmp_path, monkeypatch, messages, name):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1_custom", tmp_path / "stored"))
+    config, parts = make_custom.experiment(name)
+    found = jf.train(config, name, **parts).metrics["valid_loss"]
+    assert f"resuming {name} from step 2" in messages
+    assert found == pytest.approx(json.loads(Path("expected.json").read_text())[name], abs=1e-4)
+    assert any("keeps the roles that it began with" in line for line in messages) == (name == "stacked")
+    longer = changed(config, train__steps=5)  # the record that this release has written says the same
+    assert jf.train(longer, name, **make_custom.experiment(name)[1]).metrics["step"] == 5
+    assert not {"roles", "revision"} & json.loads(Path(name, "config.json").read_text())["run"].keys()

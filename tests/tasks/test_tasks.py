@@ -12,6 +12,7 @@ from tests.support import assert_same_bits, changed, losses, tiny_config
 
 
 @pytest.mark.parametrize("task", ["translation", "masked_lm", "classification"])
+@pytest.mark.optimised
 def test_each_task_resumes_bit_for_bit(trained, tmp_path, task):
     config, folder, result = trained(task)
     copy = shutil.copytree(folder, tmp_path / "copy")

@@ -10,8 +10,8 @@ import jaxformer as jf
 from jaxformer.data.chats import chat_prompt
 from jaxformer.hf.tokenizer import write_tokenizer
 from jaxformer.params import lora, weights
+from jaxformer.params.roles import role_tree
 from jaxformer.storage import checkpoint
-from jaxformer.tasks import stock_task
 from tests.support import assert_close, assert_same_bits, random_tokens, random_variables, tiny_config
 
 TEMPLATE = (
@@ -45,7 +45,8 @@ def test_adapters_start_as_no_change_and_equal_their_merged_weights(preset, kind
     model = kind(jf.preset(preset, vocab_size=11, d_model=8, num_heads=2, num_layers=1))
     inputs = [random_tokens(5)] * (2 if kind is jf.EncoderDecoder else 1)
     params = random_variables(model, *inputs)["params"]
-    adapted = lora.add_adapters(params, jf.TrainConfig(lora_rank=2, lora_alpha=3), jax.random.key(0))
+    roles = weights.flatten(role_tree(params, {}))
+    adapted = lora.add_adapters(params, jf.TrainConfig(lora_rank=2, lora_alpha=3), jax.random.key(0), roles)
     assert_same_bits(lora.merge(adapted), params)
     moved = weights.overlay(adapted, jax.tree.map(lambda x: x + 0.1, weights.select(adapted, lora.is_adapter)))
     apart, merged, plain = (jax.jit(model.apply)({"params": p}, *inputs) for p in (moved, lora.merge(moved), params))
@@ -99,7 +100,7 @@ def instruction_config(tmp_path, records, **fields):
 )
 def test_only_replies_count_in_the_loss(tmp_path, record, whole, scored):
     config = instruction_config(tmp_path, [record] * 3, model__max_length=40)
-    (task := stock_task(config)).setup(config, None)
+    (task := jf.LanguageModeling()).setup(config, None)
     row = {name: column[0] for name, column in task.train_batch(0).items()}
     found = [row["inputs"][0], *row["targets"]], row["targets"][row["weights"]]
     assert [task.tokenizer.decode(ids).replace("<|endoftext|>", "$") for ids in found] == [whole, scored]

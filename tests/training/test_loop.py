@@ -98,6 +98,7 @@ def test_another_experiment_is_refused_with_nothing_changed(trained, fields, mes
     assert snapshot(folder) == before
 
 
+@pytest.mark.optimised
 def test_a_batch_of_bfloat16_muon_steps_learns_too(files, tmp_path):
     config = tiny_config("lm", files, train__steps=60, train__precision="bfloat16", optimizer__name="muon")
     assert jf.train(config, tmp_path).metrics["valid_loss"] < 0.1

@@ -4,7 +4,8 @@ import optax
 import pytest
 
 import jaxformer as jf
-from jaxformer.training.optimizer import make_optimizer, roles, schedule
+from jaxformer.params.roles import role_tree
+from jaxformer.training.optimizer import make_optimizer, schedule
 from tests.support import assert_close, random_tokens, random_variables, small
 
 CONSTANT = {"warmup": 0.0, "final_rate_scale": 1.0}
@@ -30,17 +31,42 @@ def test_adamw_equals_optax_with_clipping_and_no_decay_of_vectors():
     assert_close(*(after_three_steps(optimizer, random_params(0), random_params) for optimizer in (ours, theirs)))
 
 
-def test_muon_equals_optax_on_matrices_of_every_shape():
+def muon_by_numpy(matrix, gradients, rate, momentum):
+    """Jordan et al. (2024) on one matrix, with the Newton-Schulz polynomial applied to the singular values."""
+    trace = np.zeros_like(matrix)
+    for gradient in gradients:
+        trace = momentum * trace + gradient
+        left, values, right = np.linalg.svd(gradient + momentum * trace, full_matrices=False)
+        values = values / np.linalg.norm(values)
+        for _ in range(5):
+            values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+        matrix = matrix - rate * max(1, matrix.shape[1] / matrix.shape[0]) ** 0.5 * (left * values) @ right
+    return matrix
+
+
+@pytest.mark.optimised
+def test_muon_equals_the_papers_on_each_matrix_of_every_shape_and_stack():
     def matrices(seed):
         rng = np.random.default_rng(seed)
-        return [rng.standard_normal(shape).astype(np.float32) for shape in [(8, 8), (8, 24), (24, 8), (8, 24)]]
+        shapes = (8, 8), (8, 24), (24, 8), (8, 24), (3, 4, 6), (2, 2, 6, 4), (3, 4, 6)
+        return [seed * rng.standard_normal(shape).astype(np.float32) for shape in shapes]
 
-    def same(_):  # optax corrects the momentum's bias, which changes only its length while the gradient stays the same
-        return matrices(1)
+    fields = {"learning_rate": 0.1, "momentum": 0.8, "weight_decay": 0.0, "clip_norm": None}
+    found = after_three_steps(
+        make_optimizer(jf.OptimizerConfig(name="muon", **fields, **CONSTANT), 10), matrices(4), matrices
+    )
+    for result, first, *gradients in zip(found, *map(matrices, (4, 1, 2, 3)), strict=True):
+        for index in np.ndindex(first.shape[:-2]):
+            assert_close(result[index], muon_by_numpy(first[index], [g[index] for g in gradients], 0.1, 0.8), 1e-4)
 
-    config = jf.OptimizerConfig(name="muon", learning_rate=0.1, weight_decay=0.0, clip_norm=None, **CONSTANT)
-    pair = make_optimizer(config, 10), optax.contrib.muon(0.1, beta=0.9)
-    assert_close(*(after_three_steps(optimizer, matrices(0), same) for optimizer in pair), 1e-4)
+
+def test_muon_leaves_all_but_the_matrices_to_adam():
+    found = {
+        name: after_three_steps(make_optimizer(jf.OptimizerConfig(name=name), 10), random_params(0), random_params)
+        for name in ("adamw", "muon")
+    }
+    same = jax.tree.map(lambda a, b: np.allclose(a, b, atol=1e-6), found["adamw"], found["muon"])
+    assert same == jax.tree.map(lambda role: role != "matrix", role_tree(random_params(0), {}))
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])
@@ -51,8 +77,9 @@ def test_decay_and_rates_go_by_role(name):
     params = random_params(0)
     found = after_three_steps(make_optimizer(config, 10), params, lambda _: jax.tree.map(np.zeros_like, params))
     factors = {"matrix": 0.9**3, "head": 0.8**3, "embedding": 1, "vector": 1}
-    assert roles(params)["stack"]["positions"]["embedding"] == "embedding" and roles(params)["head"]["kernel"] == "head"
-    assert_close(found, jax.tree.map(lambda x, role: x * factors[role], params, roles(params)))
+    roles = role_tree(params, {})
+    assert roles["stack"]["positions"]["embedding"] == "embedding" and roles["head"]["kernel"] == "head"
+    assert_close(found, jax.tree.map(lambda x, role: x * factors[role], params, roles))
 
 
 @pytest.mark.parametrize(

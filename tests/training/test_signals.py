@@ -13,6 +13,7 @@ def wait_for_step(process, folder, step):
         time.sleep(0.002)
 
 
+@pytest.mark.optimised
 def test_a_run_stopped_in_every_way_ends_bit_for_bit_as_an_unbroken_one(files, tmp_path):
     config = tiny_config(
         "lm", files, train__steps=1200, train__log_every=7, train__checkpoint_every=100, train__eval_every=400

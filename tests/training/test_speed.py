@@ -1,47 +1,32 @@
 """What makes the trainer fast, and what it says of its speed. Nothing here is timed."""
 
-import dataclasses
 import gzip
 import json
 
 import jax
-import numpy as np
 import pytest
 
 import jaxformer as jf
 from jaxformer.distributed import memory
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training import flops
-from jaxformer.training.dispatch import Dispatcher
+from jaxformer.training.definition import Parts
 from jaxformer.training.experiment import set_up
+from jaxformer.training.programs import Programs
 from tests.support import TASKS, assert_same_bits, tiny_config
 
 
 def experiment(config, folder, task=None):
-    return set_up(config, RunFolder(folder), None, task, None)
+    return set_up(config, RunFolder(folder), Parts(task=task))
 
 
 def test_a_step_updates_the_state_in_place(files, tmp_path):
     found = experiment(tiny_config("lm", files), tmp_path)
-    use = Dispatcher(found.steps, found.shapes).largest_program().memory_analysis()
+    use = Programs(found).largest_train().memory_analysis()
     assert use.alias_size_in_bytes >= memory.tree_bytes(found.shapes)
 
 
-@pytest.mark.parametrize(("platform", "kernel"), [("tpu", "splash"), ("cuda", None)])
-def test_the_whole_train_step_lowers_for_accelerators(files, tmp_path, monkeypatch, platform, kernel):
-    """JAX does not lower cuDNN's kernel without a GPU, so CUDA gets the path that it falls back to."""
-    fields = {"model__max_length": 128, "model__dropout": 0, "train__precision": "bfloat16", "optimizer__name": "muon"}
-    found = experiment(tiny_config("lm", files, **fields), tmp_path)
-    compute = dataclasses.replace(found.steps.model.compute, attention_kernel=kernel)
-    steps = dataclasses.replace(found.steps, model=found.steps.model.clone(compute=compute))
-    batches = jax.tree.map(lambda x: x[None, None, None], steps.task.train_batch(0))
-    monkeypatch.setattr(jax, "default_backend", lambda: platform.replace("cuda", "gpu"))
-    traced = jax.jit(steps.run).trace(found.shapes, batches, (np.int32(0), np.int32(1)))
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert ("tpu_custom_call" in text) == (kernel == "splash") and "xbf16>" in text
-
-
-def test_utilisation_is_logged_only_from_a_known_peak(files, tmp_path, monkeypatch, trained):
+def test_mfu_is_logged_only_from_a_known_peak(files, tmp_path, monkeypatch, trained):
     assert "mfu" not in trained("lm")[2].metrics
     assert flops.peak("NVIDIA H200", "bfloat16") and not flops.peak("NVIDIA H200", "float32")
     monkeypatch.setattr(flops, "peak", lambda *_: 1e12)
@@ -60,7 +45,7 @@ def test_the_profile_flag_captures_a_trace_of_steps(files, tmp_path, messages):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_a_process_gets_the_same_rows_without_the_others(files, tmp_path, name):
-    task = experiment(tiny_config(name, files), tmp_path).steps.task
+    task = experiment(tiny_config(name, files), tmp_path).task
     assert_same_bits(task.train_rows(3, slice(8, 12)), jax.tree.map(lambda x: x[8:12], task.train_batch(3)))
 
 
@@ -69,7 +54,7 @@ def test_a_subclass_that_changes_the_batch_is_heard_on_every_process(files, tmp_
         def train_batch(self, step):
             return jax.tree.map(lambda x: x[::-1], super().train_batch(step))
 
-    task = experiment(tiny_config("lm", files), tmp_path, Reversed()).steps.task
+    task = experiment(tiny_config("lm", files), tmp_path, Reversed()).task
     assert_same_bits(task.train_rows(0, slice(0, 8)), jax.tree.map(lambda x: x[:8], task.train_batch(0)))
 
 

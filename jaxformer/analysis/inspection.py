@@ -1,0 +1,103 @@
+"""`jaxformer inspect --config`: a run's model and plan, in words or as JSON."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxformer.analysis import summary
+from jaxformer.analysis.accelerators import Gpu, Tpu
+from jaxformer.analysis.plan import Plan, define_planned, find_remedy, make_plan
+from jaxformer.config import Config
+from jaxformer.distributed import memory
+from jaxformer.errors import InputError
+from jaxformer.report.tables import byte_size
+from jaxformer.util.files import write_text
+
+Remedy = tuple[dict[str, str], Plan] | None
+
+
+def inspect_config(
+    config: Config,
+    accelerator: Gpu | Tpu | None,
+    count: int | None,
+    length: int | None,
+    as_json: bool,
+    hlo: Path | None,
+) -> None:
+    """Print what `jf.train` would build and need: on `count` of `accelerator`, or else of this machine's devices."""
+    devices, capacity = (accelerator.devices(count or 1), accelerator.capacity) if accelerator else _local(count)
+    definition = define_planned(config, devices)
+    resolved = definition.record.config
+    model = summary.summarise(
+        definition.model, resolved, length or resolved.sequence_length, with_memory=not accelerator
+    )
+    if not as_json:
+        model.print()
+        sys.stdout.flush()  # compiling the train step of a large model takes a while
+    plan = make_plan(definition, capacity, all_programs=accelerator is not None)
+    remedy = find_remedy(config, plan) if plan.fits is False else None
+    print(json.dumps(_as_json(plan, remedy) | model.as_json()) if as_json else f"\n{_in_words(plan, remedy)}")
+    if hlo is not None:
+        if plan.program is None:
+            raise InputError(f"there is no HLO for {hlo}, since the train step is too large to compile.")
+        write_text(hlo, plan.program.as_text() or "")
+
+
+def _local(count: int | None) -> tuple[list[Any], int | None]:
+    if count is not None and count > jax.device_count():
+        raise InputError(f"there are {jax.device_count()} devices; --accelerator plans for {count} that are not here.")
+    devices = jax.devices()[:count]
+    return devices, None if _simulated(devices) else memory.capacity(tuple(devices))
+
+
+def _simulated(devices: Any) -> bool:
+    return len(devices) > 1 and devices[0].platform == "cpu"
+
+
+def _as_json(plan: Plan, remedy: Remedy) -> dict[str, Any]:
+    layout = plan.definition.layout
+    largest = max(plan.attention, key=lambda choice: choice.queries * choice.keys, default=None)
+    return {
+        "device": layout.devices[0].device_kind,
+        "devices": layout.size,
+        "bytes_per_device": plan.needed,
+        "bytes_are_a_lower_bound": plan.program is None,
+        "state_bytes_per_device": plan.state,
+        "capacity_per_device": plan.capacity,
+        "fits": plan.fits,
+        "precision": plan.definition.fast_paths.compute.precision,
+        "attention": largest and largest.path,
+        "attention_paths": [choice._asdict() for choice in plan.attention],
+        "remedy": remedy and {"flags": _flags(remedy[0]), "bytes_per_device": remedy[1].needed},
+    }
+
+
+def _flags(changes: dict[str, str]) -> list[str]:
+    return [f"--config.{name}={value}" for name, value in changes.items()]
+
+
+def _in_words(plan: Plan, remedy: Remedy) -> str:
+    definition, layout = plan.definition, plan.definition.layout
+    of_it = f", {byte_size(plan.state)} of it for weights and optimiser state" if plan.state else ""
+    line = (
+        f"Training needs {'about' if plan.program else 'at least'} {byte_size(plan.needed)} on each of {layout}, for "
+        f"batches of {definition.record.config.train.batch_size:,} in {definition.fast_paths.compute.precision}{of_it}."
+    )
+    if plan.capacity is not None:
+        line += f" Each has {byte_size(plan.capacity)}, so it {'fits' if plan.fits else 'does not fit'}."
+    if _simulated(layout.devices):
+        line += " That is the CPU compiler's figure; --accelerator gives a GPU's or a TPU's."
+    lines = [line]
+    if layout.devices[0].platform == "gpu":
+        lines.append("That is what JAX takes of the GPU's memory: 75%, unless XLA_PYTHON_CLIENT_MEM_FRACTION is set.")
+    if remedy is not None:
+        lines.append(f"It fits, in {byte_size(remedy[1].needed)}, with {' '.join(_flags(remedy[0]))}")
+    elif plan.fits is False:
+        lines.append(
+            "No accumulation, remat or sharding was found that makes it fit; use more devices, a smaller model, "
+            "a smaller batch or shorter sequences."
+        )
+    return "\n".join([*lines, *(f"Attention on {choice}." for choice in plan.attention)])

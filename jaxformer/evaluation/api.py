@@ -1,0 +1,56 @@
+"""`jf.evaluate`: `jaxformer eval` for a model that is in memory, stock or custom."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from jaxformer.config import DataConfig
+from jaxformer.errors import InputError, suggest
+from jaxformer.evaluation.metrics import Request, score
+from jaxformer.storage.loading import in_memory
+from jaxformer.tokenization.tokenizers import Tokenizer
+
+_OF_DATA = (
+    "text_column",
+    "label_column",
+    "target_column",
+    "encoding",
+    "delimiter",
+    "header",
+    "parse_special",
+    "mask_rate",
+)
+_OF_REQUEST = tuple(field.name for field in dataclasses.fields(Request) if field.name != "data")
+
+
+def evaluate(
+    model: Any,
+    variables: Any,
+    tokenizer: Tokenizer,
+    metric: str,
+    data: str | os.PathLike[str],
+    *,
+    references: str | os.PathLike[str] | None = None,
+    labels: Sequence[str] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """What `jaxformer eval --json` prints: `metric`, its `value`, and what goes with it.
+
+    Args:
+        model: one of ours, with any parts; or any Flax module that gives next-token logits for `model(tokens, train=)`.
+        metric: perplexity, lambada, bleu or accuracy.
+        data: text, token files, sources to translate, or a table.
+        references: the target of each line of `data`.
+        labels: a classifier's class names, if it comes from neither `jf.load` nor `jf.train`.
+        options: the command's other flags, such as `limit`, `window`, `beams` or `text_column`; and `mask_rate`.
+    """
+    for name in options:
+        if name not in (*_OF_DATA, *_OF_REQUEST):
+            raise InputError(f"jf.evaluate has no option {name}; {suggest(name, (*_OF_REQUEST, *_OF_DATA))}")
+    reading = {name: value for name, value in options.items() if name in _OF_DATA}
+    source = DataConfig(
+        path=os.fspath(data), target_path=None if references is None else os.fspath(references), **reading
+    )
+    request = Request(source, **{name: value for name, value in options.items() if name in _OF_REQUEST})
+    return score(in_memory(model, variables, tokenizer, labels), metric, request)

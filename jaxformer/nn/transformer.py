@@ -1,0 +1,111 @@
+"""What all models share, a token embedding before a stack and a head after it; and GPT, which is no more than that.
+
+Each model takes any number of leading batch axes. A mask is True at real tokens; what lies under the padding is never
+read. `embeddings=` stands in for the rows of the token table that ids would pick.
+"""
+
+import math
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxformer import ops
+from jaxformer.errors import InputError
+from jaxformer.nn.cache import Cache
+from jaxformer.nn.functions import ACTIVATIONS
+from jaxformer.nn.inputs import checked_inputs
+from jaxformer.nn.layers import Dense, Embedding, Head
+from jaxformer.nn.stack import Composite, Hidden, Stack
+
+Tokens = Int[Array, "*batch length"] | None
+Padding = Bool[Array, "*batch length"] | None
+Logits = Float[Array, "*batch length vocab"]
+
+
+class Transform(Composite):
+    """BERT's step between the stack and the logits: a dense layer, the activation and a norm."""
+
+    @nn.compact
+    def __call__(self, x: Hidden) -> Hidden:
+        x = ACTIVATIONS[self.config.activation](self.dense("dense", x, self.config.d_model, bias=True))
+        return self.norm_part(self.config, self.compute, name="norm")(x)
+
+
+class Transformer(Composite):
+    """The way from ids through a stack, and from hidden states to logits."""
+
+    def setup(self) -> None:
+        config = self.config
+        if config.vocab_size is None:
+            raise InputError("model.vocab_size is not set; give ModelConfig the size of your tokenizer's vocabulary.")
+        self.tokens = Embedding(config, config.vocab_size)
+        self.types = Embedding(config, config.num_token_types or 1)
+        self.head = Head(config)
+        self.transform = Transform(config, self.compute, norm_part=self.norm_part)
+
+    def _stack(self, depth: int, causal: bool) -> Stack:
+        return Stack(self.config, self.compute, depth=depth, causal=causal, **self.custom_parts())
+
+    def _run(self, stack: Stack, tokens: Tokens, mask: Padding, **options: Any) -> tuple[Hidden, Cache | None]:
+        config, table = self.config, self.tokens.table
+        tokens, embeddings, token_types, options = checked_inputs(config, table, stack.causal, tokens, mask, **options)
+        x = self.tokens(tokens) if embeddings is None else embeddings
+        if config.scale_embeddings:
+            x = x * math.sqrt(config.d_model)
+        if config.num_token_types:
+            x = x + self.types(token_types)
+        return stack(x, **options)
+
+    def head_terms(self, hidden: Array) -> tuple[Array, Float[Array, "d_model vocab"], Float[Array, " vocab"] | None]:
+        """(x, kernel, bias), where the logits are x @ kernel + bias."""
+        hidden = self.transform(hidden) if self.config.head_transform else hidden
+        hidden = hidden / math.sqrt(self.config.d_model) if self.config.scale_logits else hidden
+        return hidden, *self.head(self.tokens.table)
+
+    def logits(self, hidden: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
+        """A score for each entry of the vocabulary."""
+        hidden, kernel, bias = self.head_terms(hidden)
+        tied = self.config.tie_embeddings  # the table is then read as it lies in memory
+        logits = ops.matmul(hidden, kernel.T if tied else kernel, self.compute, transpose_b=tied)
+        return logits if bias is None else logits + bias
+
+
+class SingleStack(Transformer):
+    """A model of one stack. It takes `embeddings`, `attention_mask`, `token_types`, `train` and, if causal, `cache`."""
+
+    causal: ClassVar[bool] = False
+
+    def setup(self) -> None:
+        super().setup()
+        self.stack = self._stack(self.config.num_layers, self.causal)
+        self.pooler = Dense(self.config, self.compute, self.config.d_model, True, "inner")
+
+    def hidden_states(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> tuple[Hidden, Cache | None]:
+        """The stack's output, and the extended cache if one was given."""
+        hidden, cache = self._run(self.stack, tokens, mask, **options)
+        if self.config.pooler and self.is_initializing():
+            self.pooler(hidden)  # so that a model that does not pool still carries a pretrained pooler along
+        return hidden, cache
+
+    def pool(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Float[Array, "*batch d_model"]:
+        """One vector for a sequence: the mean of its real tokens or the first one, then BERT's pooler if it has one."""
+        hidden, _ = self.hidden_states(tokens, mask, **options)
+        chosen = jnp.ones(hidden.shape[:-1], bool) if mask is None else jnp.asarray(mask)
+        if self.config.pooling == "first":
+            chosen &= jnp.cumsum(chosen, axis=-1) == 1
+        pooled = jnp.sum(hidden, axis=-2, where=chosen[..., None]) / jnp.maximum(chosen.sum(-1, keepdims=True), 1)
+        if not self.config.pooler:
+            return pooled
+        return self.drop(jnp.tanh(self.pooler(pooled)), "residual", options.get("train", False))
+
+
+class GPT(SingleStack):
+    """A causal language model: logits of each next token. Given `cache=`, it returns (logits, cache)."""
+
+    causal: ClassVar[bool] = True
+
+    def __call__(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Logits | tuple[Logits, Cache]:
+        hidden, cache = self.hidden_states(tokens, mask, **options)
+        return self.logits(hidden) if cache is None else (self.logits(hidden), cache)

@@ -1,0 +1,121 @@
+"""The one place that picks how attention is computed: by a fused kernel, in blocks, or plainly."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxformer.ops import kernels
+from jaxformer.ops.blockwise import BANDS, Heads, blockwise
+from jaxformer.ops.compute import Compute
+from jaxformer.ops.masks import Mask
+
+CPU_BLOCK, ACCELERATOR_BLOCK = 128, 512  # queries; a CPU's block should stay near its cache
+NO_KERNEL = "no fused kernel was asked for"
+
+Path = Literal["cudnn", "splash", "blockwise", "plain"]
+
+
+class Choice(NamedTuple):
+    """The path that one call took, and why that was not a fused kernel."""
+
+    queries: int
+    keys: int
+    path: Path
+    reason: str | None
+
+    def __str__(self) -> str:
+        return f"{self.queries:,} x {self.keys:,} tokens: {self.path}" + (
+            f", since {self.reason}" if self.reason else ""
+        )
+
+
+_choices: ContextVar[list[Choice] | None] = ContextVar("choices", default=None)
+
+
+@contextlib.contextmanager
+def recording_choices() -> Iterator[list[Choice]]:
+    """Yields a list of the distinct choices that are made while a program is traced within."""
+    choices: list[Choice] = []
+    token = _choices.set(choices)
+    try:
+        yield choices
+    finally:
+        _choices.reset(token)
+
+
+def attention(
+    equation: Callable[..., Any],
+    queries: Heads,
+    keys: Heads,
+    values: Heads,
+    mask: Mask,
+    compute: Compute,
+    *,
+    scale: float,
+    bias: Array | None = None,
+    dropout: tuple[Callable[..., Array], PRNGKeyArray] | None = None,
+    score_mod: Callable[[Array, Array, Array], Array] | None = None,
+    positions: tuple[Any, Any] = (None, None),
+    whole: bool = False,
+) -> Heads:
+    """What `equation`, which is `nn.attention`, gives, by the fastest path that obeys all the arguments.
+
+    Args:
+        dropout: a function of the weights and `key=`, and the key.
+        score_mod: a function of some scores, their queries' `positions` and their keys'.
+        whole: all scores must exist at once, since someone is looking at them.
+    """
+    length, key_length = queries.shape[-2], keys.shape[-2]
+    needs = {"dropout": dropout, "position bias": bias, "score_mod": score_mod}
+    reason = "its weights are being read" if whole else _why_not_fused(queries, keys, values, mask, compute, needs)
+    if reason is None and compute.attention_kernel:
+        _record(Choice(length, key_length, compute.attention_kernel, None))
+        return kernels.fused(compute.attention_kernel, queries, keys, values, mask, scale, compute.target)
+
+    def some_queries(start: Any, queries: Heads, keys: Heads, values: Heads, *tables: Any) -> Heads:
+        """The queries from `start` on, or all of them if that is None."""
+        pattern, bias, *places = tables
+        real_keys = None if mask.real_keys is None else mask.real_keys[..., : keys.shape[-2]]
+        offset = mask.offset if start is None else mask.offset + start
+        own_mask = dataclasses.replace(mask, real_keys=real_keys, pattern=pattern, offset=offset)
+        options: dict[str, Any] = {"scale": scale, "bias": bias, "compute": compute}
+        if dropout is not None:
+            drop, key = dropout
+            own_key = key if start is None else jax.random.fold_in(key, start)
+            options["dropout"] = lambda weights: drop(weights, key=own_key)
+        if score_mod is not None:
+            options["edit_scores"] = lambda scores: score_mod(scores, *places)
+        return equation(queries, keys, values, own_mask.dense(queries.shape[-2], keys.shape[-2]), **options)
+
+    tables = [mask.pattern, bias]
+    if score_mod is not None:
+        tables += [positions[0][..., None, :, None], positions[1][..., None, None, :]]
+    block = CPU_BLOCK if compute.target.is_cpu else ACCELERATOR_BLOCK
+    if compute.blockwise_attention and not whole and length > block * (1 if mask.triangular else BANDS):
+        _record(Choice(length, key_length, "blockwise", reason))
+        return blockwise(some_queries, queries, keys, values, *tables, triangular=mask.triangular, block=block)
+    _record(Choice(length, key_length, "plain", reason))
+    return some_queries(None, queries, keys, values, *tables)
+
+
+def _why_not_fused(
+    queries: Heads, keys: Heads, values: Heads, mask: Mask, compute: Compute, needs: dict[str, Any]
+) -> str | None:
+    kernel = compute.attention_kernel
+    if kernel is None or compute.precision != "bfloat16":
+        return NO_KERNEL
+    for name, value in needs.items():
+        if value is not None:
+            return f"{kernel} takes no {name}"
+    return kernels.refusal(kernel, queries, keys, values, mask)
+
+
+def _record(choice: Choice) -> None:
+    choices = _choices.get()
+    if choices is not None and choice not in choices:
+        choices.append(choice)

@@ -1,0 +1,122 @@
+"""The fused attention kernels: cuDNN's flash attention on a GPU, and Pallas's splash attention on a TPU."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxformer.ops.blockwise import Heads
+from jaxformer.ops.device import Device, Kernel
+from jaxformer.ops.masks import Mask
+
+LENGTH_MULTIPLES: dict[Kernel, int] = {"cudnn": 2, "splash": 128}
+
+Rows = Float[Array, "rows heads length size"]
+Real = Bool[Array, "rows keys"]
+
+
+def head_refusal(kernel: Kernel, key_size: int, value_size: int) -> str | None:
+    """Why `kernel` does not take heads of these sizes, if so."""
+    if kernel == "cudnn" and (key_size != value_size or key_size % 8 or key_size > 128):
+        sizes = f"{key_size} and {value_size}"
+        return f"cudnn needs keys and values of one size, a multiple of 8 and at most 128, not {sizes}"
+    return None
+
+
+def refusal(kernel: Kernel, queries: Heads, keys: Heads, values: Heads, mask: Mask) -> str | None:
+    """Why `kernel` does not take these shapes or this mask, or would not pay, if so."""
+    lengths = queries.shape[-2], keys.shape[-2]
+    if mask.pattern is not None:
+        return f"{kernel} takes no mask but causality and padding"
+    if mask.causal and not (mask.triangular and lengths[0] == lengths[1]):
+        return f"{kernel} takes no KV cache"
+    if not queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2]:
+        return f"{kernel} does not broadcast"
+    if math.prod(_rounded_up(kernel, length) for length in lengths) > 2 * math.prod(lengths):
+        return f"padding to multiples of {LENGTH_MULTIPLES[kernel]} for {kernel} would more than double the work"
+    return head_refusal(kernel, keys.shape[-1], values.shape[-1])
+
+
+def fused(
+    kernel: Kernel, queries: Heads, keys: Heads, values: Heads, mask: Mask, scale: float, device: Device
+) -> Heads:
+    """Attention in bfloat16. Lengths are rounded up here, so that a batch is the same for every device."""
+    batch, length, key_length = queries.shape[:-3], queries.shape[-2], keys.shape[-2]
+
+    def padded(x: Array, axis: int) -> Array:
+        widths = [(0, 0)] * x.ndim
+        widths[axis] = 0, _rounded_up(kernel, x.shape[axis]) - x.shape[axis]
+        return jnp.pad(x, widths)
+
+    rows = [padded(x.reshape(-1, *x.shape[-3:]).astype(jnp.bfloat16), -2) for x in (queries * scale, keys, values)]
+    real = mask.real_keys
+    if real is None and not mask.causal and rows[1].shape[-2] > key_length:  # causality hides the added keys anyway
+        real = jnp.ones(key_length, bool)
+    if real is not None:
+        real = padded(jnp.broadcast_to(real, (*batch, key_length)).reshape(-1, key_length), -1)
+    attend = _cudnn if kernel == "cudnn" else functools.partial(_splash, interpret=device.platform != "tpu")
+    result = attend(rows[0], rows[1], rows[2], mask.causal, real)
+    if real is not None:  # for a query that sees no key, the kernels' result is arbitrary
+        sees = jnp.cumsum(real, axis=-1) > 0 if mask.causal else real.any(axis=-1, keepdims=True)
+        result = jnp.where(sees[:, None, :, None], result, 0)
+    return result[..., :length, :].astype(jnp.float32).reshape(*batch, result.shape[1], length, -1)
+
+
+def _rounded_up(kernel: Kernel, length: int) -> int:
+    return length + -length % LENGTH_MULTIPLES[kernel]
+
+
+def _cudnn(queries: Rows, keys: Rows, values: Rows, causal: bool, real: Real | None) -> Rows:
+    """cuDNN skips padding that it is told of as lengths, whereas a dense mask is a bias that it reads whole.
+
+    Lengths describe padding on the right, so the real tokens are moved to the front.
+    """
+    attend = functools.partial(jax.nn.dot_product_attention, scale=1.0, is_causal=causal, implementation="cudnn")
+    queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    if real is None:
+        return attend(queries, keys, values).swapaxes(1, 2)
+    order = jnp.argsort(~real, axis=-1, stable=True)
+    inverse = jnp.argsort(order, axis=-1)
+    counts = real.sum(axis=-1, dtype=jnp.int32)
+    # The `where` keeps whatever cuDNN leaves in the gradient of the keys that it skips out of ours.
+    keys, values = (_permute(jnp.where(real[..., None, None], x, 0), order, inverse) for x in (keys, values))
+    attend = functools.partial(attend, key_value_seq_lengths=jnp.maximum(counts, 1))
+    if not causal:
+        return attend(queries, keys, values).swapaxes(1, 2)
+    result = _permute(attend(_permute(queries, order, inverse), keys, values), inverse, order)
+    # Padding between real tokens has moved behind them, and so has seen its future. No real token reads it.
+    in_a_gap = ~real & (jnp.cumsum(real, axis=-1) < counts[:, None])
+    return jnp.where(in_a_gap[..., None, None], 0, result).swapaxes(1, 2)
+
+
+@jax.custom_vjp
+def _permute(x: Array, order: Int[Array, "rows length"], inverse: Int[Array, "rows length"]) -> Array:
+    """Each row's tokens in `order`. The gradient is a gather too, where automatic differentiation would scatter."""
+    return jnp.take_along_axis(x, order[..., None, None], axis=1, mode="promise_in_bounds")
+
+
+_permute.defvjp(
+    lambda x, order, inverse: (_permute(x, order, inverse), (inverse, order)),
+    lambda orders, gradient: (_permute(gradient, *orders), None, None),
+)
+
+
+def _splash(queries: Rows, keys: Rows, values: Rows, causal: bool, real: Real | None, interpret: bool) -> Rows:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    shape = queries.shape[-2], keys.shape[-2]
+    rows, columns = (math.gcd(length, 512) for length in shape)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([(splash.CausalMask if causal else splash.FullMask)(shape)] * queries.shape[1]),
+        block_sizes=splash.BlockSizes(
+            rows, columns, block_q_dkv=rows, block_kv_dkv=columns, block_q_dq=rows, block_kv_dq=columns
+        ),
+        interpret=interpret,
+    )
+    segments: Any = None
+    if real is not None:  # every query is in the segment of the real keys
+        segments = splash.SegmentIds(jnp.ones((len(queries), shape[0]), jnp.int32), real.astype(jnp.int32))
+    return jax.vmap(kernel)(queries, keys, values, segments)

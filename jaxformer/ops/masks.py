@@ -1,0 +1,63 @@
+"""A mask as a description, from which each attention path takes what it can use."""
+
+import dataclasses
+import functools
+import operator
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool
+
+from jaxformer.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mask:
+    """Which keys each query sees: those that every field allows. `mask & array` narrows it.
+
+    A further rule, such as a window or segments, is one more field here, one more line in `dense`, and one in
+    `kernels.refusal` until a kernel takes it.
+
+    Attributes:
+        causal: no key after the query.
+        real_keys: False at padding.
+        pattern: any other rule, spelt out.
+        offset: the key that the first query stands at. With a KV cache, that is the number of cached tokens.
+    """
+
+    causal: bool = False
+    real_keys: Bool[Array, "*batch keys"] | None = None
+    pattern: Bool[Array, "*#batch #heads #queries keys"] | None = None
+    offset: int | Array = 0
+
+    def __post_init__(self) -> None:
+        require_boolean(self.pattern)
+
+    def __and__(self, pattern: ArrayLike | None) -> "Mask":
+        if pattern is None:
+            return self
+        require_boolean(pattern)
+        return dataclasses.replace(
+            self, pattern=jnp.asarray(pattern if self.pattern is None else self.pattern & pattern)
+        )
+
+    @property
+    def triangular(self) -> bool:
+        """Whether it is known, without reading an array, that all above the diagonal is hidden."""
+        return self.causal and isinstance(self.offset, int) and self.offset == 0
+
+    def dense(self, queries: int, keys: int) -> Bool[Array, "*#batch #heads #queries keys"] | None:
+        """True where a query sees a key. None if all do."""
+        rules = []
+        if self.causal:
+            rules.append((jnp.arange(keys) <= jnp.arange(queries)[:, None] + self.offset)[None])
+        if self.real_keys is not None:
+            rules.append(self.real_keys[..., None, None, :])
+        if self.pattern is not None:
+            rules.append(self.pattern)
+        return functools.reduce(operator.and_, rules) if rules else None
+
+
+def require_boolean(mask: ArrayLike | None) -> None:
+    """Refuse a mask of numbers, which elsewhere is often one to add to the scores."""
+    if mask is not None and not jnp.issubdtype(jnp.result_type(mask), jnp.bool_):
+        raise InputError("a mask must be boolean, True where a value counts; to add to attention's scores, use bias=.")

@@ -1,0 +1,90 @@
+"""The one matmul, in float32 or with bfloat16 operands."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
+from jaxtyping import Array, Float
+
+from jaxformer.ops.barriers import fenced, pinned
+from jaxformer.ops.compute import Compute
+
+FEW_ROWS = 64
+
+
+def matmul(
+    a: Float[Array, "*batch m k"], b: Array, compute: Compute, transpose_b: bool = False
+) -> Float[Array, "*batch m n"]:
+    """`a @ b` or `a @ bᵀ`, where `b` is one matrix or has the same batch axes as `a`."""
+    if b.ndim == 2 and a.ndim != 2:  # with batch axes, the gradient of `b` would start by transposing `a`
+        return matmul(a.reshape(-1, a.shape[-1]), b, compute, transpose_b).reshape(*a.shape[:-1], -1)
+    if b.ndim == 2:  # so that both gradients are taken at once, and what they read is freed
+        a, b = pinned((a, b), compute)
+    few_rows = a.shape[-2] <= (FEW_ROWS if b.ndim == 2 else 1) < b.shape[-2]
+    if transpose_b and few_rows and compute.target.is_cpu:  # a CPU first copies the right operand
+        return fenced(matmul(b, a, compute, transpose_b=True), compute).mT
+    if compute.precision == "bfloat16":
+        return _bfloat16_matmul(a, b, compute, transpose_b)
+    # Left to themselves, GPUs and TPUs round float32 operands to fewer bits.
+    if a.ndim == 2 and b.ndim == 2:
+        return jax.lax.dot_general(a, b, (((1,), (int(transpose_b),)), ((), ())), precision="highest")
+    return jnp.matmul(a, b.mT if transpose_b else b, precision="highest")
+
+
+def linear(x: Array, kernel: Array, compute: Compute, stored: Mapping[str, Any]) -> Array:
+    """`x @ kernel`, by the way that suits how the layer's parameters are `stored`: whole, in shards, or with LoRA."""
+    times = functools.partial(matmul, compute=compute)
+    if isinstance(stored["kernel"], nn.meta.AxisMetadata) and not compute.remat:
+        # Only the shard is kept for the gradient, which gathers it again.
+        y = jax.checkpoint(lambda x, shard: times(x, shard.unbox()))(x, stored["kernel"])
+    else:
+        y = times(x, kernel)
+    if "lora" in stored:  # x(W + sAB) as xW + s(xA)B, so that W needs no gradient
+        lora = nn.meta.unbox(stored["lora"])
+        y = y + times(lora["scale"] * times(x, lora["down"]), lora["up"])
+    return y
+
+
+def rounded(x: Array, compute: Compute) -> Array:
+    """`x` as a matmul reads it. In bfloat16 it lies row by row, or XLA's CPU backend would widen it or fail."""
+    if compute.precision == "float32":
+        return x
+    x = x.astype(jnp.bfloat16)
+    if compute.target.is_cpu:
+        x = pinned(with_layout_constraint(x, Layout(tuple(range(x.ndim)))), compute)
+    return x
+
+
+def _rounded_matmul(a: Array, b: Array, compute: Compute, transpose_b: bool) -> Array:
+    batch = tuple(range(a.ndim - 2))
+    axes = ((a.ndim - 1,), (b.ndim - (1 if transpose_b else 2),)), (batch, batch)
+    result = jax.lax.dot_general(rounded(a, compute), rounded(b, compute), axes, preferred_element_type=jnp.float32)
+    return pinned(result, compute)
+
+
+# Automatic differentiation would multiply float32 gradients, which forgoes the fast instructions.
+_bfloat16_matmul = jax.custom_vjp(_rounded_matmul, nondiff_argnums=(2, 3))
+
+
+def _forward(a: Array, b: Array, compute: Compute, transpose_b: bool) -> tuple[Array, tuple[Array, Array]]:
+    a = a.astype(jnp.bfloat16)
+    if b.ndim > 2:  # weights stay in memory anyway, so a rounded copy of them is not kept
+        b = b.astype(jnp.bfloat16)
+    return _rounded_matmul(a, b, compute, transpose_b), (a, b)
+
+
+def _backward(compute: Compute, transpose_b: bool, operands: tuple[Array, Array], gradient: Array) -> tuple:
+    # Pinned, or the compiler would round and transpose early, and keep that.
+    (a, b), gradient = pinned((operands, gradient), compute)
+    to_a = _rounded_matmul(gradient, b, compute, not transpose_b)
+    left, right = (gradient, a) if transpose_b else (a, gradient)
+    if left.size > 2 * right.size + 2 * b.size:  # two small transposes cost less than a large one
+        return to_a, _rounded_matmul(right.mT, left, compute, False).mT
+    return to_a, _rounded_matmul(left.mT, right, compute, False)
+
+
+_bfloat16_matmul.defvjp(_forward, _backward)

@@ -1,0 +1,34 @@
+"""A stored model with shapes in place of its weights, which are neither read nor downloaded."""
+
+import os
+from pathlib import Path
+
+from jaxformer.data.vocabularies import load_tokenizer
+from jaxformer.errors import InputError
+from jaxformer.hf.headers import read_architecture
+from jaxformer.hf.hub import ModelFiles
+from jaxformer.hf.tokenizer import read_tokenizer
+from jaxformer.nn.models import MODELS, parameter_shapes
+from jaxformer.ops import Compute
+from jaxformer.storage.loading import Loaded, model_of_export, model_of_run
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.tokenization.tokenizers import Tokenizer
+
+
+def open_abstract(source: str | os.PathLike[str]) -> Loaded:
+    """As `open_model`, with `jax.ShapeDtypeStruct`s as variables."""
+    files = ModelFiles(os.fspath(source))
+    if not (description := files.json("config.json")):
+        raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
+    folder, labels, run_config = Path(files.name).expanduser(), None, None
+    tokenizer: Tokenizer | None
+    if "format_version" not in description:
+        kind, config = read_architecture(files)
+        model, tokenizer = MODELS[kind](config), read_tokenizer(files)
+    elif "run" in description:
+        model, record = model_of_run(RunFolder(folder), None, Compute())
+        tokenizer, labels, run_config = RunFolder(folder).tokenizer(), record.labels, record.config
+    else:
+        model, _ = model_of_export(folder, None, Compute())
+        tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
+    return Loaded(files.name, model, {"params": parameter_shapes(model)}, tokenizer, labels, run_config)

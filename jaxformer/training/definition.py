@@ -1,0 +1,206 @@
+"""From a config and the user's parts to a model and a task. Bad input is refused here, with nothing written."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import optax
+
+from jaxformer.config import Config, ModelConfig
+from jaxformer.config.sources import require_storable
+from jaxformer.data.token_files import is_token_path
+from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
+from jaxformer.distributed.layout import Layout
+from jaxformer.errors import InputError
+from jaxformer.nn.layers import Layer
+from jaxformer.nn.models import Transformer
+from jaxformer.ops import Compute
+from jaxformer.params import weights
+from jaxformer.storage import checkpoint
+from jaxformer.storage.abstract import open_abstract
+from jaxformer.storage.loading import Loaded, build, describe_custom, holds_custom_model, open_model
+from jaxformer.storage.run_folder import Record, RunFolder, differences
+from jaxformer.tasks import TASKS, Task
+from jaxformer.tokenization.tokenizers import Tokenizer
+from jaxformer.training import migrations
+from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
+from jaxformer.training.transfer import adopt_architecture
+
+log = logging.getLogger(__name__)
+
+
+class Parts(NamedTuple):
+    """What the user passed to `jf.train`. None stands for the stock part."""
+
+    model: Any = None
+    task: Task | type[Task] | None = None
+    optimizer: optax.GradientTransformation | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """A run whose data has been read, and that belongs in its folder. No batch has been drawn yet.
+
+    Attributes:
+        stored: what the folder held.
+        source: the model that fresh weights are taken from.
+        frozen: the (module, variables) of the task's other models, under their names.
+    """
+
+    run: RunFolder
+    record: Record
+    stored: Record | None
+    model: Any
+    task: Task
+    optimizer: optax.GradientTransformation | None
+    layout: Layout
+    fast_paths: FastPaths
+    source: Loaded | None
+    frozen: dict[str, tuple[Any, Any]]
+
+
+def define(
+    config: Config,
+    run: RunFolder,
+    parts: Parts = Parts(),
+    tokenizer: Tokenizer | None = None,
+    plan_for: Sequence[Any] | None = None,
+) -> Definition:
+    """Read the data and build the model, once it is clear that the folder is free or holds this same experiment.
+
+    `tokenizer` is one that another process has learned. `plan_for` gives the devices of a run that is only planned:
+    nothing runs on them, and the weights of `init_from` are not read.
+    """
+    asked = _checked(config, parts.model)
+    layout = Layout.of(asked.train, plan_for)
+    task = parts.task or TASKS[asked.task]
+    task = task() if isinstance(task, type) else task
+    own_task = type(task) is not TASKS[asked.task]
+
+    stored, fingerprint = run.record(like=asked), task.fingerprint(asked)
+    if stored is not None:
+        _refuse_other_settings(run, stored, asked, fingerprint)
+        migrations.keep_reading_as_before(stored, task)
+        tokenizer = run.tokenizer()
+    source = _source(asked, run, stored, parts.model, own_task, planned=plan_for is not None)
+    resolved = _read_data(_with_architecture(asked, source, stored), task, source.tokenizer if source else tokenizer)
+
+    fast_paths = choose_fast_paths(resolved, layout.devices[0], planned=plan_for is not None)
+    model = build(parts.model or task.model_class, resolved.model, fast_paths.compute)
+    if isinstance(model, Transformer) and not own_task and not isinstance(model, task.model_class):
+        raise InputError(f"the task {asked.task} trains a {task.model_class.__name__}, not a {type(model).__name__}.")
+    frozen = _frozen_models(task, fast_paths.compute)
+
+    custom = _custom_parts(model, task if own_task else None, parts.optimizer, frozen)
+    revision = migrations.REVISION if custom else 0
+    record = Record(
+        resolved, type(model).__name__, custom, fingerprint, task.labels, stored.revision if stored else revision
+    )
+    if stored is not None:
+        run.refuse_if_different([*differences(stored.config, resolved).values(), *_other_parts(stored, record)])
+    return Definition(run, record, stored, model, task, parts.optimizer, layout, fast_paths, source, frozen)
+
+
+def _checked(config: Config, model: Any) -> Config:
+    """The config, in which a model that was given as a module has put its own."""
+    own = getattr(model, "config", None)
+    if isinstance(own, ModelConfig):
+        unused = differences(dataclasses.replace(config, model=own), config)
+        if unused and config.model != ModelConfig():
+            log.warning(f"the model has its own config, so {', '.join(unused)} of the run's config will not be used.")
+        config = dataclasses.replace(config, model=own)
+    if config.train.lora_rank and config.init_from is None:
+        raise InputError("train.lora_rank adapts a trained model; name one in init_from.")
+    if config.init_from is None and config.sequence_length < config.model.max_length:
+        raise InputError("train.sequence_length is for init_from; from scratch, lower model.max_length instead.")
+    require_storable(config)
+    return config
+
+
+def _refuse_other_settings(run: RunFolder, stored: Record, config: Config, fingerprint: str) -> None:
+    """Before the data is read. The model's fields are compared later, since the data and init_from decide some."""
+    later = "model.", "train.sequence_length"
+    found = [text for name, text in differences(stored.config, config).items() if not name.startswith(later)]
+    if stored.data_fingerprint != fingerprint:
+        found.append("the data's content differs")
+    if _tokenizer_has_changed(config, run):
+        found.append(f"the tokenizer in {config.data.tokenizer} has changed")
+    run.refuse_if_different(found)
+
+
+def _tokenizer_has_changed(config: Config, run: RunFolder) -> bool:
+    """A tokenizer that is given as a folder can change under its name."""
+    name = config.data.tokenizer
+    if config.init_from or name in (*LEARNED, "byte", *ENCODINGS) or not Path(name).expanduser().is_dir():
+        return False
+    saved = run.tokenizer()
+    if saved is None or is_token_path(config.data.path):
+        return False
+    return saved.fingerprint != load_tokenizer(name).fingerprint
+
+
+def _source(
+    config: Config, run: RunFolder, stored: Record | None, model: Any, own_task: bool, planned: bool
+) -> Loaded | None:
+    """The model of `init_from`, unless the run has weights of its own by now."""
+    if config.init_from is None or (stored is not None and checkpoint.saved_steps(run.checkpoints)):
+        return None
+    if planned:
+        source = open_abstract(config.init_from)
+    else:
+        source = open_model(
+            config.init_from, model=model if holds_custom_model(config.init_from) else None, on_host=True
+        )
+    if source.tokenizer is None and not own_task and config.data.tokenizer in LEARNED:
+        raise InputError(f"init_from={source.name} has no tokenizer; name the one it knows in data.tokenizer.")
+    return source
+
+
+def _with_architecture(config: Config, source: Loaded | None, stored: Record | None) -> Config:
+    """With `init_from`, the config's own max_length says only how long the training sequences are."""
+    if source is not None:
+        architecture = source.model.config
+    elif stored is not None and config.init_from is not None:
+        architecture = stored.config.model
+    else:
+        return config
+    train = dataclasses.replace(config.train, sequence_length=config.train.sequence_length or config.model.max_length)
+    return dataclasses.replace(config, model=adopt_architecture(config.model, architecture), train=train)
+
+
+def _read_data(config: Config, task: Task, tokenizer: Tokenizer | None) -> Config:
+    """The config with what the data decides."""
+    task.config = dataclasses.replace(config, model=task.setup(config, tokenizer))
+    return task.config
+
+
+def _frozen_models(task: Task, compute: Compute) -> dict[str, tuple[Any, Any]]:
+    """They compute as the trained model does, but keep nothing for a gradient that would need remat."""
+    compute = dataclasses.replace(compute, remat=False, scan_layers=False)
+    return {
+        name: (model.clone(compute=compute) if isinstance(model, Layer) else model, variables)
+        for name, (model, variables) in task.frozen_models().items()
+    }
+
+
+def _custom_parts(model: Any, task: Task | None, optimizer: Any, frozen: dict[str, tuple[Any, Any]]) -> dict[str, str]:
+    parts = {
+        "task": task and type(task).__name__,
+        "optimizer": optimizer and "an optax transformation",
+        "model": describe_custom(model),
+    }
+    for name, (_, variables) in frozen.items():
+        parts[f"frozen model {name}"] = f"the one with the hash {weights.digest(variables)[:16]}"
+    return {part: description for part, description in parts.items() if description}
+
+
+def _other_parts(stored: Record, record: Record) -> list[str]:
+    found = []
+    for part in dict.fromkeys(("model", "task", "optimizer", *stored.custom, *record.custom)):
+        default = "absent" if part.startswith("frozen") else "the stock one"
+        there, here = stored.custom.get(part, default), record.custom.get(part, default)
+        if there != here:
+            found.append(f"the {part} is {there} there and {here} here")
+    return found

@@ -1,0 +1,86 @@
+"""What a step minimises: the task's loss, and the auxiliary losses that layers sow."""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxformer.errors import InputError
+from jaxformer.storage.loading import describe_custom
+from jaxformer.tasks.base import Sums, Task
+from jaxformer.training.progress import COUNTS
+
+_READ_ONLY = "params", "intermediates"
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A task's loss on a model.
+
+    Attributes:
+        frozen_models: the modules of the task's other models, under their names.
+        stock: the model and the task are ours, and so read parameters only through their layers.
+    """
+
+    model: Any
+    task: Task
+    frozen_models: Mapping[str, Any]
+    stock: bool
+
+    def init(self, key: PRNGKeyArray, frozen_shapes: Any, batch: Any) -> Any:
+        """Fresh parameters for a model that takes batches like this one. They do not depend on the frozen weights."""
+        frozen = self._bound(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), frozen_shapes))
+        variables = self.model.init(key, method=lambda model: self.task.loss(model, batch, False, **frozen))
+        if others := set(variables) - {*_READ_ONLY, "losses"}:
+            raise InputError(f"the model has the variables {sorted(others)}; the trainer carries only params.")
+        return variables["params"]
+
+    def __call__(self, params: Any, frozen: Any, batch: Any, key: PRNGKeyArray | None) -> tuple[Array, Sums]:
+        """The sum to minimise and the sums to log, on one micro-batch. A key turns training mode on."""
+        others, train = self._bound(frozen), key is not None
+        sums, sown = self.model.apply(
+            {"params": params if self.stock else nn.meta.unbox(params)},  # unboxing gathers all shards at once
+            rngs={"dropout": key} if train else {},
+            mutable=nn.DenyList(_READ_ONLY),
+            method=lambda model: self.task.loss(model, batch, train, **others),
+        )
+        if not (isinstance(sums, dict) and {"loss", "weight"} <= set(sums)) or any(map(jnp.ndim, sums.values())):
+            raise InputError("a task's loss must return a dict of scalar sums, with the keys loss and weight.")
+        if dropped := sorted(set(sown) - {"losses"}):
+            warnings.warn(
+                f"the trainer drops the variables {dropped}; it trains on what is sown in 'losses'.", stacklevel=1
+            )
+        sums = {name: jnp.asarray(value, jnp.float32) for name, value in sums.items()}
+        # A sown loss is a mean. Times the weight it is a sum like the others, and is divided with them.
+        weight = jax.lax.stop_gradient(sums["weight"])
+        means = _sown_losses(sown.get("losses", {}), taken={*sums, *COUNTS})
+        auxiliary = {name: jnp.where(weight > 0, weight * mean, 0) for name, mean in means.items()}
+        return sum(auxiliary.values(), sums["loss"]), sums | auxiliary
+
+    def _bound(self, frozen: Any) -> dict[str, Any]:
+        return {
+            name: model.bind(nn.meta.unbox(frozen[name]) if describe_custom(model) else frozen[name])
+            for name, model in self.frozen_models.items()
+        }
+
+
+def _sown_losses(collection: Any, taken: set[str]) -> dict[str, Array]:
+    """The total of each name, over all the layers that have sown it."""
+    totals: dict[str, Any] = collections.defaultdict(float)
+    for (*_, name), sown in flatten_dict(collection).items():
+        if name in taken:
+            raise InputError(f"a layer sows a loss named {name}, which the task or the trainer logs itself; rename it.")
+        for value in jax.tree.leaves(sown):
+            if jnp.ndim(value):
+                raise InputError(
+                    f"the sown loss {name} has shape {jnp.shape(value)}; sow one number, such as its mean."
+                )
+            totals[name] += jnp.asarray(value, jnp.float32)
+    return totals

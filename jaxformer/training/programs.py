@@ -1,0 +1,135 @@
+"""The programs that a run compiles. They need only shapes, so they compile for absent devices too."""
+
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxformer.distributed import memory
+from jaxformer.errors import InputError
+from jaxformer.ops.attend import NO_KERNEL, Choice, recording_choices
+from jaxformer.ops.compiler import compiler_options
+from jaxformer.training.experiment import Experiment
+from jaxformer.training.step import State
+
+log = logging.getLogger(__name__)
+
+CALL_BYTES = 32 << 20
+
+
+class Programs:
+    """Compiles each program once for each shape of batch, and logs once which path each shape of attention takes.
+
+    Attributes:
+        rows: this process's rows of a training batch.
+        attention: the paths taken so far, in order.
+    """
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, steps, layout = experiment, experiment.steps, experiment.layout
+        self._layout, self._config = layout, steps.config.train
+        self._state, self._frozen = layout.placed(experiment.shapes), layout.placed(steps.frozen_shapes)
+        self._compiled: dict[Any, jax.stages.Compiled] = {}
+        self.attention: list[Choice] = []
+        per_device = self._config.batch_size // layout.size
+        self.rows = slice(layout.local_slice.start * per_device, layout.local_slice.stop * per_device)
+
+        def train(state: State, frozen: Any, batches: Any, requests: Any, span: Any) -> Any:
+            state, sums = steps.run(state, frozen, batches, span)
+            return state, (sums, requests.max(axis=0))
+
+        state, frozen = layout.shardings(experiment.shapes), layout.shardings(steps.frozen_shapes)
+        options = compiler_options(experiment.definition.fast_paths.compute.target, self._config.deterministic)
+        self._train = jax.jit(
+            train,
+            in_shardings=(state, frozen, layout.by_device, layout.by_device, layout.replicated),
+            out_shardings=(state, layout.replicated),
+            donate_argnums=0,
+            compiler_options=options,
+        )
+        self._evaluate = jax.jit(
+            steps.evaluate,
+            in_shardings=(state.params, frozen, layout.by_device),
+            out_shardings=layout.replicated,
+            compiler_options=options,
+        )
+        self._init = jax.jit(steps.init, out_shardings=state)
+
+    def lowered_init(self) -> jax.stages.Lowered:
+        """From the experiment's `example` to fresh parameters, drawn in their shards."""
+        return self._init.lower(self._experiment.example)
+
+    def has_train(self, batch: Any) -> bool:
+        """Whether `train(batch)` has been compiled."""
+        return ("train", shape_of(batch)) in self._compiled
+
+    def train(self, batch: Any) -> jax.stages.Compiled:
+        """Several steps on batches like this one of `rows`: (state, frozen, batches, requests, (first step, count)).
+
+        Each array of `batches` is [devices, slots, micro-batches, examples, ...]. `requests` is [devices, 2].
+        """
+        key = "train", shape_of(batch)
+        if key not in self._compiled:
+            devices, accumulation = self._layout.size, self._config.accumulation
+            leading = devices, self.slots(batch), accumulation, self._config.batch_size // devices // accumulation
+            batches = jax.tree.map(lambda x: _abstract((*leading, *x.shape[1:]), x.dtype), batch)
+            requests, span = _abstract((devices, 2), np.int32), (np.int32(0), np.int32(0))
+            self._compile(key, self._train, self._state, self._frozen, batches, requests, span)
+        return self._compiled[key]
+
+    def largest_train(self) -> jax.stages.Compiled:
+        """`train` for the task's largest batch."""
+        batch = checked_batch(self._experiment.task.largest_batch(), self._config.batch_size)
+        return self.train(jax.tree.map(lambda x: x[self.rows], batch))
+
+    def slots(self, batch: Any) -> int:
+        """The most steps on such batches that one call runs."""
+        return max(min(self._experiment.task.steps_per_dispatch, CALL_BYTES // memory.tree_bytes(batch)), 1)
+
+    def evaluate(self, batches: Any) -> jax.stages.Compiled:
+        """The task's sums, from (params, frozen, batches). Each array of `batches` is [devices, examples, ...]."""
+        key = "evaluate", shape_of(batches)
+        if key not in self._compiled:
+            shapes = jax.tree.map(lambda x: _abstract(x.shape, x.dtype), batches)
+            self._compile(key, self._evaluate, self._state.params, self._frozen, shapes)
+        return self._compiled[key]
+
+    def split_for_evaluation(self, batch: Any) -> tuple[int, Any]:
+        """(copies, the batch by device). One that does not divide goes to every device whole, and counts that often."""
+        devices = self._layout.size
+        copies = devices if len(jax.tree.leaves(batch)[0]) % devices else 1
+        return copies, jax.tree.map(lambda x: np.concatenate([x] * copies).reshape(devices, -1, *x.shape[1:]), batch)
+
+    def _compile(self, key: tuple[str, Any], function: Any, *arguments: Any) -> None:
+        with recording_choices() as choices:
+            lowered = function.lower(*arguments)
+        for choice in choices:
+            self._note(choice, "training" if key[0] == "train" else "validation")
+        self._compiled[key] = lowered.compile()
+        memory.release_freed()
+
+    def _note(self, choice: Choice, purpose: str) -> None:
+        if choice.reason == NO_KERNEL:
+            choice = choice._replace(reason=self._experiment.definition.fast_paths.no_kernel or NO_KERNEL)
+        if choice not in self.attention:
+            self.attention.append(choice)
+            log.info(f"in {purpose}, attention on {choice}.")
+
+
+def checked_batch(batch: Any, wanted: int) -> Any:
+    """A task's batch as NumPy arrays, if each has the `wanted` number of rows."""
+    batch = jax.tree.map(np.asarray, batch)
+    if (rows := {x.shape[:1] for x in jax.tree.leaves(batch)}) != {(wanted,)}:
+        raise InputError(f"the task's batch has {rows} rows; every array needs train.batch_size of them.")
+    return batch
+
+
+def shape_of(batch: Any) -> Any:
+    """(tree structure, the leaves' shapes), which can be hashed."""
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+
+
+def _abstract(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))

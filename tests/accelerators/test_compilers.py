@@ -1,0 +1,186 @@
+"""Small models through NVIDIA's and Google's real compilers. Nothing runs, so no value is checked here."""
+
+import dataclasses
+import json
+import re
+
+import jax
+import pytest
+
+import jaxformer as jf
+from jaxformer.analysis.plan import define_planned, make_plan
+from jaxformer.ops.device import describe
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.training import fast_paths
+from jaxformer.training.definition import Parts, define
+from jaxformer.training.experiment import build_experiment
+from jaxformer.training.programs import Programs
+from tests.accelerators.compiling import (
+    KERNEL_CALLS,
+    accelerator,
+    decoding_programs,
+    kernels_in,
+    plan_for,
+    sampling_programs,
+)
+from tests.support import changed, config_file, finish, random_tokens, random_variables, small, start, tiny_config
+from tests.training.research import Distilling, Experts, ScoresCapped
+
+pytestmark = pytest.mark.accelerators
+
+FSDP, ACCUMULATION = {"train__parallel": "fsdp"}, {"train__accumulation": 2}
+REMAT, SCAN = {"train__remat": True}, {"train__scan_layers": True, "model__num_layers": 2}
+MUON, GQA = {"optimizer__name": "muon"}, {"model__num_kv_heads": 1, "model__positions": "rotary"}
+LORA, DROPOUT = {"train__lora_rank": 2}, {"model__dropout": 0.1, "model__attention_dropout": 0}
+
+# Each task meets both layouts and both counts of devices, and each switch both layouts. All but lm have padding.
+RUNS = {
+    "lm, pmap": ("lm", 1, MUON | DROPOUT | {"train__deterministic": True}),
+    "lm, 4 x pmap": ("lm", 4, ACCUMULATION | SCAN | GQA),
+    "lm, 4 x fsdp": ("lm", 4, FSDP | ACCUMULATION | REMAT | SCAN | GQA),
+    "chats, 4 x fsdp": ("chats", 4, FSDP | LORA),
+    "translation, 4 x pmap": ("translation", 4, REMAT),
+    "translation, fsdp": ("translation", 1, FSDP),
+    "translation, 4 x fsdp": ("translation", 4, FSDP | DROPOUT),
+    "masked_lm, pmap": ("masked_lm", 1, LORA),
+    "masked_lm, 2 x 2 x fsdp": ("masked_lm", 4, FSDP | MUON | {"train__replicas": 2}),
+    "classification, pmap": ("classification", 1, ACCUMULATION),
+    "classification, 4 x fsdp": ("classification", 4, FSDP),
+}
+
+
+@pytest.fixture(scope="session")
+def long_files(tmp_path_factory):
+    """With the byte tokenizer, examples of up to 111 tokens: odd for cuDNN, and no multiple of 128 for splash."""
+    folder, texts = tmp_path_factory.mktemp("long"), ["ab"[n % 2] * (104 + n % 7) for n in range(40)]
+    (folder / "text.txt").write_text("".join(texts))
+    for name in "source.txt", "target.txt":
+        (folder / name).write_text("".join(f"{text}c\n" for text in texts))
+    (folder / "labels.csv").write_text("text,label\n" + "".join(f"{text}c,{text[0]}\n" for text in texts))
+    (folder / "chats.jsonl").write_text("".join(json.dumps({"prompt": "p", "completion": t}) + "\n" for t in texts))
+    return folder
+
+
+def run_config(task, folder, tmp_path, **fields):
+    usual = {"model__max_length": 128, "model__dropout": 0, "model__num_layers": 1, "train__precision": "auto"}
+    usual |= {"data__tokenizer": "byte", "train__sample_tokens": 4}
+    if task == "chats":
+        task, usual["data__path"] = "lm", folder / "chats.jsonl"
+    config = tiny_config(task, folder, **usual | fields)
+    if not config.train.lora_rank:
+        return config
+    tokenizer = jf.load_tokenizer("byte").with_special("[MASK]")
+    model = jf.GPT(dataclasses.replace(config.model, vocab_size=tokenizer.vocab_size))
+    jf.export(model, random_variables(model, random_tokens(1)), tokenizer, tmp_path / "base", format="jaxformer")
+    return changed(config, init_from=tmp_path / "base")
+
+
+@pytest.mark.parametrize("vendor", ["gpu", "tpu"])
+@pytest.mark.parametrize("run", RUNS)
+def test_every_program_of_a_run_compiles_with_the_fused_kernel(long_files, tmp_path, run, vendor):
+    task, count, fields = RUNS[run]
+    names, kernel = (("h100", "a100"), "cudnn") if vendor == "gpu" else (("tpu-v5e", "tpu-v6e"), "splash")
+    plan = plan_for(names[list(RUNS).index(run) % 2], count, run_config(task, long_files, tmp_path, **fields))
+    assert plan.fits and plan.definition.fast_paths.compute.precision == "bfloat16"
+    assert {choice.path for choice in plan.attention} == kernels_in(plan.program) == {kernel}
+    if vendor == "gpu":  # with a dense mask, the call would be to fmhaScaleBiasSoftmax
+        assert not re.search(r"fmha\w*Bias", plan.program.as_text())
+        assert ("PADDING" in plan.program.as_text()) == (task not in ("lm", "chats"))
+    if count == 1:
+        assert len(sampling_programs(plan.definition)) == (task in ("lm", "translation"))
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_every_train_step_lowers_for_a_tpu_without_its_compiler(long_files, tmp_path, monkeypatch, run):
+    """That covers Pallas's own checks and its translation to Mosaic, and no more."""
+    task, count, fields = RUNS[run]
+    tpu = describe(type("Tpu", (), {"platform": "tpu", "device_kind": "TPU v5 lite"}))
+    monkeypatch.setattr(fast_paths, "describe", lambda _: tpu)
+    monkeypatch.setattr(fast_paths, "kernel_fault", lambda *_, **__: None)
+
+    def lower(self, key, function, *arguments):
+        self._compiled[key] = function.trace(*arguments).lower(lowering_platforms=("tpu",))
+
+    monkeypatch.setattr(Programs, "_compile", lower)
+    definition = define_planned(run_config(task, long_files, tmp_path, **fields), jax.devices()[:count])
+    text = Programs(build_experiment(definition)).largest_train().as_text()
+    assert "tpu_custom_call" in text and "LayoutConstraint" not in text
+
+
+@pytest.mark.parametrize(("name", "kernel"), [("h100", "cudnn"), ("a100", "cudnn"), ("tpu-v5e", "splash")])
+def test_the_start_up_check_compiles(name, kernel):
+    assert fast_paths.kernel_fault(kernel, accelerator(name).devices(1)[0], 64, 64, planned=True) is None
+
+
+@pytest.mark.parametrize("name", ["h100", "tpu-v6e"])
+@pytest.mark.parametrize(
+    ("fields", "reason"), [({"model__dropout": 0.1}, "dropout"), ({"model__positions": "relative"}, "bias")]
+)
+def test_what_a_kernel_cannot_do_is_done_in_blocks(long_files, tmp_path, name, fields, reason):
+    config = run_config("lm", long_files, tmp_path, model__max_length=1024, **fields)
+    target = accelerator(name)
+    plan = make_plan(define_planned(config, target.devices(1)), target.capacity, all_programs=False)
+    (choice,) = plan.attention
+    assert choice.path == "blockwise" and reason in choice.reason and not kernels_in(plan.program)
+
+
+@pytest.mark.parametrize(("task", "count", "fields"), [("lm", 1, MUON), ("classification", 4, FSDP)])
+def test_a_t4_gets_float32_and_no_kernel(long_files, tmp_path, task, count, fields):
+    plan = plan_for("t4", count, run_config(task, long_files, tmp_path, **fields))
+    assert plan.fits and "bf16" not in plan.program.as_text() and not kernels_in(plan.program)
+    assert [choice[2:] for choice in plan.attention] == [("plain", "Tesla T4 has no fused kernel")]
+
+
+def test_a_t4_that_is_told_to_use_bfloat16_still_gets_no_kernel(long_files, tmp_path):
+    plan = plan_for("t4", 1, run_config("lm", long_files, tmp_path, train__precision="bfloat16"))
+    assert "bf16" in plan.program.as_text() and not kernels_in(plan.program)
+
+
+@pytest.mark.parametrize("name", ["h100", "tpu-v5e"])
+def test_a_researchers_parts_compile(long_files, tmp_path, name):
+    config, target = run_config("lm", long_files, tmp_path, **FSDP, **REMAT, **MUON), accelerator(name)
+    parts = Parts(jf.GPT(config.model, attention=ScoresCapped, feed_forward=Experts), Distilling())
+    plan = make_plan(define(config, RunFolder(tmp_path), parts, plan_for=target.devices(4)), target.capacity, False)
+    # The teacher is a stock model, and keeps its kernel.
+    assert [choice.reason and "score_mod" in choice.reason for choice in plan.attention] == [True, None]
+    assert kernels_in(plan.program)
+
+
+@pytest.mark.parametrize("name", ["h100", "t4", "tpu-v5e"])
+@pytest.mark.parametrize("kind", [jf.GPT, jf.EncoderDecoder])
+def test_sampling_and_beam_search_compile(name, kind):
+    device = accelerator(name).devices(1)[0]
+    model = kind(small(num_layers=1, num_kv_heads=1), jf.nn.Compute(blockwise_attention=True, device=describe(device)))
+    variables = random_variables(model, *[random_tokens(1)] * (1 + (kind is jf.EncoderDecoder)))
+    sampling = {"key": jax.random.key(0), "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
+
+    def decode():
+        jf.generate(model, variables, [[1, 2], [3]], max_new_tokens=20, eos_id=0, **sampling)  # past max_length
+        jf.generate(model, variables, [[1, 2], [3]], max_new_tokens=4, eos_id=0, beams=2)
+
+    programs = decoding_programs(device, decode)
+    assert len(programs) == 2 and all("while" in program.as_text() for program in programs)
+
+
+def inspect(*flags, **environment):
+    return json.loads(finish(start("-m", "jaxformer", "inspect", "--json", *flags, env=environment), timeout=600)[0])
+
+
+@pytest.mark.parametrize(("name", "kernel"), [("h100", "cudnn"), ("tpu-v5e", "splash")])
+def test_inspect_plans_the_main_job(tmp_path, name, kernel):
+    accelerator(name)
+    found = inspect("--config=configs/gpt_small.py", f"--accelerator={name}", f"--hlo={tmp_path}/step.hlo")
+    assert (found["fits"], found["precision"], found["attention"]) == (True, "bfloat16", kernel)
+    assert found["state_bytes_per_device"] < found["bytes_per_device"] < 1e9
+    assert re.search(KERNEL_CALLS[kernel], (tmp_path / "step.hlo").read_text())
+
+
+@pytest.mark.parametrize("name", ["a100", "tpu-v5e"])
+def test_inspect_names_the_accumulation_that_fits(long_files, tmp_path, name):
+    capacity = accelerator(name).capacity
+    fields = {"train__batch_size": 4096, "model__d_ff": 32768, "model__num_layers": 1}
+    flag = f"--config={config_file(run_config('lm', long_files, tmp_path, **fields), tmp_path / 'config.py')}"
+    found = inspect(flag, f"--accelerator={name}")
+    assert not found["fits"] and found["bytes_per_device"] > capacity > found["remedy"]["bytes_per_device"]
+    (remedy,) = found["remedy"]["flags"]
+    assert remedy.startswith("--config.train.accumulation=") and inspect(flag, f"--accelerator={name}", remedy)["fits"]
