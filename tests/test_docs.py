@@ -33,9 +33,10 @@ def test_research_page(tmp_path, monkeypatch):
     assert scope["result"].metrics["valid_accuracy"] > 0.95 and scope["new_ids"].tolist() == [9, 12, 15, 2]
     assert scope["steps_seen"] == [50, 100, 100, 150, 200, 200] and scope["result"].metrics["step"] == 200
     assert_same_bits(scope["variables"], scope["result"].variables)
-    assert scope["loss"] < 0.1
+    assert scope["loss"] < 0.1 and scope["result"].metrics["train_balance"] > 0
+    assert scope["distilled"].metrics["valid_loss"] < scope["distilled"].history[0]["train_loss"] - 0.1
     for model in None, jf.GPT:
-        with pytest.raises(jf.InputError, match=r"custom model GPT\(attention=SharpAttention\)"):
+        with pytest.raises(jf.InputError, match=r"custom model GPT\(attention=SoftCapped, feed_forward=Experts\)"):
             jf.load("runs/counting", model=model)
     with pytest.raises(jf.InputError, match=r"the model is GPT.*there and the stock one here.*the optimizer is"):
         jf.train(scope["config"], "runs/counting", task=scope["Counting"]())
@@ -66,6 +67,12 @@ def test_links_and_named_functions_exist():
         text = page.read_text("utf-8")
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", text):
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text("utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
+                page.name,
+                anchor,
+            )
         for name in re.findall(r"`(jf(?:\.\w+)+)", text):
             assert eval(name) is not None
 

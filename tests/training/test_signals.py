@@ -1,6 +1,8 @@
 import signal
 import time
 
+import pytest
+
 import jaxformer as jf
 from jaxformer.storage import checkpoint
 from tests.support import assert_same_bits, config_file, finish, losses, start, tiny_config
