@@ -29,6 +29,7 @@ from jaxformer.util.files import write_text
 
 GPT2, SMALL = Shape(12, 12, 768, 50304, 1024, 32, 10), Shape(1, 2, 32, 256, 160, 2, 2)
 PROMPT, NEW_TOKENS = 16, 128
+WARM_UPS = 2  # the second turn still records CUDA graphs, and counts the step's FLOPs for the log
 GRADIENT_TOLERANCE = 0.05  # of its norm, between bfloat16 on the fast path and float32 on the plain one
 
 
@@ -186,9 +187,9 @@ class Benchmark:
                 self.stage(name, command, functools.partial(rates, tokens=batch * NEW_TOKENS))
 
     def stage(self, name: str, arguments: list[Any], read: Callable[[str], Any]) -> None:
-        """Run a worker through a warm-up and the rounds, and record what `read` makes of its output."""
+        """Run a worker through the warm-ups and the rounds, and record what `read` makes of its output."""
         start = time.monotonic()
-        options: dict[str, Any] = {"input": "\n" * self.rounds, "capture_output": True, "text": True}
+        options: dict[str, Any] = {"input": "\n" * (WARM_UPS - 1 + self.rounds), "capture_output": True, "text": True}
         environment = common.environment(huge_pages=False) | {"HF_HUB_OFFLINE": "1"}
         try:
             command = [sys.executable, *map(str, arguments)]
@@ -201,8 +202,8 @@ class Benchmark:
 
 
 def rates(output: str, tokens: int) -> dict[str, Any]:
-    """From a worker's lines of (seconds, peak bytes). The first one only warms up."""
-    seconds, peaks = zip(*map(json.loads, output.splitlines()[1:]), strict=True)
+    """From a worker's lines of (seconds, peak bytes)."""
+    seconds, peaks = zip(*map(json.loads, output.splitlines()[WARM_UPS:]), strict=True)
     each = [tokens / time for time in seconds]
     return {"tokens_per_second": statistics.median(each), "range": [min(each), max(each)], "peak_bytes": peaks[-1]}
 

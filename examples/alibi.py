@@ -40,5 +40,5 @@ result = jf.train(config, "runs/alibi", model=model)
 
 model, variables, tokenizer = jf.load("runs/alibi", model=model)
 prompt = tokenizer.encode("def ")
-new_ids = jf.generate(model, variables, prompt, max_new_tokens=40, temperature=0.0)
+new_ids = jf.generate(model, variables, prompt, max_new_tokens=40, key=jax.random.key(0), temperature=0.7)
 print(tokenizer.decode(prompt + new_ids.tolist()))

@@ -33,5 +33,5 @@ result = jf.train(jf.with_flags(config, sys.argv[1:]), "runs/parallel_block", mo
 
 model, variables, tokenizer = jf.load("runs/parallel_block", model=parallel_gpt)
 prompt = tokenizer.encode("def ")
-new_ids = jf.generate(model, variables, prompt, max_new_tokens=40, temperature=0.0)
+new_ids = jf.generate(model, variables, prompt, max_new_tokens=40, key=jax.random.key(0), temperature=0.7)
 print(tokenizer.decode(prompt + new_ids.tolist()))

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.nn.initializers import normal
 
@@ -53,5 +54,5 @@ result = jf.train(jf.with_flags(config, sys.argv[1:]), "runs/soft_prompt", model
 
 model, variables, tokenizer = jf.load("runs/soft_prompt", model=Prompted)
 prompt = tokenizer.encode("The ")
-new_ids = jf.generate(model, variables, prompt, max_new_tokens=40, temperature=0.0)
+new_ids = jf.generate(model, variables, prompt, max_new_tokens=40, key=jax.random.key(0), temperature=0.7)
 print(tokenizer.decode(prompt + new_ids.tolist()))

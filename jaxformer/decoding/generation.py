@@ -35,7 +35,7 @@ def generate(
     repetition_penalty: float = 1.0,
     beams: int | None = None,
     length_penalty: float = 1.0,
-    early_stopping: bool = False,
+    early_stopping: bool | None = None,
     banned_ids: Sequence[int] | None = None,
     eos_id: int | None = None,
     cache: bool = True,
@@ -49,7 +49,8 @@ def generate(
         temperature: 0 is greedy. Otherwise it, `top_k`, `top_p` and `min_p` shape the draw, in that order.
         repetition_penalty: above 1, makes tokens less likely that the output, or a GPT's prompt, already holds.
         beams: search with this many beams for the best log p / length ** `length_penalty`, instead of sampling.
-        early_stopping: end that search as Transformers does by default, when no beam is ahead at its present length.
+        early_stopping: True ends that search as Transformers does by default, when no beam is ahead at its present
+            length; False only when none could still win. By default False if `length_penalty` is above 1.
         banned_ids: never chosen.
         eos_id: ends a row, and fills the rest of it.
         cache: False recomputes each step, for attention layers that cannot use a cache.
@@ -66,6 +67,8 @@ def generate(
     if max_new_tokens == 0:
         return jnp.zeros((*prompts.shape[:-1], 0), jnp.int32)
     flat = [x.reshape(-1, x.shape[-1]) for x in (prompts, mask)]
+    if early_stopping is None:  # up to 1, what a search to the end finds is mostly a repetition tacked on to the answer
+        early_stopping = length_penalty <= 1
     static = max_new_tokens, cache, beams, bool(early_stopping)
     tokens = _generate(model, *static, variables, *flat, settings, key, float(length_penalty))
     return tokens.reshape(*prompts.shape[:-1], max_new_tokens)

@@ -42,6 +42,7 @@ def translate(
     sources = Sequences.of_texts((texts[p].strip() for p in places), tokenizer, model.config.max_length, "inputs")
     banned = set(tokenizer.undecodable_ids(model.config.vocab_size)) | {model.config.start_id}
     options = {"banned_ids": sorted(banned - {tokenizer.eos_id}), "eos_id": tokenizer.eos_id} | options
+    options.setdefault("early_stopping", True)  # as in Transformers
     results, unfinished = [""] * len(texts), 0
     for indices, width in Batcher(sources.lengths, max(min(batch_size, len(places)), 1), 2).each_once():
         # Rows that only fill the batch repeat the first: with no source, a model may never come to an end.

@@ -185,6 +185,14 @@ def test_beam_search_goes_on_while_a_longer_sequence_could_still_win(penalty):
     assert search(early_stopping=False)[0].tolist() == [0] * 40 and search(early_stopping=True)[0].tolist() == [1] * 40
 
 
+def test_a_length_penalty_above_one_searches_to_the_end_by_default():
+    model = jf.GPT(small(vocab_size=2, num_layers=1, max_length=40, head_bias=True))
+    variables = jax.tree.map(np.zeros_like, random_variables(model, random_tokens(1)))
+    variables["params"]["head"]["bias"] = np.log(np.float32([0.1, 0.9]))
+    found = jf.generate(model, variables, [0], max_new_tokens=30, beams=2, length_penalty=2.0, eos_id=1)
+    assert found.tolist() == [0] * 29 + [1]  # -66.9 / 30², against -0.105 for ending at once
+
+
 def test_repeat_calls_do_not_recompile_and_memory_is_projected_once():
     traced = []
 
