@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxformer import decoding, nn, plots
     from jaxformer.analysis.activations import ablate_heads, activation_shapes, capture, logit_lens, patch, patch_sweep
+    from jaxformer.analysis.inspection import inspect
     from jaxformer.config import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig, load_config, with_flags
     from jaxformer.config.presets import preset
     from jaxformer.data.vocabularies import load_tokenizer
@@ -28,13 +29,14 @@ __all__ = [
     "GPT", "Classification", "Classifier", "Config", "DataConfig", "Decoder", "Encoder", "EncoderDecoder", "InputError",
     "Interrupted", "LanguageModeling", "MaskedLM", "MaskedLanguageModeling", "ModelConfig", "OptimizerConfig",
     "RunError", "Task", "Tokenizer", "TrainConfig", "TrainResult", "Translation", "ablate_heads", "activation_shapes",
-    "capture", "decoding", "evaluate", "export", "generate", "load", "load_config", "load_tokenizer", "logit_lens",
-    "nn", "patch", "patch_sweep", "plots", "preset", "train", "with_flags",
+    "capture", "decoding", "evaluate", "export", "generate", "inspect", "load", "load_config", "load_tokenizer",
+    "logit_lens", "nn", "patch", "patch_sweep", "plots", "preset", "train", "with_flags",
 ]  # fmt: skip
 
 _SUBPACKAGES = ("decoding", "nn", "plots")
 _HOMES = {
     "config": ("Config", "DataConfig", "ModelConfig", "OptimizerConfig", "TrainConfig", "load_config", "with_flags"),
+    "analysis.inspection": ("inspect",),
     "evaluation.api": ("evaluate",),
     "storage.exporting": ("export",),
     "tokenization.tokenizers": ("Tokenizer",),

@@ -8,8 +8,8 @@ import pytest
 from tests.fixtures.interface import describe
 from tests.support import finish, start
 
-# Its default there is None, and here a marker that tells "not given" from None. Both mean that all is visible.
-CHANGED_DEFAULTS = {("jf.nn.Context", "mask=None"): "mask=..."}
+# Markers that tell "not given" from the old default, and mean the same as it.
+CHANGED_DEFAULTS = {("jf.nn.Context", "mask=None"): "mask=...", ("jf.nn.Context", "causal=False"): "causal=None"}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import importlib.util
 import os
 from typing import Any, Literal
 
-from jaxformer.errors import InputError
+from jaxformer.errors import InputError, suggest
 
 Name = Literal["h100", "a100", "t4", "tpu-v5e", "tpu-v6e"]
 
@@ -40,7 +40,10 @@ class Gpu:
     def capacity(self) -> int:
         """JAX takes three quarters of a GPU's memory, unless the environment says otherwise."""
         given = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
-        return int(self.memory * float(given or 0.75))
+        try:
+            return int(self.memory * float(given or 0.75))
+        except ValueError:
+            raise InputError(f"XLA_PYTHON_CLIENT_MEM_FRACTION={given} is not a number; use one such as 0.9.") from None
 
     def is_installed(self) -> bool:
         """Whether its compiler is."""
@@ -49,11 +52,9 @@ class Gpu:
 
     def devices(self, count: int) -> list[Any]:
         """So many, in hosts of eight if that divides."""
-        from jax.experimental import topologies
-
         per_host = GPUS_PER_HOST if count % GPUS_PER_HOST == 0 else count
         topology = f"1x{count // per_host}x{per_host}"
-        return topologies.get_topology_desc(platform="cuda", target_config=self._target(), topology=topology).devices
+        return _topology(self.extra, "", "cuda", target_config=self._target(), topology=topology)
 
     def _target(self) -> str:
         """XLA's GpuTargetConfigProto, as text."""
@@ -101,13 +102,22 @@ class Tpu:
 
     def devices(self, count: int) -> list[Any]:
         """A whole slice, or part of the smallest one."""
-        from jax.experimental import topologies
-
         if count not in (1, 2, *TPU_SLICES):
             raise InputError(f"no {self.generation} slice has {count} chips; use one of {[1, 2, *TPU_SLICES]}.")
         if os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
-            raise InputError("libtpu would ask a cloud's metadata address; apply offline_environment() first.")
-        return topologies.get_topology_desc(f"{self.generation}:{TPU_SLICES[max(count, 4)]}", "tpu").devices[:count]
+            needed = " ".join(f"{name}={value}" for name, value in offline_environment().items())
+            raise InputError(f"libtpu would ask a cloud's metadata address; start Python with {needed}.")
+        return _topology(self.extra, f"{self.generation}:{TPU_SLICES[max(count, 4)]}", "tpu")[:count]
+
+
+def _topology(extra: str, *arguments: str, **options: str) -> list[Any]:
+    from jax.experimental import topologies
+
+    try:
+        return topologies.get_topology_desc(*arguments, **options).devices
+    except (NotImplementedError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f'the compiler does not load ({reason}); reinstall it: pip install ".[{extra}]".') from error
 
 
 # The H100 and the A100 are from openxla/xla, xla/backends/gpu/target_config/specs; the T4's from deviceQuery.
@@ -147,6 +157,8 @@ def offline_environment() -> dict[str, str]:
 
 def installed(name: str) -> Gpu | Tpu:
     """The accelerator of this name, if its compiler is there."""
+    if name not in ACCELERATORS:
+        raise InputError(f"there is no accelerator {name}; {suggest(name, ACCELERATORS)}")
     accelerator = ACCELERATORS[name]
     if not accelerator.is_installed():
         extra = accelerator.extra

@@ -1,4 +1,4 @@
-"""`jaxformer inspect --config`: a run's model and plan, in words or as JSON."""
+"""`jaxformer inspect --config` and `jf.inspect`: a run's model and plan, in words or as JSON."""
 
 import json
 import sys
@@ -8,15 +8,35 @@ from typing import Any
 import jax
 
 from jaxformer.analysis import summary
-from jaxformer.analysis.accelerators import Gpu, Tpu
+from jaxformer.analysis.accelerators import Gpu, Name, Tpu, installed
 from jaxformer.analysis.plan import Plan, define_planned, find_remedy, make_plan
 from jaxformer.config import Config
 from jaxformer.distributed import memory
 from jaxformer.errors import InputError
 from jaxformer.report.tables import byte_size
+from jaxformer.training.definition import Parts
 from jaxformer.util.files import write_text
 
 Remedy = tuple[dict[str, str], Plan] | None
+
+
+def inspect(
+    config: Config,
+    *,
+    model: Any = None,
+    task: Any = None,
+    optimizer: Any = None,
+    accelerator: Name | None = None,
+    devices: int | None = None,
+) -> dict[str, Any]:
+    """The plan of `jaxformer inspect --config --json`, and the roles, with the parts that `jf.train` takes."""
+    if not isinstance(config, Config) or (devices is not None and devices < 1):
+        raise InputError("jf.inspect takes a jf.Config, and at least one device.")
+    found, capacity = _devices(None if accelerator is None else installed(accelerator), devices)
+    parts = Parts(model, task, optimizer)
+    plan = make_plan(define_planned(config, found, parts), capacity, all_programs=accelerator is not None)
+    remedy = find_remedy(config, plan, parts) if plan.fits is False else None
+    return _as_json(plan, remedy) | {"roles": plan.inventory and plan.inventory.roles}
 
 
 def inspect_config(
@@ -28,7 +48,7 @@ def inspect_config(
     hlo: Path | None,
 ) -> None:
     """Print what `jf.train` would build and need: on `count` of `accelerator`, or else of this machine's devices."""
-    devices, capacity = (accelerator.devices(count or 1), accelerator.capacity) if accelerator else _local(count)
+    devices, capacity = _devices(accelerator, count)
     definition = define_planned(config, devices)
     resolved = definition.record.config
     model = summary.summarise(
@@ -38,7 +58,7 @@ def inspect_config(
         model.print()
         sys.stdout.flush()  # compiling the train step of a large model takes a while
     plan = make_plan(definition, capacity, all_programs=accelerator is not None)
-    remedy = find_remedy(config, plan) if plan.fits is False else None
+    remedy = find_remedy(config, plan, Parts()) if plan.fits is False else None
     print(json.dumps(_as_json(plan, remedy) | model.as_json()) if as_json else f"\n{_in_words(plan, remedy)}")
     if hlo is not None:
         if plan.program is None:
@@ -46,7 +66,11 @@ def inspect_config(
         write_text(hlo, plan.program.as_text() or "")
 
 
-def _local(count: int | None) -> tuple[list[Any], int | None]:
+def _devices(accelerator: Gpu | Tpu | None, count: int | None) -> tuple[list[Any], int | None]:
+    """The devices to plan for, and the bytes of one."""
+    if accelerator is not None:
+        capacity = accelerator.capacity
+        return accelerator.devices(count or 1), capacity
     if count is not None and count > jax.device_count():
         raise InputError(f"there are {jax.device_count()} devices; --accelerator plans for {count} that are not here.")
     devices = jax.devices()[:count]

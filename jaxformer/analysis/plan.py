@@ -14,9 +14,10 @@ from jaxformer.config import Config, override
 from jaxformer.distributed import memory
 from jaxformer.errors import OutOfMemory
 from jaxformer.ops.attend import Choice
+from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.tokenization.tokenizers import Tokenizer
-from jaxformer.training.definition import Definition, define
+from jaxformer.training.definition import Definition, Parts, define
 from jaxformer.training.experiment import Experiment, build_experiment
 from jaxformer.training.programs import Programs
 
@@ -36,6 +37,7 @@ class Plan:
         capacity: what a device has, if known.
         program: the train step for the largest batch, unless it was too large to compile.
         attention: the paths that attention takes in that step.
+        inventory: the parameters, unless not even a batch could be drawn.
     """
 
     definition: Definition
@@ -44,6 +46,7 @@ class Plan:
     capacity: int | None
     program: jax.stages.Compiled | None = None
     attention: Sequence[Choice] = ()
+    inventory: Inventory | None = None
 
     @property
     def fits(self) -> bool | None:
@@ -51,10 +54,12 @@ class Plan:
         return None if self.capacity is None else self.needed <= self.capacity
 
 
-def define_planned(config: Config, devices: Sequence[Any], tokenizer: Tokenizer | None = None) -> Definition:
+def define_planned(
+    config: Config, devices: Sequence[Any], parts: Parts = Parts(), tokenizer: Tokenizer | None = None
+) -> Definition:
     """The run that `jf.train` would start on `devices`. The data is read, but no weights."""
     with tempfile.TemporaryDirectory() as unused:
-        return define(config, RunFolder(unused), tokenizer=tokenizer, plan_for=devices)
+        return define(config, RunFolder(unused), parts, tokenizer, plan_for=devices)
 
 
 def make_plan(definition: Definition, capacity: int | None, all_programs: bool = True) -> Plan:
@@ -69,11 +74,13 @@ def make_plan(definition: Definition, capacity: int | None, all_programs: bool =
     ):
         return Plan(definition, least, None, capacity)
     experiment = build_experiment(definition)
-    programs, state = Programs(experiment), experiment.state_bytes
+    programs, state, inventory = Programs(experiment), experiment.state_bytes, experiment.steps.inventory
     try:
         with memory.explaining_exhaustion(state, experiment.layout, capacity):
             step = programs.largest_train()
-            plan = Plan(definition, memory.program_bytes(step), state, capacity, step, tuple(programs.attention))
+            plan = Plan(
+                definition, memory.program_bytes(step), state, capacity, step, tuple(programs.attention), inventory
+            )
             if all_programs and plan.fits is not False:
                 plan = dataclasses.replace(plan, needed=max(plan.needed, _other_programs_bytes(experiment, programs)))
             return plan
@@ -81,7 +88,7 @@ def make_plan(definition: Definition, capacity: int | None, all_programs: bool =
         if capacity is None or refusal.in_kernel:
             raise
         needed = max(refusal.needed or 0, state + least, capacity + 1)
-        return Plan(definition, needed, state, capacity, attention=tuple(programs.attention))
+        return Plan(definition, needed, state, capacity, None, tuple(programs.attention), inventory)
 
 
 def _other_programs_bytes(experiment: Experiment, programs: Programs) -> int:
@@ -92,7 +99,7 @@ def _other_programs_bytes(experiment: Experiment, programs: Programs) -> int:
     return max(sizes)
 
 
-def find_remedy(config: Config, plan: Plan) -> tuple[dict[str, str], Plan] | None:
+def find_remedy(config: Config, plan: Plan, parts: Parts) -> tuple[dict[str, str], Plan] | None:
     """Fields that make the run fit and leave what it learns as it is, with the plan that shows it. None if none do."""
     changes: dict[str, str] = {}
     devices, tokenizer = list(plan.definition.layout.mesh.devices.flat), plan.definition.task.tokenizer
@@ -102,7 +109,7 @@ def find_remedy(config: Config, plan: Plan) -> tuple[dict[str, str], Plan] | Non
         changes |= change
         log.info(f"trying {', '.join(f'{name}={value}' for name, value in changes.items())}")
         with _quiet():
-            plan = make_plan(define_planned(override(config, changes), devices, tokenizer), plan.capacity, False)
+            plan = make_plan(define_planned(override(config, changes), devices, parts, tokenizer), plan.capacity, False)
         if plan.fits:
             return changes, plan
     return None

@@ -17,8 +17,11 @@ from jaxformer.ops import Compute
 from jaxformer.params import lora, weights
 from jaxformer.params.roles import Inventory
 from jaxformer.report.tables import Table, byte_size
+from jaxformer.storage import checkpoint
 from jaxformer.storage.abstract import open_abstract
-from jaxformer.training import flops
+from jaxformer.storage.loading import holds_custom_model
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.training import flops, migrations
 from jaxformer.training.optimizer import make_optimizer
 
 DEFAULT_LENGTH = 2048
@@ -46,6 +49,8 @@ class Summary:
         """As two tables."""
         print(f"{self.kind}\n")
         _modules(self.inventory, self.trainable).print()
+        if not self.flops_per_token:
+            return
         print()
         rows = [[f"FLOPs per token, {name}", f"{count:,}"] for name, count in self.flops_per_token.items()]
         rows += [[f"memory: {name}", byte_size(size)] for name, size in self.memory.items()]
@@ -64,10 +69,21 @@ class Summary:
 
 def summarise_stored(source: str, length: int | None) -> Summary:
     """A stored model. A run's own config says what is trainable, and with which optimiser."""
+    run = RunFolder(source)
+    if holds_custom_model(source) and run.checkpoints.is_dir() and (steps := checkpoint.saved_steps(run.checkpoints)):
+        return _summarise_custom(run, steps[-1])
     found = open_abstract(source)
     config = found.config or Config(model=found.model.config)
     usual = config.sequence_length if found.config else min(config.model.max_length, DEFAULT_LENGTH)
     return summarise(found.model, config, length or usual)
+
+
+def _summarise_custom(run: RunFolder, step: int) -> Summary:
+    """The model's code is not here, but its checkpoint has the shapes and its record the roles."""
+    record, shapes = run.record(), checkpoint.read_shapes(run.checkpoints, step, "params")
+    assert record is not None
+    inventory = Inventory(shapes, migrations.stored_roles(shapes, record), frozenset(), frozenset())
+    return Summary(record.custom["model"], inventory, lora.trainable(shapes, record.config.train), "", {}, {})
 
 
 def summarise(model: Any, config: Config, length: int, with_memory: bool = True) -> Summary:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,9 @@ def _hlo_path(name: str) -> Path:
                 return path
     if path.exists():
         raise InputError(f"--hlo={name} exists and is not HLO; name a new file.")
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"--hlo={name} cannot be written, since {folder} is no writable folder; name another file.")
     return path
 
 

@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 import difflib
+import inspect
 import json
 import os
-import runpy
+import sys
 import traceback
+import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -35,8 +37,13 @@ def load_config(source: str | os.PathLike[str]) -> Config:
         if str(source) not in bundled:
             raise InputError(f"{source} is neither a file nor a bundled config; {suggest(path.stem, bundled)}")
         path = bundled[str(source)]
+    name = f"<config {path}>"
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
+        # It stays in sys.modules, where the annotations of the classes that it defines are looked up.
+        sys.modules[name] = module = types.ModuleType(name)
+        module.__file__ = str(path)
+        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+        get_config = vars(module).get("get_config")
         config = get_config() if callable(get_config) else None
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
@@ -86,16 +93,27 @@ def own_fields(model: ModelConfig) -> list[str]:
 
 
 def require_storable(config: Config | ModelConfig) -> None:
-    """Refuse a field of a subclass that config.json could not give back."""
+    """Refuse a field of a subclass that config.json could not give back, or that jit could not hash with the model."""
     for name, value in flatten(config).items():
         try:
-            same = _frozen(json.loads(json.dumps(value))) == _frozen(value)
+            same = _frozen(json.loads(json.dumps(value))) == value and hash(value) is not None
         except TypeError:
             same = False
         if not same:
             raise InputError(
                 f"{name}={value!r} cannot be saved with the run; use numbers, text, bools or tuples of them."
             )
+
+
+def undeclared_fields(config: Config) -> list[str]:
+    """Annotated names of a subclass that lacks `@dataclasses.dataclass`. They are constants, and are not saved."""
+    kinds = (type(group) for group in (config, config.model, config.data, config.train, config.optimizer))
+    return [
+        f"{kind.__name__}.{name}"
+        for kind in kinds
+        for name in inspect.get_annotations(kind)
+        if name not in kind.__dataclass_fields__
+    ]
 
 
 def from_dict(tree: Mapping[str, Any]) -> Config:

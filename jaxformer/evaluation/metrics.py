@@ -77,7 +77,7 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     length = min(length, len(tokens))
     size = request.batch_size or max(BATCH_TOKENS // length, 1)
     if isinstance(model, MaskedLM):
-        masker = Masker(loaded.tokenizer, (loaded.config.data if loaded.config else data).mask_rate)
+        masker = Masker(loaded.tokenizer, data.mask_rate)
         starts = np.arange(0, len(tokens), length)[: request.limit]
         return _score(loaded, MaskedLanguageModeling(), masker.fixed_batches(tokens, starts, length, size))
 
@@ -218,15 +218,28 @@ def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
         raise InputError(f"--data={data.path} does not say which split to score; give one of its files: {files}.")
     if loaded.config is not None:
         request = dataclasses.replace(request, data=_read_as_in_training(data, loaded.config.data))
-    return {"metric": metric} | METRICS[metric](loaded, request)
+    result = METRICS[metric](loaded, request)
+    if any(isinstance(value, float) and math.isnan(value) for value in result.values()):
+        raise InputError(f"the {metric} of {loaded.name} is not a number: {_why_nan(loaded)}.")
+    return {"metric": metric} | result
+
+
+def _why_nan(loaded: Loaded) -> str:
+    rows = getattr(getattr(loaded.model, "config", None), "vocab_size", None)
+    if rows is not None and loaded.tokenizer.vocab_size > rows:
+        return f"its tokenizer has {loaded.tokenizer.vocab_size:,} tokens, but only {rows:,} have an embedding"
+    return "its weights or activations are not finite"
 
 
 def _read_as_in_training(data: DataConfig, trained: DataConfig) -> DataConfig:
-    """With the run's special tokens, and its columns where the file has them."""
+    """With the run's special tokens and masking, and its columns where the file has them."""
     tables = [file for file in files_at(data.path)[:1] if suffix(file) in TABLES and file.is_file()]
     columns = {}
     for field in "text_column", "label_column", "target_column":
         name = getattr(trained, field)
         if name and not getattr(data, field) and tables and has_column(tables[0], name, data):
             columns[field] = name
-    return dataclasses.replace(data, parse_special=data.parse_special or trained.parse_special, **columns)
+    rate = trained.mask_rate if data.mask_rate == DataConfig.mask_rate else data.mask_rate
+    return dataclasses.replace(
+        data, parse_special=data.parse_special or trained.parse_special, mask_rate=rate, **columns
+    )

@@ -1,6 +1,7 @@
 """All that an attention layer is told besides its input."""
 
 import dataclasses
+import warnings
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
@@ -42,7 +43,7 @@ class Context:
     def __init__(
         self,
         mask: Mask | Array | None = _KEEP,
-        causal: bool = False,
+        causal: bool | None = None,
         positions: Array | None = None,
         memory: Array | None = None,
         cache: LayerCache | None = None,
@@ -57,7 +58,11 @@ class Context:
         if mask is not _KEEP and mask is not None:
             visibility = mask if isinstance(mask, Mask) else Mask(pattern=mask)
         elif mask is None or visibility is None:
-            visibility = Mask(causal)
+            visibility = Mask(bool(causal))
+        elif causal not in (None, visibility.triangular):
+            warnings.warn("causal= only reports on a context's mask; to change that, give mask=.", stacklevel=3)
+        if cache is not None and visibility.triangular:  # the first query follows the cached tokens
+            visibility = dataclasses.replace(visibility, offset=cache.index)
         values = visibility, positions, key_positions, memory, cache, train, bias
         for field, value in zip(dataclasses.fields(Context), values, strict=True):
             object.__setattr__(self, field.name, value)
@@ -65,8 +70,8 @@ class Context:
     @property
     def mask(self) -> Bool[Array, "*#batch #heads #queries keys"] | None:
         """True where a query sees a key, with causality and padding in it. None if all do."""
-        if not self.visibility.causal:
-            return self.visibility.dense(1, 1)  # only causality needs the lengths
+        if self.positions is None or self.key_positions is None:  # only causality needs them; `Attention` fills them in
+            return dataclasses.replace(self.visibility, causal=False).dense(1, 1)
         return self.visibility.dense(self.positions.shape[-1], self.key_positions.shape[-1])
 
     @property

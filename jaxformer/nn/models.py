@@ -1,6 +1,5 @@
 """The models besides GPT, and the table of all of them."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -30,9 +29,7 @@ class MaskedLM(SingleStack):
 
 
 class Classifier(SingleStack):
-    """An encoder with logits of classes, for each whole sequence. `jf.load` and `jf.train` fill in `class_names`."""
-
-    class_names: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True, compare=False)
+    """An encoder with logits of classes, for each whole sequence."""
 
     def setup(self) -> None:
         super().setup()

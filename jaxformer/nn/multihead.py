@@ -101,7 +101,7 @@ class Attention(Layer):
         `score_mod(scores, query_positions, key_positions)` gives new scores. It may be handed them a block at a time,
         as `[..., heads, queries, keys]`, with positions that broadcast to that shape.
         """
-        parts.note_stock_attend()
+        parts.enter_stock_attend(context, queries.shape[-2], keys.shape[-2])
         rate = self.config.dropout_at("attention") if context.train else 0.0
         return ops.attention(
             attention, queries, keys, values, context.visibility, self.compute,

@@ -13,7 +13,7 @@ import flax.linen as nn
 
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
-from jaxformer.ops.attend import CPU_BLOCK
+from jaxformer.ops.attend import takes_blocks
 
 Role = Literal["embedding", "head", "matrix", "vector"]
 ROLES: tuple[Role, ...] = typing.get_args(Role)
@@ -33,7 +33,7 @@ class DeclaresRoles(nn.Module):
         if role in ("matrix", "head", "embedding") and len(getattr(value, "shape", (1, 1))) < 2:
             raise InputError(f"the parameter {name} has role={role!r}, but shape {value.shape}; use role='vector'.")
         declared = _declared.get()
-        if role is not None and declared is not None:
+        if role is not None and declared is not None and self.is_initializing():  # a frozen model is not
             declared["/".join((*self.path, name))] = role
         return value
 
@@ -66,7 +66,7 @@ class TakesParts(nn.Module):
     """A module that takes `block=` and `norm=`, and keeps them in the fields `block_part` and `norm_part`.
 
     Flax would forbid a subclass to have a submodule, method or field of the same name as a field, and `self.norm` is
-    a common one. `module.norm` gives the part unless the subclass has its own.
+    a common one. `module.norm` gives the part unless the subclass has its own, which is the part if it is a `Layer`.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -75,8 +75,13 @@ class TakesParts(nn.Module):
 
         @functools.wraps(initialise)
         def with_keywords(self: Any, *args: Any, **fields: Any) -> None:
-            for name in {"block", "norm"} & fields.keys() - self.__dataclass_fields__.keys():
-                fields[f"{name}_part"] = fields.pop(name)
+            for name in "block", "norm":
+                if name in fields and name not in self.__dataclass_fields__:
+                    fields[f"{name}_part"] = fields.pop(name)
+                elif _is_part(fields.get(name)):
+                    fields[f"{name}_part"] = fields[name]
+                elif name not in fields and _is_part(getattr(cls, name, None)):
+                    fields.setdefault(f"{name}_part", getattr(cls, name))
             initialise(self, *args, **fields)
 
         cls.__init__ = with_keywords  # type: ignore[method-assign]
@@ -90,8 +95,32 @@ class TakesParts(nn.Module):
             return getattr(self, f"{name}_part")
 
 
-def note_stock_attend() -> None:
-    """Tell `expecting_stock_attend` that it has been called."""
+def _is_part(value: Any) -> bool:
+    kind = value.func if isinstance(value, functools.partial) else value
+    return isinstance(kind, type) and issubclass(kind, DeclaresRoles)
+
+
+def build_block(block: Callable[..., nn.Module], parts: dict[str, Any], *arguments: Any, **options: Any) -> nn.Module:
+    """A block with the model's other custom parts, which only a subclass of `Block` takes."""
+    try:
+        return block(*arguments, **parts, **options)
+    except TypeError as error:
+        if not any(f"keyword argument '{name}'" in str(error) for name in parts):
+            raise
+        raise InputError(f"the block does not take {'=, '.join(parts)}=; make it a subclass of jf.nn.Block.") from error
+
+
+def enter_stock_attend(context: Any, queries: int, keys: int) -> None:
+    """Refuse a mask that describes other tokens than these, and tell `expecting_stock_attend` of the call."""
+    mask = context.visibility
+    described = [] if mask.real_keys is None else [(mask.real_keys.shape[-1], keys)]
+    if mask.causal and context.positions is not None and context.key_positions is not None:
+        described += [(context.positions.shape[-1], queries), (context.key_positions.shape[-1], keys)]
+    if any(expected != found for expected, found in described):
+        raise InputError(
+            f"attend has {queries} queries and {keys} keys, which are not those that its context's mask describes; "
+            "give it a mask for them, with dataclasses.replace(context, mask=...)."
+        )
     if (calls := _stock_calls.get()) is not None:
         calls.append(None)
 
@@ -110,7 +139,7 @@ def expecting_stock_attend(layer: Any, context: Any, length: int) -> Iterator[No
         "apply the position bias, context.bias": context.bias is not None,
         "apply model.attention_scale": config.attention_scale is not None,
         "apply attention dropout": context.train and config.dropout_at("attention") > 0,
-        "keep its memory linear in the length": layer.compute.blockwise_attention and length > CPU_BLOCK,
+        "keep its memory linear in the length": takes_blocks(length, context.visibility, layer.compute),
     }
     if not calls and not layer.attends_alone and any(duties.values()):
         warnings.warn(

@@ -17,7 +17,7 @@ from jaxformer.nn.cache import Cache, LayerCache
 from jaxformer.nn.context import Context
 from jaxformer.nn.layers import Embedding, FeedForward, Layer, Norm
 from jaxformer.nn.multihead import Attention
-from jaxformer.nn.parts import TakesParts
+from jaxformer.nn.parts import TakesParts, build_block
 from jaxformer.nn.positions import relative_buckets, sinusoidal_positions, token_positions
 from jaxformer.ops import Mask
 
@@ -57,10 +57,10 @@ class Block(Composite):
             x = ops.add(x, self.drop(branch, "residual", context.train), compute)
             return x if pre_norm else norm(x)
 
-        x = residual(x, "attention", self.attention, context)
+        x = residual(taps.tap("input", x), "attention", self.attention, context)
         if cross is not None:
             x = residual(x, "cross_attention", self.attention, cross)
-        return residual(x, "feed_forward", self.feed_forward, context.train)
+        return taps.tap("output", residual(x, "feed_forward", self.feed_forward, context.train))
 
 
 class Stack(Composite):
@@ -120,13 +120,13 @@ class Stack(Composite):
             views = {kind: LayerCache(cache, f"{name}/{kind}", self.compute) for kind in contexts} if cache else {}
             own = [dataclasses.replace(context, cache=views.get(kind)) for kind, context in contexts.items()]
             with taps.scope(name), views["attention"].required() if views else contextlib.nullcontext():
-                x = taps.tap("output", block(taps.tap("input", x), *own))
+                x = taps.around(lambda x: block(x, *own), x)
             for view in views.values():
                 written.update(view.written)
             return x
 
         inner_parts = {name: part for name, part in self.custom_parts().items() if name != "block"}
-        new_block = functools.partial(self.block_part or Block, self.config, self.compute, **inner_parts)
+        new_block = functools.partial(build_block, self.block_part or Block, inner_parts, self.config, self.compute)
         names = [f"block_{index}" for index in range(self.depth or self.config.num_layers)]
         x = ops.run_layers(
             self, names, new_block, through, x, self.compute,

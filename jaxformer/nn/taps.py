@@ -47,6 +47,19 @@ def scope(name: str) -> contextlib.AbstractContextManager[None]:
     return _installed(listener and _Listener(listener.visit, f"{listener.prefix}{name}/"))
 
 
+def around(function: Callable[[T], T], x: T) -> T:
+    """`function(x)` between the points `input` and `output`. They are passed once, even if it has them itself."""
+    listener = _listener.get()
+    if listener is None:
+        return function(x)
+    own = listener.prefix + "input", listener.prefix + "output"
+    others = _Listener(lambda name, value: value if name in own else listener.visit(name, value), listener.prefix)
+    x = tap("input", x)
+    with _installed(others):
+        x = function(x)
+    return tap("output", x)
+
+
 def tap(name: str, value: T) -> T:
     """Mark `value` as the activation called `name`."""
     listener = _listener.get()

@@ -4,6 +4,7 @@ Each model takes any number of leading batch axes. A mask is True at real tokens
 read. `embeddings=` stands in for the rows of the token table that ids would pick.
 """
 
+import dataclasses
 import math
 from typing import Any, ClassVar
 
@@ -35,6 +36,9 @@ class Transform(Composite):
 
 class Transformer(Composite):
     """The way from ids through a stack, and from hidden states to logits."""
+
+    # What `jf.load` and `jf.train` pass on to `jf.evaluate` and `jf.export`: the labels, and how the data was read.
+    provenance: Any = dataclasses.field(default=None, kw_only=True, compare=False, repr=False)
 
     def setup(self) -> None:
         config = self.config

@@ -95,12 +95,22 @@ def attention(
     tables = [mask.pattern, bias]
     if score_mod is not None:
         tables += [positions[0][..., None, :, None], positions[1][..., None, None, :]]
-    block = CPU_BLOCK if compute.target.is_cpu else ACCELERATOR_BLOCK
-    if compute.blockwise_attention and not whole and length > block * (1 if mask.triangular else BANDS):
+    if takes_blocks(length, mask, compute) and not whole:
         _record(Choice(length, key_length, "blockwise", reason))
-        return blockwise(some_queries, queries, keys, values, *tables, triangular=mask.triangular, block=block)
+        return blockwise(
+            some_queries, queries, keys, values, *tables, triangular=mask.triangular, block=_block(compute)
+        )
     _record(Choice(length, key_length, "plain", reason))
     return some_queries(None, queries, keys, values, *tables)
+
+
+def takes_blocks(length: int, mask: Mask, compute: Compute) -> bool:
+    """Whether so many queries go in blocks, if no kernel takes them. That pays sooner where causality saves work."""
+    return compute.blockwise_attention and length > _block(compute) * (1 if mask.triangular else BANDS)
+
+
+def _block(compute: Compute) -> int:
+    return CPU_BLOCK if compute.target.is_cpu else ACCELERATOR_BLOCK
 
 
 def _why_not_fused(

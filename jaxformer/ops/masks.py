@@ -12,9 +12,9 @@ from jaxformer.errors import InputError
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mask:
-    """Which keys each query sees: those that every field allows. `mask & array` narrows it.
+    """Which keys each query sees: those that every field allows. `mask & other` narrows it.
 
-    A further rule, such as a window or segments, is one more field here, one more line in `dense`, and one in
+    A further rule, such as a window or segments, is one more field here, a line in `dense` and `__and__`, and one in
     `kernels.refusal` until a kernel takes it.
 
     Attributes:
@@ -32,13 +32,11 @@ class Mask:
     def __post_init__(self) -> None:
         require_boolean(self.pattern)
 
-    def __and__(self, pattern: ArrayLike | None) -> "Mask":
-        if pattern is None:
-            return self
-        require_boolean(pattern)
-        return dataclasses.replace(
-            self, pattern=jnp.asarray(pattern if self.pattern is None else self.pattern & pattern)
-        )
+    def __and__(self, other: "Mask | ArrayLike | None") -> "Mask":
+        if not isinstance(other, Mask):
+            other = Mask(pattern=None if other is None else jnp.asarray(other))
+        real_keys, pattern = _both(self.real_keys, other.real_keys), _both(self.pattern, other.pattern)
+        return Mask(self.causal or other.causal, real_keys, pattern, self.offset if self.causal else other.offset)
 
     @property
     def triangular(self) -> bool:
@@ -55,6 +53,12 @@ class Mask:
         if self.pattern is not None:
             rules.append(self.pattern)
         return functools.reduce(operator.and_, rules) if rules else None
+
+
+def _both(first: Array | None, second: Array | None) -> Array | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
 
 
 def require_boolean(mask: ArrayLike | None) -> None:

@@ -36,6 +36,15 @@ def add_adapters(params: Any, config: TrainConfig, key: PRNGKeyArray, roles: Map
     return weights.nest(flat)
 
 
+def missed(roles: Mapping[str, str], config: TrainConfig) -> list[str]:
+    """The matrices that `lora_targets` takes in, but that have no adapter. `roles` has the adapters' too."""
+    if not config.lora_rank:
+        return []
+    matrices = [name for name, role in roles.items() if role == "matrix" and "/block_" in name and not is_adapter(name)]
+    targets = weights.matching(matrices, config.lora_targets, "train.lora_targets")
+    return sorted(name for name in targets if f"{name.removesuffix('/kernel')}/lora/up" not in roles)
+
+
 def is_adapter(name: str) -> bool:
     """Whether a parameter is not the base model's in a LoRA run: an adapter, or a classifier's new head."""
     return "/lora/" in name or name.startswith("classifier/")

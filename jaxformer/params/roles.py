@@ -63,7 +63,7 @@ class Inventory:
         dense_layers = set()
 
         def note_dense(method: Any, args: Any, kwargs: Any, call: Any) -> Any:
-            if isinstance(call.module, Dense):
+            if isinstance(call.module, Dense) and call.module.is_initializing():  # a frozen model's are not
                 dense_layers.add("/".join(call.module.path))
             return method(*args, **kwargs)
 

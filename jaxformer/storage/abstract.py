@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
@@ -15,7 +16,7 @@ from jaxformer.storage.run_folder import RunFolder
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 
-def open_abstract(source: str | os.PathLike[str]) -> Loaded:
+def open_abstract(source: str | os.PathLike[str], model: Any = None) -> Loaded:
     """As `open_model`, with `jax.ShapeDtypeStruct`s as variables."""
     files = ModelFiles(os.fspath(source))
     if not (description := files.json("config.json")):
@@ -26,9 +27,9 @@ def open_abstract(source: str | os.PathLike[str]) -> Loaded:
         kind, config = read_architecture(files)
         model, tokenizer = MODELS[kind](config), read_tokenizer(files)
     elif "run" in description:
-        model, record = model_of_run(RunFolder(folder), None, Compute())
+        model, record = model_of_run(RunFolder(folder), model, Compute())
         tokenizer, labels, run_config = RunFolder(folder).tokenizer(), record.labels, record.config
     else:
-        model, _ = model_of_export(folder, None, Compute())
+        model, _ = model_of_export(folder, model, Compute())
         tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
     return Loaded(files.name, model, {"params": parameter_shapes(model)}, tokenizer, labels, run_config)

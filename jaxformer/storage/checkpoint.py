@@ -76,6 +76,13 @@ def read_progress(folder: Folder, step: int) -> dict[str, Any]:
         return stored["progress"]
 
 
+def read_shapes(folder: Folder, step: int, item: str) -> Any:
+    """An item's tree of `jax.ShapeDtypeStruct`s, without reading its values."""
+    with _reading(folder, step), contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+        stored = reader.metadata(_absolute(folder / str(step) / item)).tree
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), stored)
+
+
 def restore(folder: Folder, step: int, item: str, like: Any = None) -> Any:
     """One item of a checkpoint, whatever layout saved it.
 

@@ -11,7 +11,7 @@ from jaxformer.config.sources import require_storable
 from jaxformer.errors import InputError
 from jaxformer.hf.checkpoints import write_model
 from jaxformer.params import lora, weights
-from jaxformer.storage.loading import Loaded, check_fit, describe_custom, in_memory
+from jaxformer.storage.loading import Loaded, describe_custom, in_memory
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import require_free, staged, write_description
 
@@ -35,8 +35,6 @@ def export(
         raise InputError(f"format={format!r} is not allowed; use transformers or jaxformer.")
     loaded = in_memory(model, variables, tokenizer, labels)
     is_custom = describe_custom(model) is not None
-    if not is_custom:
-        check_fit("the variables' tree", loaded.variables["params"], model)
     write(loaded, Path(out).expanduser(), format == "jaxformer" or (format is None and is_custom))
 
 

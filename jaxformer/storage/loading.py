@@ -19,7 +19,7 @@ from jaxformer.hf.checkpoints import read_model
 from jaxformer.hf.hub import ModelFiles, is_hub_id
 from jaxformer.hf.tokenizer import read_tokenizer
 from jaxformer.nn.layers import Layer
-from jaxformer.nn.models import GPT, MODELS, Classifier, Transformer, parameter_shapes
+from jaxformer.nn.models import GPT, MODELS, Classifier, Transformer, has_stock_call, parameter_shapes
 from jaxformer.ops.compute import Compute, Precision
 from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint as checkpoints
@@ -80,9 +80,17 @@ def describe_custom(model: Any) -> str | None:
     return f"{type(model).__name__}({', '.join(parts)})"
 
 
-def with_class_names(model: Any, labels: Sequence[str] | None) -> Any:
-    """A classifier that knows its labels, for `jf.evaluate` and `jf.export`."""
-    return model.clone(class_names=tuple(labels)) if labels and isinstance(model, Classifier) else model
+@dataclasses.dataclass(frozen=True, eq=False)
+class Provenance:
+    """What `Loaded` knows besides the model's mathematics."""
+
+    labels: list[str] | None = None
+    config: Config | None = None
+
+
+def with_provenance(model: Any, labels: list[str] | None, config: Config | None) -> Any:
+    """A model that `in_memory` can turn back into what was loaded."""
+    return model.clone(provenance=Provenance(labels, config)) if isinstance(model, Transformer) else model
 
 
 def in_memory(model: Any, variables: Any, tokenizer: Tokenizer | None, labels: Sequence[str] | None) -> Loaded:
@@ -91,14 +99,16 @@ def in_memory(model: Any, variables: Any, tokenizer: Tokenizer | None, labels: S
         raise InputError(f"model is a {type(model).__name__}; pass a Flax module, such as jf.GPT(config).")
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise InputError('variables must be what model.apply takes: {"params": ...}.')
+    known = (model.provenance if isinstance(model, Transformer) else None) or Provenance()
     if isinstance(model, Classifier):
-        labels = labels or model.class_names
+        labels = labels or known.labels
         if labels and len(labels) != model.config.num_classes:
             raise InputError(f"there are {len(labels)} labels, but model.num_classes={model.config.num_classes}.")
     elif labels:
         raise InputError("labels name a Classifier's classes; leave them out.")
     params = lora.merge(flax.core.unfreeze(nn.meta.unbox(variables["params"])))
-    return Loaded("the model", model, {"params": params}, tokenizer, list(labels) if labels else None)
+    _check_fit("the tree of variables", params, model)
+    return Loaded("the model", model, {"params": params}, tokenizer, list(labels) if labels else None, known.config)
 
 
 def holds_custom_model(source: str) -> bool:
@@ -160,7 +170,7 @@ def open_model(
     params = loaded.variables["params"]
     params = params if on_host else jax.device_put(params, jax.local_devices()[0])
     adapted = any("/lora/" in name for name in weights.flatten(params))
-    model = with_class_names(loaded.model, loaded.labels)
+    model = with_provenance(loaded.model, loaded.labels, loaded.config)
     return dataclasses.replace(
         loaded, model=model, variables={"params": lora.merge(params)}, unmerged=params if adapted else None
     )
@@ -210,8 +220,8 @@ def _rebuild(source: Path, custom: str | None, kind: str, config: ModelConfig, m
 def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Compute) -> Loaded:
     model, record = model_of_run(run, model, compute)
     params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params")
-    if isinstance(model, Transformer) and "task" not in record.custom:
-        check_fit(run.path, params, model)
+    if "task" not in record.custom:
+        _check_fit(run.path, params, model)
     return Loaded(str(run.path), model, {"params": params}, run.tokenizer(), record.labels, record.config)
 
 
@@ -241,13 +251,14 @@ def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.Path
         if weights.digest(frozen) != wanted["sha256"]:
             raise InputError(f"{source.name} does not have the weights that the adapters in {folder} were trained on.")
         params = weights.overlay(frozen, params)
-    if isinstance(model, Transformer):
-        check_fit(folder, params, model)
+    _check_fit(folder, params, model)
     tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
     return Loaded(str(folder), model, {"params": params}, tokenizer, description.get("labels"))
 
 
-def check_fit(source: object, params: Any, model: Transformer) -> None:
-    """Refuse parameters that are not the model's, by name."""
+def _check_fit(source: object, params: Any, model: Any) -> None:
+    """Refuse parameters that are not the model's, by name, if it is known how to call the model."""
+    if not (type(model) in MODELS.values() or (isinstance(model, Transformer) and has_stock_call(model))):
+        return
     found = {name: value for name, value in weights.flatten(params).items() if "/lora/" not in name}
     weights.check_fit(source, found, {name: x.shape for name, x in weights.flatten(parameter_shapes(model)).items()})

@@ -40,7 +40,7 @@ class Record:
         custom: a description of each part that the user brought: `model`, `task`, `optimizer` or a frozen model.
         data_fingerprint: a hash of the data's content.
         labels: a classifier's class names.
-        revision: of the trainer's handling of custom parts, when the run began. It is 0 without any.
+        revision: of the trainer's handling of custom parts and chats when the run began; see `training/migrations.py`.
         roles: the parameters' roles, where `training/migrations.py` cannot tell them from their names and shapes.
     """
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import optax
 
 from jaxformer.config import Config, ModelConfig
-from jaxformer.config.sources import require_storable
+from jaxformer.config.sources import require_storable, undeclared_fields
 from jaxformer.data.token_files import is_token_path
 from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
 from jaxformer.distributed.layout import Layout
@@ -82,7 +82,8 @@ def define(
     stored, fingerprint = run.record(like=asked), task.fingerprint(asked)
     if stored is not None:
         _refuse_other_settings(run, stored, asked, fingerprint)
-        migrations.keep_reading_as_before(stored, task)
+        if parts.task is not None:
+            migrations.keep_reading_as_before(stored, task)
         tokenizer = run.tokenizer()
     source = _source(asked, run, stored, parts.model, own_task, planned=plan_for is not None)
     resolved = _read_data(_with_architecture(asked, source, stored), task, source.tokenizer if source else tokenizer)
@@ -94,10 +95,8 @@ def define(
     frozen = _frozen_models(task, fast_paths.compute)
 
     custom = _custom_parts(model, task if own_task else None, parts.optimizer, frozen)
-    revision = migrations.REVISION if custom else 0
-    record = Record(
-        resolved, type(model).__name__, custom, fingerprint, task.labels, stored.revision if stored else revision
-    )
+    revision = migrations.revision_of(stored, custom, task)
+    record = Record(resolved, type(model).__name__, custom, fingerprint, task.labels, revision)
     if stored is not None:
         run.refuse_if_different([*differences(stored.config, resolved).values(), *_other_parts(stored, record)])
     return Definition(run, record, stored, model, task, parts.optimizer, layout, fast_paths, source, frozen)
@@ -115,6 +114,8 @@ def _checked(config: Config, model: Any) -> Config:
         raise InputError("train.lora_rank adapts a trained model; name one in init_from.")
     if config.init_from is None and config.sequence_length < config.model.max_length:
         raise InputError("train.sequence_length is for init_from; from scratch, lower model.max_length instead.")
+    if loose := undeclared_fields(config):
+        log.warning(f"{loose[0]} is no field, so the run will not save it; make its class a frozen dataclass.")
     require_storable(config)
     return config
 
@@ -147,12 +148,8 @@ def _source(
     """The model of `init_from`, unless the run has weights of its own by now."""
     if config.init_from is None or (stored is not None and checkpoint.saved_steps(run.checkpoints)):
         return None
-    if planned:
-        source = open_abstract(config.init_from)
-    else:
-        source = open_model(
-            config.init_from, model=model if holds_custom_model(config.init_from) else None, on_host=True
-        )
+    own = model if holds_custom_model(config.init_from) else None
+    source = open_abstract(config.init_from, own) if planned else open_model(config.init_from, model=own, on_host=True)
     if source.tokenizer is None and not own_task and config.data.tokenizer in LEARNED:
         raise InputError(f"init_from={source.name} has no tokenizer; name the one it knows in data.tokenizer.")
     return source

@@ -9,6 +9,7 @@ import jax
 from jaxformer.config import Config
 from jaxformer.distributed import memory
 from jaxformer.distributed.layout import Layout
+from jaxformer.params import lora
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.tasks import Task
@@ -74,7 +75,8 @@ def build_experiment(definition: Definition) -> Experiment:
     config = record.config
     frozen_models = {name: model for name, (model, _) in definition.frozen.items()}
     frozen_shapes = jax.eval_shape(lambda x: x, {name: variables for name, (_, variables) in definition.frozen.items()})
-    objective = Objective(definition.model, task, frozen_models, stock=not record.custom.keys() & {"model", "task"})
+    stock = not record.custom.keys() & {"model", "task"}
+    objective = Objective(definition.model, task, frozen_models, stock, trains_on_sown=record.revision > 0)
     example = jax.tree.map(lambda x: x[:1], task.train_batch(0))
 
     def parameter_shapes() -> Any:
@@ -83,6 +85,10 @@ def build_experiment(definition: Definition) -> Experiment:
     inventory = Inventory.of(parameter_shapes, config.train)
     if definition.stored is not None:
         inventory = migrations.inventory_as_before(inventory, definition.stored)
+    if missed := lora.missed(inventory.roles, config.train):
+        log.warning(
+            f"LoRA leaves {missed[0]} frozen: it adapts matrices named kernel, in layers that train.lora_targets names."
+        )
     compute = definition.fast_paths.compute
     optimizer = definition.optimizer or make_optimizer(config.optimizer, config.train.steps, compute, inventory.roles)
     steps = Steps(objective, inventory, frozen_shapes, optimizer, config, _layout(definition.layout, inventory))

@@ -95,12 +95,11 @@ def train(
 
 
 def _announce(experiment: Experiment) -> None:
-    """Say what is about to be trained, and how the optimiser sees it."""
+    """Say what is about to be trained, and in which roles."""
     model, steps, params = experiment.definition.model, experiment.steps, experiment.shapes.params
     trainable = steps.trainable(params)
-    if "optimizer" not in experiment.record.custom:
-        for line in steps.inventory.lines(weights.flatten(trainable)):
-            log.info(line)
+    for line in steps.inventory.lines(weights.flatten(trainable)):
+        log.info(line)
     precision = f" in {model.compute.precision}" if isinstance(model, Layer) else ""
     learned, total = weights.count(trainable), weights.count(params)
     log.info(

@@ -1,12 +1,13 @@
 """A stored run goes on as it began. Its record holds only what departs from the rules of the first release.
 
-| `Record.revision` | a subclass of `LanguageModeling` reads chats | LoRA acts on a stranger's layers |
-| 0 | as running text | no |
-| 1 | as the stock task does | yes |
+| `Record.revision` | a given `LanguageModeling` reads chats | LoRA acts on a stranger's layers | sown losses |
+| 0 | as running text | no | are dropped |
+| 1 | as the stock task does | yes | are trained on |
 """
 
 import dataclasses
 import logging
+from typing import Any
 
 from jaxformer.nn.parts import Role
 from jaxformer.params import weights
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 REVISION = 1
 
 
-def _first_release_roles(inventory: Inventory) -> dict[str, Role]:
+def _first_release_roles(shapes: Any) -> dict[str, Role]:
     def role(name: str, axes: int) -> Role:
         parts = name.split("/")
         if axes != 2:
@@ -28,13 +29,18 @@ def _first_release_roles(inventory: Inventory) -> dict[str, Role]:
             return "embedding"
         return "head" if parts[0] in ("head", "classifier") else "matrix"
 
-    return {name: role(name, x.ndim) for name, x in weights.flatten(inventory.shapes).items()}
+    return {name: role(name, x.ndim) for name, x in weights.flatten(shapes).items()}
 
 
 def roles_to_record(inventory: Inventory) -> dict[str, Role]:
     """The roles that `Record.roles` has to hold."""
-    implied = _first_release_roles(inventory)
+    implied = _first_release_roles(inventory.shapes)
     return {name: role for name, role in inventory.roles.items() if role != implied[name]}
+
+
+def stored_roles(shapes: Any, stored: Record) -> dict[str, Role]:
+    """The roles of a stored run's parameters."""
+    return _first_release_roles(shapes) | stored.roles
 
 
 def inventory_as_before(inventory: Inventory, stored: Record) -> Inventory:
@@ -42,7 +48,7 @@ def inventory_as_before(inventory: Inventory, stored: Record) -> Inventory:
     if stored.revision == 0:  # no adapter is merged, so those of strangers' layers stay at zero
         layers = frozenset(name.removesuffix("/kernel") for name in inventory.roles)
         inventory = dataclasses.replace(inventory, dense_layers=layers)
-    roles = _first_release_roles(inventory) | stored.roles
+    roles = stored_roles(inventory.shapes, stored)
     changed = [name for name, role in inventory.roles.items() if role != roles[name]]
     if changed and "optimizer" not in stored.custom:
         name = changed[0]
@@ -53,7 +59,15 @@ def inventory_as_before(inventory: Inventory, stored: Record) -> Inventory:
     return dataclasses.replace(inventory, roles={name: roles[name] for name in inventory.roles})
 
 
-def keep_reading_as_before(stored: Record, task: Task) -> None:
-    """A subclass of `LanguageModeling` that began by reading chats as running text goes on doing so."""
-    if isinstance(task, LanguageModeling) and "task" in stored.custom and stored.revision == 0:
-        task.detects_chats = False
+def revision_of(stored: Record | None, custom: dict[str, str], task: Task) -> int:
+    """A run's revision. It is 0 for a new one that the first release would have trained alike."""
+    if stored is not None:
+        return stored.revision
+    reads_chats = isinstance(task, LanguageModeling) and task.chat_task is not None
+    return REVISION if custom or reads_chats else 0
+
+
+def keep_reading_as_before(stored: Record, given: Task) -> None:
+    """A `LanguageModeling` that was passed in, and so began by reading chats as running text, goes on doing so."""
+    if isinstance(given, LanguageModeling) and stored.revision == 0:
+        given.detects_chats = False

@@ -24,6 +24,11 @@ def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
     names += ["num_classes", *own_fields(own)]
     if not (source.num_classes or source.pooler):
         names.append("pooling")
+    for name in own_fields(own):
+        if getattr(source, name, getattr(own, name)) != getattr(own, name):
+            log.warning(
+                f"model.{name} is {getattr(own, name)}, but init_from was trained with {getattr(source, name)}."
+            )
     return extended(own, dataclasses.asdict(source) | {name: getattr(own, name) for name in names})
 
 
@@ -32,6 +37,10 @@ def carry_over(source: Loaded, labels: list[str] | None, steps: Steps, example: 
     wanted, old = weights.flatten(steps.inventory.shapes), weights.flatten(source.variables["params"])
     if labels != source.labels:
         old = {name: value for name, value in old.items() if not name.startswith("classifier/")}
+    for name in [name for name in wanted if name in old and not _carries(name, old[name].shape, wanted[name].shape)]:
+        log.warning(
+            f"{name} has the shape {wanted[name].shape}, but {old.pop(name).shape} in {source.name}; it starts anew."
+        )
     new = [name for name in wanted if name not in old and "/lora/" not in name]
     if stacks := [name for name in new if "/block_" in name and name.split("/")[0] not in source.variables["params"]]:
         kind = type(source.model).__name__
@@ -55,3 +64,10 @@ def carry_over(source: Loaded, labels: list[str] | None, steps: Steps, example: 
         whole[name][tuple(map(slice, old[name].shape))] = old[name]
     log.info(f"starting from {source.name}" + (f"; newly initialised: {', '.join(new)}" if new else ""))
     return weights.nest(fresh | steps.layout.place(whole))
+
+
+def _carries(name: str, old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    """Whether a value of the `old` shape means the same in the `new`. Only the vocabulary may grow."""
+    if name in ("tokens/embedding", "head/kernel", "head/bias") and len(old) == len(new):
+        return all(before <= after for before, after in zip(old, new, strict=True))
+    return old == new

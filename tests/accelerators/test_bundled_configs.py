@@ -25,11 +25,12 @@ def test_a_bundled_config_compiles(public, name, target):
     config = jf.load_config(name)
     plan = plan_for(target, 8 if name == "llama_1b" else 1, config)
     print(f"{name} on {target}: {plan.needed / 1e9:.2f} GB; {'; '.join(map(str, plan.attention))}")
-    if name == "gpt2_124m" and target in ("t4", "tpu-v5e") and not plan.fits:
-        return  # its micro-batch is for larger devices, and `inspect` names another
     wanted = {"splash"} if name in WITH_SPLASH else set()
     if not target.startswith("tpu"):
         wanted = {"cudnn"} if name in WITH_CUDNN and target != "t4" else set()
-    assert plan.fits and kernels_in(plan.program) == wanted
+    assert {choice.path for choice in plan.attention} - {"plain", "blockwise"} == wanted
+    assert plan.program is None or kernels_in(plan.program) == wanted
+    # That config's micro-batch is for devices of over 16 GB. For the others, `inspect` names an accumulation.
+    assert plan.fits or (name == "gpt2_124m" and target in ("t4", "tpu-v5e"))
     if config.train.sample_tokens and config.task in ("lm", "translation"):
         assert sampling_programs(plan.definition)

@@ -1,6 +1,7 @@
 """`jf.evaluate` and `jf.export` do what the commands do, and take custom models."""
 
 import json
+import shutil
 
 import flax.linen as nn
 import numpy as np
@@ -93,3 +94,20 @@ def test_a_stock_model_goes_to_transformers_format_if_the_variables_are_its_own(
         jf.export(model, random_variables(jf.GPT(small(num_layers=1)), TOKENS), None, tmp_path / "out")
     jf.export(model, random_variables(model, TOKENS), None, tmp_path / "out")
     assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "gpt2"
+
+
+def test_a_loaded_model_is_scored_on_data_that_is_read_as_in_its_training(trained, cli, tmp_path):
+    run = shutil.copytree(trained("lm")[1], tmp_path / "run")
+    stored = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(stored | {"data": stored["data"] | {"parse_special": True}}))
+    (text := tmp_path / "text.txt").write_text("one<|endoftext|>one")
+    printed = json.loads(cli("eval", run, "--metric=perplexity", f"--data={text}", "--json")[1])
+    assert jf.evaluate(*jf.load(run), "perplexity", text) == printed and printed["tokens"] == 2
+
+
+def test_a_score_that_is_not_a_number_is_an_error(files):
+    model = jf.GPT(small(num_layers=1))
+    with pytest.raises(jf.InputError, match="has 257 tokens, but only 11 have an embedding"):
+        jf.evaluate(
+            model, random_variables(model, TOKENS), jf.load_tokenizer("byte"), "perplexity", files / "text.txt", limit=1
+        )

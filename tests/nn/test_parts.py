@@ -142,6 +142,7 @@ MASKS = {
     "widened": (lambda context: context.mask | (PLACES < 9), CAUSAL | (PLACES < 9)),
     "narrowed": (lambda context: context.mask & NEAR, CAUSAL & NEAR),
     "narrowed as a description": (lambda context: context.visibility & NEAR, CAUSAL & NEAR),
+    "narrowed by a description": (lambda context: jf.nn.Mask(pattern=NEAR) & context.visibility, CAUSAL & NEAR),
     "removed": (lambda context: None, CAUSAL | True),
     "described anew": (lambda context: jf.nn.Mask(), CAUSAL | True),
 }
@@ -181,7 +182,9 @@ def test_the_released_names_of_a_context_all_read_the_one_mask():
     assert context.causal and context.rules.causal and context.made_of[1].real_keys is context.rules.real_keys
     assert_same_bits([context.mask, context.made_of[0]], [(CAUSAL & REAL[:, None])[:, None]] * 2)
     assert_same_bits(context.key_positions[1], np.maximum(PLACES - 3, 0))
-    assert dataclasses.replace(context, train=True, causal=False).visibility is context.visibility
+    assert dataclasses.replace(context, train=True).visibility is context.visibility
+    with pytest.warns(UserWarning, match="to change that, give mask="):
+        assert dataclasses.replace(context, causal=False).causal
     for changed in dataclasses.replace(context, mask=NEAR), Context(NEAR, True, made_of=context.made_of):
         assert (changed.causal, changed.rules, changed.made_of) == (False, None, None) and changed.mask is NEAR
 
@@ -267,3 +270,42 @@ def test_two_attention_layers_in_one_block_each_get_a_kv_cache():
     variables = random_variables(model, TOKENS)
     _, cache = run(model, variables, TOKENS[:, :9], cache=jf.nn.Cache.empty((2,), 11))
     assert_close(run(model, variables, TOKENS[:, 9:], cache=cache)[0], run(model, variables, TOKENS)[:, 9:], 1e-4)
+
+
+def test_a_mask_that_is_described_anew_knows_of_the_cached_tokens():
+    anew = with_mask(lambda context: jf.nn.Mask(True, context.visibility.real_keys))
+    model = jf.GPT(small(num_layers=1), attention=anew)
+    variables = random_variables(model, TOKENS)
+    _, cache = run(model, variables, TOKENS[:, :9], cache=jf.nn.Cache.empty((2,), 11))
+    assert_close(run(model, variables, TOKENS[:, 9:], cache=cache)[0], run(model, variables, TOKENS)[:, 9:])
+
+
+@pytest.mark.parametrize(("kind", "mask"), [(jf.GPT, None), (jf.Encoder, REAL)])
+def test_other_keys_than_the_mask_describes_are_refused(kind, mask):
+    class Strided(jf.nn.Attention):
+        def attend(self, queries, keys, values, context):
+            return super().attend(queries, keys[..., ::2, :], values[..., ::2, :], context)
+
+    with pytest.raises(jf.InputError, match="11 queries and 6 keys"):
+        random_variables(kind(small(), attention=Strided), TOKENS, mask)
+
+
+def test_a_subclass_can_set_its_norm_and_a_block_that_cannot_take_one_is_refused():
+    class Own(jf.GPT):
+        norm: type = Halving
+
+    assert Own(small()).clone(compute=Compute()).custom_parts() == {"norm": Halving}
+    with pytest.raises(jf.InputError, match="the block does not take norm="):
+        random_variables(jf.GPT(small(), norm=Halving, block=Halving), TOKENS)
+
+
+def test_a_blocks_input_and_output_are_passed_once_in_a_stack_and_outside_one():
+    block, x = jf.nn.Block(small()), np.ones((3, 8), np.float32)
+    output, found = jf.capture(block, random_variables(block, x), x, names=["input", "output"])
+    assert_same_bits(dict(found), {"input": x, "output": output})
+    model = jf.Encoder(small(num_layers=1, final_norm=False), block=Gated)
+    variables = random_variables(model, TOKENS)
+    assert_close(
+        jf.patch(model, variables, TOKENS, edits={"block_0/output": lambda x: x + 1}),
+        model.apply(variables, TOKENS) + 1,
+    )

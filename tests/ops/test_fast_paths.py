@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.ops import compiler
+from jaxformer.ops import Mask, attend, compiler
 from jaxformer.ops.compute import Compute
 from jaxformer.ops.device import Device
 from tests.support import assert_close, random_tokens, random_variables, small
@@ -95,3 +95,13 @@ def test_the_program_for_another_device_asks_nothing_of_this_one(monkeypatch):
     there = gradient_program(config, Compute("bfloat16", device=gpu), 2, 8).as_text()
     assert "LayoutConstraint" in here and "LayoutConstraint" not in there
     assert there.count("optimization_barrier") == config.num_layers  # those of the activation's `jax.checkpoint`
+
+
+def test_each_block_of_queries_draws_its_own_dropout(monkeypatch):
+    monkeypatch.setattr(attend, "CPU_BLOCK", 4)
+    zeros, drop = jnp.zeros((1, 32, 1)), functools.partial(jf.nn.dropout, rate=0.5)
+    options = {"scale": 1.0, "dropout": (drop, jax.random.key(0))}
+    weights = attend.attention(
+        jf.nn.attention, zeros, zeros, jnp.eye(32)[None], Mask(), Compute(blockwise_attention=True), **options
+    )
+    assert len(np.unique(weights[0], axis=0)) == 32 and np.mean(weights > 0) == pytest.approx(0.5, abs=0.06)

@@ -94,19 +94,32 @@ class Strange(jf.nn.Layer):
     @nn.compact
     def __call__(self, x, train):
         stacked = self.param("kernel", nn.initializers.normal(0.3), (2, 8, 8))
-        return nn.Dense(8, name="flax")(x) + (x[..., None, :, :] @ stacked).sum(-3)
+        return nn.Dense(8, name="hidden")(x) * self.param("other", nn.initializers.ones, (8, 8)).mean() + (
+            x[..., None, :, :] @ stacked
+        ).sum(-3)
 
 
-def test_lora_acts_on_a_strangers_layers_too(tmp_path):
+class WithReference(Memorising):
+    """Its frozen model has a `Dense` of ours where the trained one has Flax's."""
+
+    def frozen_models(self):
+        return {"reference": (jf.GPT(self.config.model), random_variables(jf.GPT(self.config.model), TOKENS))}
+
+    def loss(self, model, batch, train, reference):
+        return super().loss(model, batch, train) | {"reference": reference(batch["tokens"]).sum()}
+
+
+def test_lora_acts_on_a_strangers_kernels_too_and_names_the_matrices_that_it_misses(tmp_path, messages):
     config = memorising_config()
     model = jf.GPT(config.model, feed_forward=Strange)
     jf.export(model, base := random_variables(model, TOKENS), None, tmp_path / "base")
     config = memorising_config(steps=3, train={"lora_rank": 2, "lora_targets": "*feed_forward"})
     config, seen = dataclasses.replace(config, init_from=str(tmp_path / "base")), []
     result = jf.train(
-        config, tmp_path / "run", model=model, task=Memorising(), callbacks=[lambda *line: seen.append(line[2])]
+        config, tmp_path / "run", model=model, task=WithReference(), callbacks=[lambda *line: seen.append(line[2])]
     )
     before, after = flatten(base["params"]), flatten(result.variables["params"])
     moved = {name.partition("block_0/")[2] for name in before if np.abs(before[name] - after[name]).max() > 1e-4}
-    assert moved == {"feed_forward/kernel", "feed_forward/flax/kernel"}
+    assert moved == {"feed_forward/kernel", "feed_forward/hidden/kernel"}
     assert_close(model.apply(seen[-1], TOKENS), model.apply(result.variables, TOKENS))
+    assert any(line.startswith("LoRA leaves stack/block_0/feed_forward/other frozen") for line in messages)

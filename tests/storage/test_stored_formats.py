@@ -25,6 +25,7 @@ def test_stored_runs_load_and_resume(tmp_path, monkeypatch, version, task):
     assert result.metrics["valid_loss"] == pytest.approx(expected["valid_loss"], abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:this run began without its sown losses")
 @pytest.mark.parametrize("name", make_custom.NAMES)
 @pytest.mark.optimised
 def test_stored_runs_with_a_researchers_parts_go_on_as_they_began(tmp_path, monkeypatch, messages, name):

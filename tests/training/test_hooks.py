@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from typing import Literal
 
 import flax.linen as nn
@@ -17,11 +18,12 @@ from jaxformer.storage import checkpoint
 from tests.support import (
     assert_close,
     changed,
+    random_variables,
     small,
     snapshot,
     tiny_config,
 )
-from tests.training.research import Distilling, Experts, Memorising, memorising_config
+from tests.training.research import TOKENS, Distilling, Experts, Memorising, memorising_config
 
 
 @pytest.mark.optimised
@@ -193,3 +195,40 @@ def test_a_field_that_cannot_be_saved_is_refused_before_anything_is_written(tmp_
     with pytest.raises(jf.InputError, match=r"model\.gate=.* cannot be saved"):
         jf.train(memorising_config(WithFunction(vocab_size=11)), tmp_path / "run", task=Memorising())
     assert not (tmp_path / "run").exists()
+
+
+def test_init_from_draws_a_parameter_of_another_shape_anew_and_says_so(tmp_path, messages):
+    class Scaled(jf.nn.Layer):
+        @nn.compact
+        def __call__(self, x, train):
+            return x * self.param("gains", nn.initializers.ones, (self.config.routers,)).mean()
+
+    source = jf.GPT(own_config().model, feed_forward=Scaled)
+    jf.export(source, random_variables(source, TOKENS), None, tmp_path / "source")
+    config = own_config(
+        f"--config.init_from={tmp_path}/source", "--config.model.routers=4", "--config.optimizer.learning_rate=0"
+    )
+    result = jf.train(config, tmp_path / "run", model=source.clone(config=config.model), task=Memorising())
+    assert_close(result.variables["params"]["stack"]["block_0"]["feed_forward"]["gains"], np.ones(4))
+    assert "model.routers is 4, but init_from was trained with 3." in messages
+    assert any("gains has the shape (4,), but (3,) in" in line for line in messages)
+
+
+def test_a_config_file_may_define_a_subclass(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from __future__ import annotations\nimport dataclasses, typing, jaxformer as jf\n"
+        "@dataclasses.dataclass(frozen=True, kw_only=True)\n"
+        "class Own(jf.TrainConfig):\n    kind: typing.Literal['a', 'b'] = 'a'\n"
+        "get_config = lambda: jf.Config(train=Own())\n"
+    )
+    assert jf.with_flags(jf.load_config(tmp_path / "own.py"), ["--config.train.kind=b"]).train.kind == "b"
+
+
+def test_inspect_shows_a_custom_models_roles_before_and_after_training(tmp_path, cli):
+    config = memorising_config()
+    parts = {"model": jf.GPT(config.model, feed_forward=Experts), "task": Memorising()}
+    planned = jf.inspect(config, **parts)
+    assert planned["fits"] and planned["roles"]["stack/block_0/feed_forward/mix"] == "vector"
+    jf.train(config, tmp_path, **parts)
+    assert json.loads(cli("inspect", tmp_path, "--json")[1])["roles"] == planned["roles"]
+    assert re.search(r"feed_forward +kernel .3, 8, 16., bias .* matrix, vector", cli("inspect", tmp_path)[1])
