@@ -22,7 +22,7 @@ class RunError(RuntimeError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """SIGINT or SIGTERM stopped the program, after it saved what there was to save (exit code 128 + signal)."""
+    """SIGINT, SIGTERM or SIGHUP stopped the program, after it saved what it could (exit code 128 + signal)."""
 
     def __init__(self, signal: int) -> None:
         super().__init__(f"stopped by signal {signal}")

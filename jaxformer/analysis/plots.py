@@ -125,12 +125,12 @@ def position_curves(table: ArrayLike, features: Sequence[int] | None = None, *, 
 
 def schedule(config: Config, *, title: str = "") -> Figure:
     """The learning rate that a config gives each step."""
-    from jaxformer.training import optimizer  # loads JAX, which the other plots do without
+    from jaxformer.training import schedules  # loads JAX, which the other plots do without
 
     if not isinstance(config, Config):
         raise InputError(f"config is a {type(config).__name__}; pass a jf.Config, such as jf.load_config(path).")
     steps = np.unique(np.linspace(1, config.train.steps, 4000).round().astype(int))
-    rates = optimizer.schedule(config.optimizer, config.train.steps)(steps - 1)
+    rates = schedules.schedule(config.optimizer, config.train.steps)(steps - 1)
     figure, axes = _single(title)
     axes.plot(steps, rates, color=COLOURS[0])
     axes.set_ylim(bottom=0)

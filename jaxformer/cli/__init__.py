@@ -1,7 +1,7 @@
 """Flags in, exit codes out. Results go to standard output, progress and errors to standard error."""
 
+import errno
 import functools
-import os
 import signal
 import sys
 import traceback
@@ -10,16 +10,17 @@ from typing import Any, NoReturn
 
 import tyro
 
-from jaxformer.cli import cluster, commands, process, reports
+from jaxformer.cli import cluster, commands, process, reports, training
 from jaxformer.config.sources import split_flags
 from jaxformer.errors import InputError, Interrupted, RunError, is_device_exhaustion, suggest
-from jaxformer.util.console import show_progress
+from jaxformer.util.console import show_progress, tell
 
+BAD_PATH = errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ELOOP
 LESS_MEMORY = "lower --batch-size, --beams, --window or --max-new-tokens, or use a smaller model"
 COMMANDS: dict[str, type] = {
     kind.__name__.lower(): kind
     for kind in (
-        *(commands.Train, commands.Generate, commands.Translate, commands.Predict, commands.Eval),
+        *(training.Train, training.Resume, commands.Generate, commands.Translate, commands.Predict, commands.Eval),
         *(commands.Prepare, commands.Export, reports.Inspect, reports.Compare),
     )
 }
@@ -49,11 +50,11 @@ def main(arguments: Sequence[str]) -> int:
         _dispatch(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        process.silence(sys.stdout)
         return 128 + signal.SIGPIPE
     except (InputError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        tell(f"error: {error}")
+        return 2 if isinstance(error, InputError) or getattr(error, "errno", None) in BAD_PATH else 1
     except KeyboardInterrupt as stop:
         return 128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT)
     except SystemExit as parser_exit:
@@ -61,7 +62,7 @@ def main(arguments: Sequence[str]) -> int:
     except Exception as error:
         if not is_device_exhaustion(error):
             raise
-        print(f"error: the device has run out of memory; {LESS_MEMORY}.", file=sys.stderr)
+        tell(f"error: the device has run out of memory; {LESS_MEMORY}.")
         return 2
     return 0
 
@@ -74,5 +75,6 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
         code = main(sys.argv[1:] if arguments is None else arguments)
     except Exception:
         traceback.print_exc()
+    process.flush_or_silence()
     cluster.leave(code)
     sys.exit(code)

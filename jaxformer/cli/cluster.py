@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxformer.cli.process import silence
 from jaxformer.errors import InputError, RunError
 
 GOODBYE_SECONDS = 10
@@ -134,7 +135,7 @@ def leave(code: int) -> None:
 
     sys.stdout.flush()
     sys.stderr.flush()
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # the cause has been told; JAX would add its echoes
+    silence(sys.stderr)  # the cause has been told; JAX would add its echoes
     if _met.is_set():
         with contextlib.suppress(RuntimeError):
             _within(GOODBYE_SECONDS, jax.distributed.shutdown)

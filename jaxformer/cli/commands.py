@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from jaxformer.cli.cluster import JoinsCluster
 from jaxformer.config import Config, DataConfig, load_config, override
 from jaxformer.errors import InputError
+from jaxformer.util.files import user_path
 
 
 def at_least_one(flags: Any, *names: str) -> None:
@@ -31,34 +31,6 @@ class TakesConfig:
     def resolve(self, source: str, overrides: dict[str, str]) -> Config:
         """The config with the flags applied."""
         return override(load_config(source), overrides)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Train(TakesConfig, JoinsCluster):
-    """Train a model, or resume its run.
-
-    Any field of the config can be changed with --config.FIELD=VALUE, as in --config.train.steps=500.
-    docs/config.md lists the fields.
-    """
-
-    config: str
-    """A Python file that defines get_config(), or a bundled config's name, such as gpt_small."""
-    workdir: str | None = None
-    """The run folder. By default runs/<config name>."""
-    checkpoint_dir: str | None = None
-    """Keep the checkpoints in this folder or gs:// URL, not in the run folder."""
-    profile: bool = False
-    """Capture a profiler trace of some early steps, in the run folder's profile/."""
-
-    def run(self, overrides: dict[str, str]) -> None:
-        config = self.resolve(self.config, overrides)
-        workdir = self.workdir or Path("runs", Path(self.config).stem)
-        with self.joined():
-            from jaxformer.training import train
-
-            result = train(config, workdir, checkpoint_dir=self.checkpoint_dir, profile=self.profile)
-        if result.sample is not None:
-            print(result.sample)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -255,7 +227,7 @@ class Prepare(ReadsTables):
         data = self.data_config(
             path=self.path, valid_path=self.valid_path, tokenizer=self.tokenizer, bpe_vocab_size=self.bpe_vocab_size
         )
-        description = prepare(data, Path(self.out).expanduser())
+        description = prepare(data, user_path(self.out))
         for name, count in description["tokens"].items():
             print(f"{Path(self.out, name)}: {count:,} tokens, {description['dtype']}")
 
@@ -274,5 +246,5 @@ class Export(UsesModel):
     def run(self) -> None:
         from jaxformer.storage.exporting import write
 
-        write(self.load(), Path(self.out).expanduser(), self.format == "jaxformer" or self.adapters, self.adapters)
+        write(self.load(), user_path(self.out), self.format == "jaxformer" or self.adapters, self.adapters)
         print(self.out)

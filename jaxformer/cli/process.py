@@ -10,25 +10,41 @@ import platform
 import signal
 import sys
 import threading
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 from jaxformer.errors import Interrupted
+from jaxformer.util.signals import stop_signals
 
 HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
 def tune() -> None:
-    """Ask the allocator for huge pages, spare the garbage collector, and let SIGTERM end the process in good order."""
+    """Ask the allocator for huge pages, spare the garbage collector, and let a signal end the process in good order."""
     _restart_with_huge_pages()
     gc.set_threshold(100_000)  # importing and tracing make millions of objects, and next to no garbage
     atexit.register(gc.freeze)  # or Python would search them all again before it exits
-    signal.signal(signal.SIGTERM, _interrupt)
+    for number in set(stop_signals()) - {signal.SIGINT}:
+        signal.signal(number, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a model's text, whatever the locale
     # orbax logs a failed save or read with tracebacks from its threads. We report the cause ourselves, once.
     logging.getLogger("absl").disabled = logging.getLogger("asyncio").disabled = True
     threading.excepthook = lambda _: None
     sys.unraisablehook = lambda _: None
+
+
+def silence(stream: TextIO) -> None:
+    """Send what is left in a stream, and all that follows, nowhere."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def flush_or_silence() -> None:
+    """Before exiting: Python would replace the exit code with 120 for a stream that nobody reads any more."""
+    for stream in sys.stdout, sys.stderr:
+        try:
+            stream.flush()
+        except OSError:
+            silence(stream)
 
 
 def simulate_devices(count: int) -> None:

@@ -12,11 +12,12 @@ from jaxformer.analysis import accelerators
 from jaxformer.cli import process
 from jaxformer.cli.commands import TakesConfig, UsesModel, at_least_one
 from jaxformer.errors import InputError
+from jaxformer.util.files import user_path
 
 
 def _page_path(out: str) -> Path:
     """A page replaces an older page, and nothing else."""
-    path = Path(out).expanduser()
+    path = user_path(out)
     if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
         raise InputError(f"--out={out} exists and is not a page; name a file that ends in .html.")
     return path
@@ -24,7 +25,7 @@ def _page_path(out: str) -> Path:
 
 def _hlo_path(name: str) -> Path:
     """HLO replaces older HLO or an empty file, and nothing else."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         with path.open("rb") as file:
             if file.read(9) in (b"", b"HloModule"):

@@ -18,6 +18,7 @@ from jaxformer.config.checks import hints, item_hint, options
 from jaxformer.config.model import ModelConfig
 from jaxformer.config.run import Config
 from jaxformer.errors import InputError, suggest
+from jaxformer.util.files import user_path
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ def bundled_configs() -> dict[str, Path]:
 
 def load_config(source: str | os.PathLike[str]) -> Config:
     """Run a config file, given by its path or a bundled config's name, and return its `get_config()`."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not path.is_file():
         bundled = bundled_configs()
         if str(source) not in bundled:

@@ -1,9 +1,11 @@
 """Named data sets, and the step from a config's paths to files on this machine."""
 
+import contextlib
 import dataclasses
 import gzip
 import hashlib
 import http.client
+import json
 import logging
 import os
 import sysconfig
@@ -13,7 +15,7 @@ from pathlib import Path
 
 from jaxformer.config import DataConfig
 from jaxformer.errors import InputError
-from jaxformer.util.files import cache_folder, staged
+from jaxformer.util.files import cache_folder, staged, user_path
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +92,7 @@ def expand(data: DataConfig) -> DataConfig:
 def locate(name: str) -> Path:
     """The file or folder called `name`. Files of the named data sets, such as `sst2/dev.tsv`, are fetched if needed."""
     name = DATA_SETS[name]["path"] if name in DATA_SETS else name
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name and path.exists():
         return path
     if name not in FILES:
@@ -99,7 +101,7 @@ def locate(name: str) -> Path:
             f"{', '.join([STDLIB, *DATA_SETS])}."
         )
     local = os.environ.get("JAXFORMER_DATA")
-    if local and (path := Path(local).expanduser() / name).is_file():
+    if local and (path := user_path(local) / name).is_file():
         return path
     path = cache_folder() / "data" / name
     if not path.is_file():
@@ -123,7 +125,7 @@ def download(url: str, path: Path, sha256: str, other_way: str = "") -> None:
 
 
 def files_at(name: str) -> list[Path]:
-    """The one file called `name`, or a folder's files in sorted order, without hidden ones."""
+    """The one file called `name`, or a folder's files in sorted order, without hidden ones and any run's."""
     if name == STDLIB:
         left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
         return [file for file in _walk(Path(sysconfig.get_path("stdlib")), left_out) if file.suffix == ".py"]
@@ -134,6 +136,19 @@ def files_at(name: str) -> list[Path]:
 def _walk(root: Path, left_out: set[str]) -> list[Path]:
     files = []
     for folder, folders, names in os.walk(root):
+        if Path(folder) != root and _belongs_to_a_run(Path(folder), names):
+            folders.clear()
+            continue
         folders[:] = [name for name in folders if not name.startswith(".") and name not in left_out]
         files += [Path(folder, name) for name in names if not name.startswith(".")]
     return sorted((file for file in files if file.is_file()), key=lambda file: file.parts)
+
+
+def _belongs_to_a_run(folder: Path, names: list[str]) -> bool:
+    """Whether it is a run folder, or a place for a run's checkpoints. Either changes while the run trains."""
+    for mark in {"config.json", "owner.json"}.intersection(names):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            keys = set(json.loads((folder / mark).read_bytes()))
+            if {"format_version", "run"} <= keys or keys == {"id", "run"}:
+                return True
+    return False

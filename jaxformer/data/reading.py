@@ -81,7 +81,7 @@ class TextFile:
         try:
             self.encoding = codecs.lookup(encoding).name if encoding else self._guess_encoding()
             " ".encode(self.encoding)
-        except LookupError:
+        except (LookupError, UnicodeEncodeError):
             raise InputError(f"data.encoding={encoding} is unknown; use a name such as utf-8 or cp1252.") from None
 
     def _bytes(self) -> Iterator[bytes]:

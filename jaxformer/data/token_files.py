@@ -8,6 +8,8 @@ import json
 import logging
 import os
 import pickle
+import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +24,15 @@ from jaxformer.data.reading import BLOCK, digest
 from jaxformer.data.vocabularies import LEARNED, character_tokenizer, learn_tokenizer, load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import Tokenizer
-from jaxformer.util.files import FORMAT_VERSION, cache_folder, read_description, require_free, staged, write_description
+from jaxformer.util.files import (
+    FORMAT_VERSION,
+    cache_folder,
+    read_description,
+    require_free,
+    staged,
+    user_path,
+    write_description,
+)
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +50,7 @@ class TokenData:
 
 def is_token_path(name: str) -> bool:
     """Whether `name` is a .bin file, or a folder with a train.bin."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     return (path / "train.bin").is_file() or (path.suffix == ".bin" and path.is_file())
 
 
@@ -56,15 +66,26 @@ def load_tokens(data: DataConfig, tokenizer: Tokenizer | None = None) -> TokenDa
     sources = [datasets.files_at(name) for name in (data.path, data.valid_path) if name is not None]
     options = [data.text_column, data.encoding, data.delimiter, data.header, data.parse_special]
     formats = [[file.suffixes[-2:] for file in files] for files in sources]
-    key = json.dumps([FORMAT_VERSION, list(map(digest, sources)), formats, tokenizer.fingerprint, options])
+    key = json.dumps([FORMAT_VERSION, "crc32", list(map(digest, sources)), formats, tokenizer.fingerprint, options])
     folder = cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if not folder.is_dir():
+
+    def opened() -> TokenData:
+        if not (folder / DESCRIPTION).is_file():
+            raise InputError(f"{folder} has no {DESCRIPTION}.")
+        return TokenData(_open(folder / "train.bin", tokenizer), _open(folder / "val.bin", tokenizer), tokenizer)
+
+    if folder.is_dir():
         try:
-            _write(folder, train, valid, tokenizer, data.parse_special)
-        except OSError as error:
-            if not folder.is_dir():  # else another process was quicker, with the same content
-                raise InputError(f"cannot write tokens to {folder}: {error}; set JAXFORMER_CACHE.") from error
-    return TokenData(_open(folder / "train.bin", tokenizer), _open(folder / "val.bin", tokenizer), tokenizer)
+            return opened()
+        except (InputError, OSError):
+            log.warning(f"the cached tokens in {folder} are damaged; making them again.")
+            shutil.rmtree(folder, ignore_errors=True)
+    try:
+        _write(folder, train, valid, tokenizer, data.parse_special)
+    except OSError as error:
+        if not folder.is_dir():  # else another process was quicker, with the same content
+            raise InputError(f"cannot write tokens to {folder}: {error}; set JAXFORMER_CACHE.") from error
+    return opened()
 
 
 def prepare(data: DataConfig, out: Path) -> dict[str, Any]:
@@ -80,17 +101,20 @@ def prepare(data: DataConfig, out: Path) -> dict[str, Any]:
 def _write(folder: Path, train: Stream, valid: Stream, tokenizer: Tokenizer, parse_special: bool) -> None:
     dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
     counts: dict[str, int] = collections.Counter()
+    checksums: dict[str, int] = collections.Counter()
     with staged(folder) as draft:
         tokenizer.save(draft / "tokenizer")
         for name, stream in ("train.bin", train), ("val.bin", valid):
             with (draft / name).open("wb") as file:
                 for ids in encode_stream(stream(), tokenizer, parse_special):
-                    file.write(ids.astype(np.dtype(dtype).newbyteorder("<")).data)
+                    content = ids.astype(np.dtype(dtype).newbyteorder("<")).data
+                    file.write(content)
+                    checksums[name] = zlib.crc32(content, checksums[name])
                     counts[name] += len(ids)
                 file.flush()
                 os.fsync(file.fileno())
         description = {"dtype": dtype, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
-        write_description(draft / DESCRIPTION, description | {"tokens": counts})
+        write_description(draft / DESCRIPTION, description | {"tokens": counts, "crc32": checksums})
 
 
 def encode_stream(
@@ -147,7 +171,7 @@ def _tokenizer_name(folder: Path) -> str:
 
 def _token_files(name: str | Path, with_validation: bool = True) -> list[Path]:
     """The training file at `name`, then the validation file that goes with it, if there is one."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     train = path / "train.bin" if path.is_dir() else path
     partners = ("val.bin", "valid.bin") if with_validation and train.name == "train.bin" else ()
     return [train, *(file for partner in partners if (file := train.with_name(partner)).is_file())][:2]
@@ -169,7 +193,7 @@ def data_digest(data: DataConfig) -> str:
 
 def open_token_file(name: str | Path, tokenizer: Tokenizer) -> np.ndarray:
     """Map a token file, or a folder's validation file, after checking that `tokenizer` can have made it."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     path = _token_files(path)[-1] if path.is_dir() else path
     stored = _stored_tokenizer(path.parent)
     if stored and stored.fingerprint != tokenizer.fingerprint:
@@ -196,13 +220,17 @@ def _open(path: Path, tokenizer: Tokenizer) -> np.ndarray:
     head = ids[:100_000]
     if not described and len(head) > 16 and np.mean(head[1::2] <= 3) > 0.99 > np.mean(head[::2] <= 3):
         raise InputError(f"{path} is wider than {dtype}: every second value is about zero. Use `jaxformer prepare`.")
+    checksum = 0
     with path.open("rb") as file:  # not through the map, whose pages would all count as this process's memory
         while (block := np.fromfile(file, ids.dtype, 1 << 23)).size:
+            checksum = zlib.crc32(block.data, checksum)
             if block.max() >= tokenizer.vocab_size:
                 raise InputError(
                     f"{path} holds the id {block.max()}, but the tokenizer {tokenizer.name} has "
                     f"{tokenizer.vocab_size:,}; name the tokenizer that made it in data.tokenizer."
                 )
+    if checksum != description.get("crc32", {}).get(path.name, checksum):
+        raise InputError(f"{path} has changed since it was written: its checksum is wrong. Prepare it again.")
     return ids
 
 

@@ -10,7 +10,7 @@ from tiktoken_ext import openai_public
 
 from jaxformer.errors import InputError, suggest
 from jaxformer.tokenization.tokenizers import DESCRIPTION, END, PieceTokenizer, Tokenizer
-from jaxformer.util.files import read_description
+from jaxformer.util.files import read_description, user_path
 
 ENCODINGS = ("gpt2", "r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
 LEARNED = ("char", "bpe")
@@ -78,7 +78,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     from jaxformer.hf.hub import ModelFiles
     from jaxformer.hf.tokenizer import read_tokenizer
 
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.exists() and "/" not in str(name):
         known = [*LEARNED, "byte", *ENCODINGS]
         raise InputError(f"{name} is not a tokenizer's name, a folder or a hub id; {suggest(str(name), known)}")

@@ -19,6 +19,9 @@ from jaxformer.nn.inputs import check_length, checked_ids, checked_mask
 from jaxformer.nn.models import GPT, EncoderDecoder, Transformer
 from jaxformer.ops.compiler import ModelProgram, concrete
 
+# Far beyond any use. Larger arrays overflow XLA's 32-bit indices, or have the process killed.
+MOST_TOKENS, MOST_BEAMS = 2**24, 2**16
+
 
 def generate(
     model: Any,
@@ -56,9 +59,9 @@ def generate(
         cache: False recomputes each step, for attention layers that cannot use a cache.
     """
     prompts, mask = _checked_prompts(model, prompts, mask)
-    _require(_whole(max_new_tokens, 0), "max_new_tokens", max_new_tokens, "a whole number of at least 0")
+    _require(_whole(max_new_tokens, 0, MOST_TOKENS), "max_new_tokens", max_new_tokens, f"0 to {MOST_TOKENS:,}")
     if beams is not None:
-        _require(_whole(beams, 1), "beams", beams, "a whole number of at least 1")
+        _require(_whole(beams, 1, MOST_BEAMS), "beams", beams, f"1 to {MOST_BEAMS:,}")
         _require(math.isfinite(length_penalty), "length_penalty", length_penalty, "a finite number")
         if temperature not in (0, 1) or (top_k, top_p, min_p) != (None, None, None):
             raise InputError("beam search does not sample; leave out beams, or temperature, top_k, top_p and min_p.")
@@ -87,7 +90,7 @@ def stream(
     """The ids that `generate` gives for one prompt, each as soon as it is chosen, without the end token."""
     prompt, mask = _checked_prompts(model, prompt, None)
     _require(prompt.ndim == 1, "the prompt's shape", prompt.shape, "a single sequence")
-    _require(_whole(max_new_tokens, 0), "max_new_tokens", max_new_tokens, "a whole number of at least 0")
+    _require(_whole(max_new_tokens, 0, MOST_TOKENS), "max_new_tokens", max_new_tokens, f"0 to {MOST_TOKENS:,}")
     settings = _sampling_options(model, key, **options)
 
     def tokens() -> Iterator[int]:
@@ -171,8 +174,8 @@ def _require(holds: Any, name: str, value: object, wanted: str) -> None:
         raise InputError(f"{name}={value!r} is not allowed; use {wanted}.")
 
 
-def _whole(value: Any, least: int) -> bool:
-    return isinstance(value, numbers.Integral) and int(value) >= least
+def _whole(value: Any, least: int, most: float = math.inf) -> bool:
+    return isinstance(value, numbers.Integral) and least <= int(value) <= most
 
 
 def _checked_prompts(model: Any, prompts: Any, mask: Any) -> tuple[Array, Array]:

@@ -37,7 +37,15 @@ def continue_text(
     else:
         found = decoding.generate(model, loaded.variables, ids, beams=beams, **options).tolist()
         new = (token for token in found if token != tokenizer.eos_id)
-    return tokenizer.decode_stream(new, before=ids)
+    pieces = tokenizer.decode_stream(new, before=ids)
+    space_dropped = isinstance(prompt, str) and prompt[-1:].isspace() and not tokenizer.decode(ids[-8:])[-1:].isspace()
+    return _without_first_space(pieces) if space_dropped else pieces
+
+
+def _without_first_space(pieces: Iterator[str]) -> Iterator[str]:
+    """A tokenizer such as T5's drops a prompt's last space, so the model brings its own, which would make two."""
+    yield next(filter(None, pieces), "").removeprefix(" ")
+    yield from pieces
 
 
 def translate(

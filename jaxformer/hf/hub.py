@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.errors import InputError
+from jaxformer.util.files import user_path
 
 GPT2 = "openai-community/gpt2"
 TIMEOUT = 15
@@ -23,7 +24,7 @@ class ModelFiles:
 
     def __init__(self, name: str) -> None:
         self.name, self._in_cache = name, False
-        self._folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
+        self._folder = user_path(name) if user_path(name).is_dir() else None
         if self._folder is None and not is_hub_id(name):
             raise InputError(f"{name} is not a folder, nor a hub id such as {GPT2}.")
 

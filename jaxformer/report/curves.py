@@ -12,7 +12,7 @@ from typing import Any
 from jaxformer.config import flatten
 from jaxformer.errors import InputError
 from jaxformer.storage.run_folder import Record, RunFolder
-from jaxformer.util.files import read_description
+from jaxformer.util.files import read_description, user_path
 
 Point = tuple[float, float]
 AXES = {"step": "step", "tokens": "tokens", "seconds": "seconds of training"}
@@ -78,7 +78,7 @@ def read_runs(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:
     """Each is named by the part of its path that tells it from the others."""
     if not folders:
         raise InputError("no run was given; name one or more run folders.")
-    paths = [Path(os.path.abspath(Path(folder).expanduser())) for folder in folders]
+    paths = [Path(os.path.abspath(user_path(folder))) for folder in folders]
     shared = os.path.commonpath([path.parent for path in paths])
     names = (path.relative_to(shared).as_posix() for path in paths)
     return [Run.read(RunFolder(os.fspath(folder)), name) for folder, name in zip(folders, names, strict=True)]

@@ -1,7 +1,6 @@
 """A stored model with shapes in place of its weights, which are neither read nor downloaded."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from jaxformer.data.vocabularies import load_tokenizer
@@ -14,6 +13,7 @@ from jaxformer.ops import Compute
 from jaxformer.storage.loading import Loaded, model_of_export, model_of_run
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.tokenization.tokenizers import Tokenizer
+from jaxformer.util.files import user_path
 
 
 def open_abstract(source: str | os.PathLike[str], model: Any = None) -> Loaded:
@@ -21,7 +21,7 @@ def open_abstract(source: str | os.PathLike[str], model: Any = None) -> Loaded:
     files = ModelFiles(os.fspath(source))
     if not (description := files.json("config.json")):
         raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
-    folder, labels, run_config = Path(files.name).expanduser(), None, None
+    folder, labels, run_config = user_path(files.name), None, None
     tokenizer: Tokenizer | None
     if "format_version" not in description:
         kind, config = read_architecture(files)

@@ -138,8 +138,14 @@ class Saver:
             metrics = {} if best_loss is None else {"valid_loss": best_loss}
             self._manager.save(step, args=items, metrics=metrics, force=True)
 
+    def check(self) -> None:
+        """Raise the failure of a background save that has ended, without waiting for one that has not."""
+        with self._reporting():
+            if not self._manager.is_saving_in_progress():
+                self._manager.wait_until_finished()
+
     def close(self) -> None:
-        """Wait until all is on disk. A background save's failure surfaces here or at the next save."""
+        """Wait until all is on disk."""
         with self._reporting():
             self._manager.wait_until_finished()
             self._manager.close()

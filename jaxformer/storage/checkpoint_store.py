@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.errors import InputError
-from jaxformer.util.files import read_description, write_description, write_text
+from jaxformer.util.files import read_description, user_path, write_description, write_text
 
 MARK = "owner.json"
 
@@ -85,7 +85,7 @@ class CheckpointStore:
 def absolute(location: str | os.PathLike[str]) -> str:
     """A URL, or a path that means the same from any directory."""
     location = os.fspath(location)
-    return location.rstrip("/") if "://" in location else str(Path(location).expanduser().resolve())
+    return location.rstrip("/") if "://" in location else str(user_path(location).resolve())
 
 
 def _path(location: str) -> Any:

@@ -13,7 +13,7 @@ from jaxformer.hf.checkpoints import write_model
 from jaxformer.params import lora, weights
 from jaxformer.storage.loading import Loaded, describe_custom, in_memory
 from jaxformer.tokenization.tokenizers import Tokenizer
-from jaxformer.util.files import require_free, staged, write_description
+from jaxformer.util.files import require_free, staged, user_path, write_description
 
 
 def export(
@@ -35,7 +35,7 @@ def export(
         raise InputError(f"format={format!r} is not allowed; use transformers or jaxformer.")
     loaded = in_memory(model, variables, tokenizer, labels)
     is_custom = describe_custom(model) is not None
-    write(loaded, Path(out).expanduser(), format == "jaxformer" or (format is None and is_custom))
+    write(loaded, user_path(out), format == "jaxformer" or (format is None and is_custom))
 
 
 def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = False) -> None:

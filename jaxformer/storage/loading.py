@@ -25,7 +25,7 @@ from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint as checkpoints
 from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.tokenization.tokenizers import Tokenizer
-from jaxformer.util.files import read_description
+from jaxformer.util.files import read_description, user_path
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,8 @@ class Loaded:
     labels: list[str] | None = None
     config: Config | None = None
     unmerged: Any = None  # the parameters with their LoRA adapters apart, if they have any
+    record: Record | None = None  # of its run, as is the step of the checkpoint
+    step: int = 0
 
     @property
     def class_names(self) -> list[str]:
@@ -113,7 +115,7 @@ def in_memory(model: Any, variables: Any, tokenizer: Tokenizer | None, labels: S
 
 def holds_custom_model(source: str) -> bool:
     """Whether `source` is a run or an export that only its own model can open."""
-    path = Path(source).expanduser() / "config.json"
+    path = user_path(source) / "config.json"
     description = ModelFiles(source).json("config.json") if path.is_file() else None
     if not description or "format_version" not in description:
         return False
@@ -162,7 +164,7 @@ def open_model(
     elif checkpoint != "latest":
         raise InputError(f"{files.name} is not a run folder, so it has no checkpoint {checkpoint}.")
     elif "format_version" in description:
-        loaded = _from_export(Path(files.name).expanduser(), model, compute, base)
+        loaded = _from_export(user_path(files.name), model, compute, base)
     else:
         kind, config, params, labels = read_model(files)
         model = build(model or MODELS[kind], config, compute)
@@ -219,10 +221,13 @@ def _rebuild(source: Path, custom: str | None, kind: str, config: ModelConfig, m
 
 def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Compute) -> Loaded:
     model, record = model_of_run(run, model, compute)
-    params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params")
+    step = _choose_step(run, checkpoint)
+    params = checkpoints.restore(run.checkpoints, step, "params")
     if "task" not in record.custom:
         _check_fit(run.path, params, model)
-    return Loaded(str(run.path), model, {"params": params}, run.tokenizer(), record.labels, record.config)
+    return Loaded(
+        str(run.path), model, {"params": params}, run.tokenizer(), record.labels, record.config, None, record, step
+    )
 
 
 def _choose_step(run: RunFolder, checkpoint: str | int) -> int:
@@ -234,7 +239,7 @@ def _choose_step(run: RunFolder, checkpoint: str | int) -> int:
     step = {"latest": steps[-1]}.get(str(checkpoint), checkpoint)
     if checkpoint == "best":
         step = checkpoints.read_progress(run.checkpoints, steps[-1])["best_step"]
-    if not str(step).isdigit() or int(step) not in steps:
+    if not str(step).isdecimal() or int(step) not in steps:
         raise InputError(f"{run.path} has no checkpoint {checkpoint}; use latest, or one of the steps {steps}.")
     return int(step)
 

@@ -19,7 +19,7 @@ from jaxformer.storage import lock
 from jaxformer.storage.checkpoint_store import CheckpointStore
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util import environment
-from jaxformer.util.files import read_description, staged, write_description, write_text
+from jaxformer.util.files import read_description, staged, user_path, write_description, write_text
 
 # Fields that do not change what is learned. Paths are among them: the data is compared by content.
 _FREE = {
@@ -42,6 +42,8 @@ class Record:
         labels: a classifier's class names.
         revision: of the trainer's handling of custom parts and chats when the run began; see `training/migrations.py`.
         roles: the parameters' roles, where `training/migrations.py` cannot tell them from their names and shapes.
+        extensions: for each time that `train.steps` was raised, the updates made by then and the total before.
+        batches_before: the batches of this data and seed that the run of `init_from` has had, and this one skips.
     """
 
     config: Config
@@ -51,13 +53,15 @@ class Record:
     labels: list[str] | None = None
     revision: int = 0
     roles: dict[str, Any] = dataclasses.field(default_factory=dict)
+    extensions: list[list[int]] = dataclasses.field(default_factory=list)
+    batches_before: int = 0
 
 
 class RunFolder:
     """Paths and small files. Only a lock is written before `create`."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         self.store = CheckpointStore(self.path)
         self.metrics = self.path / "metrics.jsonl"
         self.lock = self.path / ".lock"
@@ -125,7 +129,8 @@ class RunFolder:
     def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
         """Write the record, and the tokenizer if it is not there yet."""
         run = dataclasses.asdict(record)
-        for name in "revision", "roles":  # left out where they say nothing, so that earlier releases read the run
+        # These are left out where they say nothing, so that earlier releases read the run.
+        for name in "revision", "roles", "extensions", "batches_before":
             if not run[name]:
                 del run[name]
         write_description(self.path / "config.json", run.pop("config") | {"run": run})
@@ -164,7 +169,8 @@ class RunFolder:
         """Keep two experiments out of one folder."""
         if differences:
             raise InputError(
-                f"{self.path} holds another experiment: {'; '.join(differences)}. Choose a new --workdir for this one."
+                f"{self.path} holds another experiment: {'; '.join(differences)}. Choose a new --workdir for this one, "
+                f"or go on with that one by its stored config: jaxformer resume {self.path}"
             )
 
 

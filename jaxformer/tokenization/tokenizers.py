@@ -21,6 +21,7 @@ END = "<|endoftext|>"
 START = "<|startoftext|>"
 MASK = "[MASK]"
 DESCRIPTION = "description.json"
+CHECKSUM = "vocabulary.sha256"
 
 # No pattern of tiktoken's matches across these places or looks behind them, so text cut there encodes as if whole.
 _SAFE_CUT = re.compile(r"(?s:.*)(?:[^\W_](?=[ \n])|\S\n(?=[^\W_]))")
@@ -226,12 +227,23 @@ class PieceTokenizer(Tokenizer):
         fields = {"kind": self.kind, "name": self.name, "special_tokens": self.special_tokens, "pattern": self.pattern}
         write_description(folder / DESCRIPTION, fields)
         (folder / "vocabulary.tiktoken").write_bytes(self._vocabulary)
+        (folder / CHECKSUM).write_text(hashlib.sha256(self._vocabulary).hexdigest() + "\n")
 
     @classmethod
     def load(cls, folder: Path, description: dict) -> "PieceTokenizer":
         """Read what `save` wrote."""
         try:
             lines = map(bytes.split, (folder / "vocabulary.tiktoken").read_bytes().splitlines())
-            return cls(pieces={base64.b64decode(piece): int(index) for piece, index in lines}, **description)
+            tokenizer = cls(pieces={base64.b64decode(piece): int(index) for piece, index in lines}, **description)
+            if not tokenizer._is_whole(folder / CHECKSUM):
+                raise ValueError("its vocabulary.tiktoken is cut short or changed; restore it")
+            return tokenizer
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"the tokenizer in {folder} is damaged: {error}") from error
+
+    def _is_whole(self, checksum: Path) -> bool:
+        """A folder of the first release has no checksum. There, the ordinary ids must reach the first special one."""
+        if checksum.exists():
+            return checksum.read_text().strip() == hashlib.sha256(self._vocabulary).hexdigest()
+        unassigned = int(self.name in ("cl100k_base", "o200k_base"))
+        return len(self.pieces) + unassigned >= min(self.special_tokens.values())

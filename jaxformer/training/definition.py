@@ -10,6 +10,7 @@ import optax
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.config.sources import require_storable, undeclared_fields
+from jaxformer.data.datasets import DATA_SETS, PATH_FIELDS, STDLIB
 from jaxformer.data.token_files import is_token_path
 from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
 from jaxformer.distributed.layout import Layout
@@ -23,10 +24,12 @@ from jaxformer.storage.abstract import open_abstract
 from jaxformer.storage.loading import Loaded, build, describe_custom, holds_custom_model, open_model
 from jaxformer.storage.run_folder import Record, RunFolder, differences
 from jaxformer.tasks import TASKS, Task
+from jaxformer.tasks.base import FileTask
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations
 from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
 from jaxformer.training.transfer import adopt_architecture
+from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +77,7 @@ def define(
     nothing runs on them, and the weights of `init_from` are not read.
     """
     asked = _checked(config, parts.model)
+    _require_apart(asked, run)
     layout = Layout.of(asked.train, plan_for)
     task = parts.task or TASKS[asked.task]
     task = task() if isinstance(task, type) else task
@@ -99,6 +103,11 @@ def define(
     record = Record(resolved, type(model).__name__, custom, fingerprint, task.labels, revision)
     if stored is not None:
         run.refuse_if_different([*differences(stored.config, resolved).values(), *_other_parts(stored, record)])
+        record = dataclasses.replace(record, extensions=stored.extensions, batches_before=stored.batches_before)
+    elif source is not None and isinstance(task, FileTask):
+        record = dataclasses.replace(record, batches_before=_batches_seen(source, record))
+    if isinstance(task, FileTask):
+        task.batches_before = record.batches_before
     return Definition(run, record, stored, model, task, parts.optimizer, layout, fast_paths, source, frozen)
 
 
@@ -120,6 +129,17 @@ def _checked(config: Config, model: Any) -> Config:
     return config
 
 
+def _require_apart(config: Config, run: RunFolder) -> None:
+    """A run folder inside the data folder is left out of the data, but the data folder itself cannot be."""
+    for field in PATH_FIELDS:
+        if (name := getattr(config.data, field)) and name not in (STDLIB, *DATA_SETS) and _same_folder(name, run.path):
+            raise InputError(f"--workdir={run.path} is data.{field} itself; choose a folder inside it, or elsewhere.")
+
+
+def _same_folder(name: str, folder: Path) -> bool:
+    return not is_token_path(name) and user_path(name).resolve() == folder.resolve()
+
+
 def _refuse_other_settings(run: RunFolder, stored: Record, config: Config, fingerprint: str) -> None:
     """Before the data is read. The model's fields are compared later, since the data and init_from decide some."""
     later = "model.", "train.sequence_length"
@@ -134,7 +154,7 @@ def _refuse_other_settings(run: RunFolder, stored: Record, config: Config, finge
 def _tokenizer_has_changed(config: Config, run: RunFolder) -> bool:
     """A tokenizer that is given as a folder can change under its name."""
     name = config.data.tokenizer
-    if config.init_from or name in (*LEARNED, "byte", *ENCODINGS) or not Path(name).expanduser().is_dir():
+    if config.init_from or name in (*LEARNED, "byte", *ENCODINGS) or not user_path(name).is_dir():
         return False
     saved = run.tokenizer()
     if saved is None or is_token_path(config.data.path):
@@ -165,6 +185,19 @@ def _with_architecture(config: Config, source: Loaded | None, stored: Record | N
         return config
     train = dataclasses.replace(config.train, sequence_length=config.train.sequence_length or config.model.max_length)
     return dataclasses.replace(config, model=adopt_architecture(config.model, architecture), train=train)
+
+
+def _batches_seen(source: Loaded, record: Record) -> int:
+    """Those of this run's batches that its source has been trained on."""
+    earlier = source.record
+    if earlier is None or (earlier.data_fingerprint, earlier.config.seed) != (
+        record.data_fingerprint,
+        record.config.seed,
+    ):
+        return 0
+    seen = earlier.batches_before + source.step
+    log.info(f"{source.name} has had the first {seen:,} batches of this data and seed, so this run takes the next.")
+    return seen
 
 
 def _read_data(config: Config, task: Task, tokenizer: Tokenizer | None) -> Config:

@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 import jax
+import optax
 
 from jaxformer.config import Config
 from jaxformer.distributed import memory
@@ -18,6 +19,7 @@ from jaxformer.training import migrations
 from jaxformer.training.definition import Definition, Parts, define
 from jaxformer.training.objective import Objective
 from jaxformer.training.optimizer import make_optimizer
+from jaxformer.training.schedules import schedule
 from jaxformer.training.step import State, Steps
 
 log = logging.getLogger(__name__)
@@ -89,12 +91,41 @@ def build_experiment(definition: Definition) -> Experiment:
         log.warning(
             f"LoRA leaves {missed[0]} frozen: it adapts matrices named kernel, in layers that train.lora_targets names."
         )
-    compute = definition.fast_paths.compute
-    optimizer = definition.optimizer or make_optimizer(config.optimizer, config.train.steps, compute, inventory.roles)
+    optimizer = _optimizer(definition, record, inventory)
     steps = Steps(objective, inventory, frozen_shapes, optimizer, config, _layout(definition.layout, inventory))
     shapes = jax.eval_shape(steps.begin, inventory.shapes)
     record = dataclasses.replace(record, roles=migrations.roles_to_record(inventory))
     return Experiment(definition, record, steps, shapes, example)
+
+
+def with_extension(experiment: Experiment, updates: int) -> Experiment:
+    """The experiment that goes on after so many `updates`, with a rise of `train.steps` noted in its schedule."""
+    definition, record = experiment.definition, experiment.record
+    steps = record.config.train.steps
+    if definition.stored is None or (before := definition.stored.config.train.steps) == steps:
+        return experiment
+    log.info(f"train.steps rose from {before:,} to {steps:,}.")
+    if definition.optimizer is not None:
+        return experiment
+    record = dataclasses.replace(record, extensions=[*record.extensions, [updates, before]] if updates else [])
+    config = record.config.optimizer
+    rate, first_warmup = float(schedule(config, steps, record.extensions)(updates)), config.warmup * before
+    if updates > first_warmup and rate < config.learning_rate / 2 and config.schedule != "inverse_sqrt":
+        log.warning(
+            f"the learning rate has fallen to {rate:.3g}, and will not rise again. To train on at a higher one, "
+            f"start a new --workdir with init_from={experiment.run.path}."
+        )
+    optimizer = _optimizer(definition, record, experiment.steps.inventory)
+    return dataclasses.replace(
+        experiment, record=record, steps=dataclasses.replace(experiment.steps, optimizer=optimizer)
+    )
+
+
+def _optimizer(definition: Definition, record: Record, inventory: Inventory) -> optax.GradientTransformation:
+    config, compute = record.config, definition.fast_paths.compute
+    if definition.optimizer is not None:
+        return definition.optimizer
+    return make_optimizer(config.optimizer, config.train.steps, compute, inventory.roles, record.extensions)
 
 
 def _layout(layout: Layout, inventory: Inventory) -> Layout:

@@ -12,8 +12,8 @@ from jaxformer.ops.compute import Compute
 from jaxformer.params import weights
 from jaxformer.training import flops
 from jaxformer.training.experiment import Experiment
-from jaxformer.training.optimizer import schedule
 from jaxformer.training.progress import Progress
+from jaxformer.training.schedules import schedule
 
 RATES_AT_ONCE = 4096  # asking a device for each would make the host wait for the steps in flight
 
@@ -23,7 +23,7 @@ class Gauges:
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, config, layout = experiment, experiment.record.config, experiment.layout
-        rates = jax.jit(schedule(config.optimizer, config.train.steps))
+        rates = jax.jit(schedule(config.optimizer, config.train.steps, experiment.record.extensions))
         self._rates = functools.lru_cache(1)(lambda first: np.asarray(rates(np.arange(first, first + RATES_AT_ONCE))))
         model = experiment.definition.model  # a stranger's computes in a precision that we do not know
         peak = flops.peak(layout.devices[0].device_kind, model.compute.precision) if isinstance(model, Layer) else None

@@ -29,15 +29,15 @@ from jaxformer.training.assembly import assembled
 from jaxformer.training.definition import Parts
 from jaxformer.training.diagnosis import first_non_finite
 from jaxformer.training.dispatch import Dispatcher
-from jaxformer.training.experiment import Experiment, set_up
+from jaxformer.training.experiment import Experiment, set_up, with_extension
 from jaxformer.training.gauges import Gauges
 from jaxformer.training.programs import Programs
 from jaxformer.training.progress import Progress, means
 from jaxformer.training.reporting import Reporter, Silent
 from jaxformer.training.result import Sampler, TrainResult, on_one_device, result_of
-from jaxformer.training.signals import StopRequest
 from jaxformer.training.step import State
 from jaxformer.util.console import show_progress
+from jaxformer.util.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def train(
     Raises:
         InputError: on bad input, before anything is written; or if a device runs out of memory.
         RunError: on divergence or a failed save.
-        Interrupted: on SIGINT or SIGTERM, after saving.
+        Interrupted: on SIGINT, SIGTERM or SIGHUP, after saving.
     """
     show_progress()
     if not isinstance(config, Config):
@@ -90,8 +90,9 @@ def train(
             log.info(f"{run.path} has finished its {config.train.steps:,} steps; raise train.steps to go on.")
             hosts.by_leader(run.store.claim)
             return result_of(experiment, resumed[0].params, None)
-        loop = _Loop(experiment, resumed, callbacks, profile)
-        return result_of(experiment, loop.run(), loop.sample)
+        continued = with_extension(experiment, resumed[1].updates if resumed else 0)
+        loop = _Loop(continued, resumed, callbacks, profile)
+        return result_of(continued, loop.run(), loop.sample)
 
 
 def _announce(experiment: Experiment) -> None:
@@ -176,6 +177,7 @@ class _Loop:
             # A log line can be written a call late. The rest needs this step's weights, which the next call reuses.
             waits = periods if self.callbacks else periods[1:]
             self._absorb(wait=any(self._due(self.devices.step, every) for every in waits))
+            self.saver.check()
         self._absorb(wait=True)
         self._save()
 

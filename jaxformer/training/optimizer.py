@@ -1,4 +1,4 @@
-"""The optimiser and its schedule, assembled from optax. What a parameter gets depends on its role."""
+"""The optimiser, assembled from optax. What a parameter gets depends on its role."""
 
 import collections
 from collections.abc import Callable, Mapping
@@ -13,23 +13,7 @@ from jaxformer.config import OptimizerConfig
 from jaxformer.nn.parts import Role
 from jaxformer.ops import Compute, matmul
 from jaxformer.params.roles import role_tree
-
-
-def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """The learning rate of each update, counted from 0: a linear rise, a plateau, and a fall over the last part."""
-    peak, warmup = config.learning_rate, round(config.warmup * steps)
-    falling = max(min(round(config.decay * steps), steps - warmup), 1)
-
-    def rise(step: Any) -> Any:
-        return peak * (step + 1) / max(warmup, 1)
-
-    if config.schedule == "inverse_sqrt":
-        return lambda step: jnp.where(step < warmup, rise(step), peak * jnp.sqrt(max(warmup, 1) / (step + 1)))
-    if config.schedule == "cosine":
-        fall = optax.cosine_decay_schedule(peak, falling, alpha=config.final_rate_scale)
-    else:
-        fall = optax.linear_schedule(peak, peak * config.final_rate_scale, falling)
-    return optax.join_schedules([rise, optax.constant_schedule(peak), fall], [warmup, max(steps - falling, warmup)])
+from jaxformer.training.schedules import Extensions, schedule
 
 
 class StockOptimizer(optax.GradientTransformationExtraArgs):
@@ -47,7 +31,11 @@ def _clip(limit: float | None) -> optax.GradientTransformationExtraArgs:
 
 
 def make_optimizer(
-    config: OptimizerConfig, steps: int, compute: Compute = Compute(), roles: Mapping[str, Role] | None = None
+    config: OptimizerConfig,
+    steps: int,
+    compute: Compute = Compute(),
+    roles: Mapping[str, Role] | None = None,
+    extensions: Extensions = (),
 ) -> StockOptimizer:
     """AdamW, or Muon for the matrices with AdamW for the rest. Vectors never decay."""
 
@@ -67,7 +55,7 @@ def make_optimizer(
         direction,
         optax.add_decayed_weights(config.weight_decay, by_role(lambda role: role in decayed)),
         optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, scales(updates))),
-        optax.scale_by_learning_rate(schedule(config, steps)),
+        optax.scale_by_learning_rate(schedule(config, steps, extensions)),
     )
     return StockOptimizer(*chain)
 

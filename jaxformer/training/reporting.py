@@ -29,16 +29,15 @@ class Reporter:
         self._events = self._open.enter_context(contextlib.closing(_Events(run, start)))
         self._bar = None
         if sys.stderr.isatty():
-            self._bar = self._open.enter_context(
-                rich.progress.Progress(
-                    rich.progress.BarColumn(bar_width=20),
-                    rich.progress.MofNCompleteColumn(),
-                    rich.progress.TextColumn("{task.description}"),
-                    console=rich.console.Console(stderr=True),
-                    refresh_per_second=2,
-                    redirect_stdout=False,
-                )
+            self._bar = rich.progress.Progress(
+                rich.progress.BarColumn(bar_width=20),
+                rich.progress.MofNCompleteColumn(),
+                rich.progress.TextColumn("{task.description}"),
+                console=rich.console.Console(stderr=True),
+                refresh_per_second=2,
+                redirect_stdout=False,
             )
+            self._bar.start()
             self._task = self._bar.add_task("compiling", total=steps, completed=start)
 
     def write(self, line: dict[str, Any], progress: Progress) -> None:
@@ -82,6 +81,9 @@ class Reporter:
 
     def close(self) -> None:
         """Finish the files and the bar, however the run has ended."""
+        if self._bar:
+            with contextlib.suppress(OSError):  # the terminal may be gone
+                self._bar.stop()
         self._open.close()
         self._write_page()
 

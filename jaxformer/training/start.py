@@ -33,7 +33,8 @@ def resume(experiment: Experiment) -> tuple[State, Progress] | None:
         with hosts.together():
             for bad in damaged if hosts.leads() else ():
                 log.warning(f"{damaged[bad]} It was moved to {run.set_aside(bad)}.")
-        _announce(experiment, step)
+        if step < experiment.record.config.train.steps:
+            log.info(f"resuming {run.path} from step {step:,}")
         return state, progress
     if damaged:
         raise InputError(
@@ -41,15 +42,6 @@ def resume(experiment: Experiment) -> tuple[State, Progress] | None:
             "Restore them from a backup, or start again in a new --workdir."
         )
     return None
-
-
-def _announce(experiment: Experiment, step: int) -> None:
-    steps = experiment.record.config.train.steps
-    if step < steps:
-        log.info(f"resuming {experiment.run.path} from step {step:,}")
-    stored = experiment.definition.stored
-    if stored and (before := stored.config.train.steps) != steps:
-        log.info(f"train.steps rose from {before:,} to {steps:,}; continuing on the new schedule.")
 
 
 def beginning(experiment: Experiment, programs: Programs, pool: Executor) -> Callable[[], tuple[State, Progress]]:

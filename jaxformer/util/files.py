@@ -13,18 +13,33 @@ from typing import Any
 from jaxformer.errors import InputError
 
 FORMAT_VERSION = 1
+# These go into a folder last, so that one that a crash has left half-filled does not open.
+_OPENED_FIRST = "config.json", "train.bin"
 
 _cache: contextvars.ContextVar[Path | None] = contextvars.ContextVar("cache", default=None)
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """A path with its `~` expanded. `~nobody` stays a name like any other, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(name))
+
+
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yield a hidden path beside `path`; the file or folder made there becomes `path` if the block succeeds."""
+    """Yield a hidden path; the file or folder made there becomes `path` if the block succeeds.
+
+    A folder that exists is filled, not replaced: it may be a mount point, or a shell's working directory.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    fill = path.is_dir()
+    draft = (path if fill else path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         yield draft
-        draft.replace(path)
+        if fill and draft.is_dir():
+            for entry in sorted(draft.iterdir(), key=lambda entry: entry.name in _OPENED_FIRST):
+                entry.replace(path / entry.name)
+        else:
+            draft.replace(path)
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)
@@ -33,7 +48,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 def require_free(folder: Path) -> None:
     """Refuse to write where something is already."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(entry.suffix != ".partial" for entry in folder.iterdir())):
         raise InputError(f"{folder} already has something in it; delete it, or choose another --out.")
 
 
@@ -67,7 +82,7 @@ def read_description(path: Path) -> dict[str, Any]:
 def cache_folder() -> Path:
     """Where downloads and tokenised text are kept. All of it can be deleted between runs."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxformer"
-    return _cache.get() or Path(os.environ.get("JAXFORMER_CACHE") or default).expanduser()
+    return _cache.get() or user_path(os.environ.get("JAXFORMER_CACHE") or default)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,14 @@
 import json
 import math
+import os
 
 import jax
 import numpy as np
 import pytest
+import tokenizers
 
 import jaxformer as jf
-from tests.support import changed, config_file, snapshot, tiny_config
+from tests.support import changed, config_file, random_tokens, random_variables, small, snapshot, tiny_config
 
 
 @pytest.fixture(scope="module")
@@ -115,3 +117,27 @@ def test_divergence_exits_1(cli, files, tmp_path):
     code, _, err = cli("train", f"--config={config}", f"--workdir={tmp_path}/run")
     assert code == 1 and "diverged at step 6" in err and "first in block_0/" in err
     assert not list((tmp_path / "run/checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("command", ["prepare", "export"])
+def test_an_empty_out_folder_is_filled_not_replaced(cli, trained, files, tmp_path, monkeypatch, command):
+    source = (
+        [files / "text.txt", "--tokenizer=byte"] if command == "prepare" else [trained("lm")[1], "--format=jaxformer"]
+    )
+    monkeypatch.chdir(tmp_path)
+    assert cli(command, *source, "--out=.")[0] == 0
+    assert "tokenizer" in os.listdir() and not any(name.startswith(".") for name in os.listdir())
+
+
+def test_a_prompts_last_space_is_printed_once_if_the_tokenizer_drops_it(cli, tmp_path):
+    core = tokenizers.Tokenizer(tokenizers.models.Unigram([("<unk>", 0.0), ("▁a", -1.0), ("▁b", -1.0)], 0))
+    splitters = tokenizers.pre_tokenizers
+    core.pre_tokenizer = splitters.Sequence([splitters.WhitespaceSplit(), splitters.Metaspace()])
+    core.decoder = tokenizers.decoders.Metaspace()
+    core.save(str(tmp_path / "tokenizer.json"))
+    model = jf.GPT(small(vocab_size=3, num_layers=1, head_bias=True))
+    variables = random_variables(model, random_tokens(1, vocab=3))
+    variables["params"]["head"]["bias"][2] = 99
+    jf.export(model, variables, jf.load_tokenizer(tmp_path), tmp_path / "model", format="jaxformer")
+    for prompt in "a", "a ":
+        assert cli("generate", tmp_path / "model", f"--prompt={prompt}", "--max-new-tokens=2")[1] == "a b b\n"

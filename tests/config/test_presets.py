@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.training.optimizer import schedule
+from jaxformer.training.schedules import schedule
 from tests.nn import reference as ref
 from tests.support import assert_close, random_tokens, random_variables
 

@@ -140,3 +140,22 @@ def test_the_standard_library_is_sorted_source_without_tests():
     assert len(files) > 400 and files == sorted(files) and {file.suffix for file in files} == {".py"}
     root = os.path.commonpath(files)
     assert not {"test", "tests", "site-packages"} & {part for file in files for part in file.relative_to(root).parts}
+
+
+@pytest.mark.parametrize("damage", ["zeros", "cut", "no description"])
+def test_a_damaged_cache_is_made_again_and_a_damaged_token_folder_is_refused(
+    files, tmp_path, monkeypatch, messages, damage
+):
+    monkeypatch.setenv("JAXFORMER_CACHE", str(tmp_path / "cache"))
+    data = jf.DataConfig(path=files / "text.txt", tokenizer="byte")
+    wanted = load_tokens(data).train.copy()
+    prepare(data, tmp_path / "tokens")
+    for path in tmp_path.rglob("train.bin"):
+        content = path.read_bytes()
+        path.write_bytes({"zeros": content[:100].ljust(len(content), b"\0"), "cut": content[:100]}.get(damage, b""))
+    if damage == "no description":
+        next((tmp_path / "cache").rglob("tokens.json")).unlink()
+    np.testing.assert_array_equal(load_tokens(data).train, wanted)
+    assert "damaged; making them again" in messages[-1]
+    with pytest.raises(jf.InputError, match=r"checksum is wrong|cut short"):
+        load_tokens(jf.DataConfig(path=tmp_path / "tokens", tokenizer="byte"))

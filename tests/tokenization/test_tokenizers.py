@@ -112,3 +112,15 @@ def test_a_stalled_tiktoken_download_times_out(monkeypatch):
     with pytest.raises(jf.InputError, match="timed out"):
         jf.load_tokenizer("p50k_base")
     release.set()
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_a_cut_vocabulary_is_refused_also_in_a_folder_of_the_first_release(tmp_path, has_checksum):
+    jf.load_tokenizer("byte").save(tmp_path)
+    if not has_checksum:
+        (tmp_path / "vocabulary.sha256").unlink()
+    assert jf.load_tokenizer(tmp_path).vocab_size == 257
+    lines = (tmp_path / "vocabulary.tiktoken").read_bytes().splitlines(keepends=True)
+    (tmp_path / "vocabulary.tiktoken").write_bytes(b"".join(lines[:-1]))
+    with pytest.raises(jf.InputError, match="cut short"):
+        jf.load_tokenizer(tmp_path)

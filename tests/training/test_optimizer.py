@@ -5,7 +5,8 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.params.roles import role_tree
-from jaxformer.training.optimizer import make_optimizer, schedule
+from jaxformer.training.optimizer import make_optimizer
+from jaxformer.training.schedules import schedule
 from tests.support import assert_close, random_tokens, random_variables, small
 
 CONSTANT = {"warmup": 0.0, "final_rate_scale": 1.0}
@@ -99,3 +100,17 @@ def test_schedules(fields, expected):
 def test_any_number_of_steps_gives_positive_rates(name, steps):
     rates = schedule(jf.OptimizerConfig(schedule=name, warmup=0.6, final_rate_scale=0.0), steps)(np.arange(steps))
     assert np.all((rates > 0) & (rates <= 1.0001e-3))
+
+
+@pytest.mark.parametrize("name", ["cosine", "linear", "inverse_sqrt"])
+@pytest.mark.parametrize(
+    "extensions", [[[5, 100]], [[50, 100]], [[100, 100]], [[100, 100], [300, 400]], [[90, 100], [60, 400]]]
+)
+def test_an_extended_schedule_keeps_its_past_and_warms_up_only_once(name, extensions):
+    config, steps = jf.OptimizerConfig(schedule=name, learning_rate=1.0, warmup=0.1), np.arange(1000)
+    rates, before = schedule(config, 1000, extensions)(steps), schedule(config, 100)(steps)
+    past = max(min(updates for updates, _ in extensions), 10)
+    assert_close(rates[:past], before[:past])
+    assert np.all(np.diff(rates[9:]) <= 1e-6) and 0 < rates[-1] < 0.11
+    start = extensions[-1][0]
+    assert rates[start] > 0.95 * rates[start - 1]

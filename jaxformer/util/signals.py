@@ -1,8 +1,14 @@
-"""Turning SIGINT and SIGTERM into a request that the loop serves between steps."""
+"""Turning SIGINT, SIGTERM and SIGHUP into a request that the loop serves between steps."""
 
 import signal
 import threading
 from typing import Any
+
+
+def stop_signals() -> list[signal.Signals]:
+    """A hang-up is one of them, unless it is being ignored, as under nohup."""
+    hears_hangups = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hears_hangups else [])]
 
 
 class StopRequest:
@@ -14,7 +20,7 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+            self._previous = {number: signal.signal(number, self._note) for number in stop_signals()}
         return self
 
     def _note(self, number: int, frame: Any) -> None:

@@ -1,0 +1,66 @@
+"""The commands that train. As in `commands`, the heavy imports wait until the flags are right."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from jaxformer.cli.cluster import JoinsCluster
+from jaxformer.cli.commands import TakesConfig
+from jaxformer.config import Config, override
+from jaxformer.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trains(TakesConfig, JoinsCluster):
+    checkpoint_dir: str | None = None
+    """Keep the checkpoints in this folder or gs:// URL, not in the run folder."""
+    profile: bool = False
+    """Capture a profiler trace of some early steps, in the run folder's profile/."""
+
+    def train(self, config: Config, workdir: str | Path) -> None:
+        with self.joined():
+            from jaxformer.training import train
+
+            result = train(config, workdir, checkpoint_dir=self.checkpoint_dir, profile=self.profile)
+        if result.sample is not None:
+            print(result.sample)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Train(Trains):
+    """Train a model, or resume its run.
+
+    Any field of the config can be changed with --config.FIELD=VALUE, as in --config.train.steps=500.
+    docs/config.md lists the fields.
+    """
+
+    config: str
+    """A Python file that defines get_config(), or a bundled config's name, such as gpt_small."""
+    workdir: str | None = None
+    """The run folder. By default runs/<config name>."""
+
+    def run(self, overrides: dict[str, str]) -> None:
+        self.train(self.resolve(self.config, overrides), self.workdir or Path("runs", Path(self.config).stem))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Resume(Trains):
+    """Go on with a run, by the config that it stored.
+
+    What does not make it another experiment can be changed with --config.FIELD=VALUE, as in --config.train.steps=500.
+    """
+
+    workdir: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
+    """A run folder."""
+
+    def run(self, overrides: dict[str, str]) -> None:
+        from jaxformer.storage.run_folder import RunFolder
+
+        if (record := RunFolder(self.workdir).record()) is None:
+            raise InputError(f"{self.workdir} holds no run; start one with jaxformer train.")
+        if record.custom:
+            parts = ", ".join(record.custom)
+            raise InputError(f"{self.workdir} has a custom {parts}; resume it with the script that began it.")
+        self.train(override(record.config, overrides), self.workdir)

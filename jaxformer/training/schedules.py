@@ -1,0 +1,47 @@
+"""The learning rate of each update, counted from 0."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+from jaxformer.config import OptimizerConfig
+
+# Each time that train.steps was raised: the updates made by then, and the total before.
+Extensions = Sequence[Sequence[int]]
+
+
+def schedule(config: OptimizerConfig, steps: int, extensions: Extensions = ()) -> optax.Schedule:
+    """A linear rise, a plateau, and a fall over the last part.
+
+    A run that has been extended keeps its first warm-up, and from then on follows the new total's curve, scaled down
+    where the rate would otherwise rise again.
+    """
+    totals = [*(total for _, total in extensions), steps]
+    warmup = round(config.warmup * totals[0])
+    rate = _curve(config, totals[0], warmup)
+    for (updates, _), total in zip(extensions, totals[1:], strict=True):
+        rate = _continued(rate, _curve(config, total, warmup), updates, still_warming=updates < max(warmup, 1))
+    return rate
+
+
+def _curve(config: OptimizerConfig, steps: int, warmup: int) -> optax.Schedule:
+    peak, falling = config.learning_rate, max(min(round(config.decay * steps), steps - warmup), 1)
+
+    def rise(step: Any) -> Any:
+        return peak * (step + 1) / max(warmup, 1)
+
+    if config.schedule == "inverse_sqrt":
+        return lambda step: jnp.where(step < warmup, rise(step), peak * jnp.sqrt(max(warmup, 1) / (step + 1)))
+    if config.schedule == "cosine":
+        fall = optax.cosine_decay_schedule(peak, falling, alpha=config.final_rate_scale)
+    else:
+        fall = optax.linear_schedule(peak, peak * config.final_rate_scale, falling)
+    return optax.join_schedules([rise, optax.constant_schedule(peak), fall], [warmup, max(steps - falling, warmup)])
+
+
+def _continued(before: optax.Schedule, after: optax.Schedule, start: int, still_warming: bool) -> optax.Schedule:
+    last, first = float(before(start - 1)), float(after(start))
+    scale = 1.0 if still_warming or first <= last else last / first
+    return lambda step: jnp.where(step < start, before(step), scale * after(step))
