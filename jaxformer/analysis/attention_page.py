@@ -39,8 +39,8 @@ def write_attention_page(loaded: Loaded, text: str, target: str | None, parse_sp
         output, weights = capture(model, variables, *map(np.array, rows), names="*/weights")
         return jax.lax.top_k(jax.nn.softmax(output), min(LIKELIEST, output.shape[-1])), weights
 
-    (shares, likeliest), weights = jax.device_get(look(loaded.variables))
-    if not np.isfinite(shares).all():
+    (probabilities, likeliest), weights = jax.device_get(look(loaded.variables))
+    if not np.isfinite(probabilities).all():
         raise InputError(f"the output of {loaded.name} is not finite on this text; try an earlier --checkpoint.")
 
     names = ["Source", "Target, as the decoder reads it"] if len(rows) == 2 else [""]
@@ -49,11 +49,11 @@ def write_attention_page(loaded: Loaded, text: str, target: str | None, parse_sp
     ]
     data: dict[str, Any] = {"texts": texts, "predicts": "at" if isinstance(model, MaskedLM) else "after", "kinds": []}
     if isinstance(model, Classifier):
-        data["classes"] = [(loaded.class_names[i], float(p)) for i, p in zip(likeliest, shares, strict=True)]
+        data["classes"] = [(loaded.class_names[i], float(p)) for i, p in zip(likeliest, probabilities, strict=True)]
     elif not isinstance(model, Encoder):
         texts[-1]["predictions"] = [
-            [(_spelling(tokenizer, token), round(share, 5), token) for token, share in zip(*position, strict=True)]
-            for position in zip(likeliest.tolist(), shares.tolist(), strict=True)
+            [(_spelling(tokenizer, token), round(p, 5), token) for token, p in zip(*position, strict=True)]
+            for position in zip(likeliest.tolist(), probabilities.tolist(), strict=True)
         ]
     for name, pattern, queries, keys in _TWO_STACKS if len(rows) == 2 else _ONE_STACK:
         depth = model.config.decoder_layers if queries else model.config.num_layers

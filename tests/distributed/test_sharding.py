@@ -71,6 +71,7 @@ def test_a_run_moves_between_all_layouts(files, tmp_path):
 def test_pretrained_weights_and_a_new_token_go_into_shards(trained, tmp_path):
     config, source, _ = trained("lm")
     config = changed(config, task="masked_lm", init_from=source, train__freeze="stack/final_norm", **SHORT)
+    config = changed(config, optimizer__learning_rate=1e-3)  # at the usual rate this run amplifies its rounding errors
     jf.train(config, tmp_path / "one")
     assert train_on((changed(config, train__parallel="fsdp"), tmp_path / "fsdp", 8))[0] < 0.16
     assert_same_losses(tmp_path / "fsdp", tmp_path / "one")
