@@ -1,15 +1,20 @@
 """The commands that train. As in `commands`, the heavy imports wait until the flags are right."""
 
 import dataclasses
+import logging
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
+from jaxformer.cli import process
 from jaxformer.cli.cluster import JoinsCluster
 from jaxformer.cli.commands import TakesConfig
 from jaxformer.config import Config, override
 from jaxformer.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,7 +30,10 @@ class Trains(TakesConfig, JoinsCluster):
 
             result = train(config, workdir, checkpoint_dir=self.checkpoint_dir, profile=self.profile)
         if result.sample is not None:
-            print(result.sample)
+            try:
+                print(result.sample, flush=True)
+            except OSError:  # nobody reads it any more, but the run has succeeded
+                process.silence(sys.stdout)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +64,7 @@ class Resume(Trains):
     """A run folder."""
 
     def run(self, overrides: dict[str, str]) -> None:
+        from jaxformer.data.chats import holds_instructions
         from jaxformer.storage.run_folder import RunFolder
 
         if (record := RunFolder(self.workdir).record()) is None:
@@ -63,4 +72,10 @@ class Resume(Trains):
         if record.custom:
             parts = ", ".join(record.custom)
             raise InputError(f"{self.workdir} has a custom {parts}; resume it with the script that began it.")
-        self.train(override(record.config, overrides), self.workdir)
+        config = override(record.config, overrides)
+        if record.revision == 0 and config.task == "lm" and holds_instructions(config.data):
+            log.warning(
+                "this goes on with the replies, as jaxformer train began. If the run was begun from Python with "
+                "task=jf.LanguageModeling(), which then read chats as running text, stop and use that script."
+            )
+        self.train(config, self.workdir)

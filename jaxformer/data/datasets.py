@@ -11,6 +11,8 @@ import os
 import sysconfig
 import urllib.request
 import zlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from jaxformer.config import DataConfig
@@ -79,6 +81,8 @@ DATA_SETS = {
 }
 PATH_FIELDS = ("path", "target_path", "valid_path", "valid_target_path")
 
+_runs_are_data = ContextVar("runs_are_data", default=False)
+
 
 def expand(data: DataConfig) -> DataConfig:
     """Replace a data set's name with its files. Paths that the config sets itself are kept."""
@@ -136,12 +140,22 @@ def files_at(name: str) -> list[Path]:
 def _walk(root: Path, left_out: set[str]) -> list[Path]:
     files = []
     for folder, folders, names in os.walk(root):
-        if Path(folder) != root and _belongs_to_a_run(Path(folder), names):
+        if Path(folder) != root and not _runs_are_data.get() and _belongs_to_a_run(Path(folder), names):
             folders.clear()
             continue
         folders[:] = [name for name in folders if not name.startswith(".") and name not in left_out]
         files += [Path(folder, name) for name in names if not name.startswith(".")]
     return sorted((file for file in files if file.is_file()), key=lambda file: file.parts)
+
+
+@contextlib.contextmanager
+def reading_runs_as_data() -> Iterator[None]:
+    """Within this block, folders are read as the first release read them."""
+    token = _runs_are_data.set(True)
+    try:
+        yield
+    finally:
+        _runs_are_data.reset(token)
 
 
 def _belongs_to_a_run(folder: Path, names: list[str]) -> bool:

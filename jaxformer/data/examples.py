@@ -103,6 +103,7 @@ class Batcher:
     batch_size: int
     buckets: int
     seed: int = 0
+    generation: int = 0
 
     def __post_init__(self) -> None:
         self.widths = _best_widths(np.maximum(self.lengths, 1), self.buckets)
@@ -114,7 +115,7 @@ class Batcher:
         return np.concatenate([order, np.resize(filler, -len(order) % self.batch_size)]).reshape(-1, self.batch_size)
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        rng = np.random.default_rng([self.seed, epoch])
+        rng = np.random.default_rng([self.seed, epoch, self.generation])
         order = rng.permutation(len(self.lengths))
         # Other examples fill the last batch: a nearly empty one would make a very noisy step.
         return rng.permutation(self._cut(order, order))

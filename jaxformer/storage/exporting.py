@@ -50,7 +50,12 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
     )  # a stranger's module is given whole to jf.load
     require_storable(config)
     kind = custom or type(loaded.model).__name__
-    description = {"model_class": kind, "model": dataclasses.asdict(config), "labels": loaded.labels}
+    description = {
+        "model_class": kind,
+        "model": dataclasses.asdict(config),
+        "labels": loaded.labels,
+        "runs": loaded.runs,
+    }
     if adapters_only:
         if loaded.unmerged is None or loaded.config is None:
             raise InputError(f"{loaded.name} is not a LoRA run; leave out --adapters.")

@@ -41,8 +41,7 @@ class Loaded:
     labels: list[str] | None = None
     config: Config | None = None
     unmerged: Any = None  # the parameters with their LoRA adapters apart, if they have any
-    record: Record | None = None  # of its run, as is the step of the checkpoint
-    step: int = 0
+    runs: int = 0  # that the weights have been through, as far as is known
 
     @property
     def class_names(self) -> list[str]:
@@ -88,11 +87,12 @@ class Provenance:
 
     labels: list[str] | None = None
     config: Config | None = None
+    runs: int = 0
 
 
-def with_provenance(model: Any, labels: list[str] | None, config: Config | None) -> Any:
+def with_provenance(model: Any, provenance: Provenance) -> Any:
     """A model that `in_memory` can turn back into what was loaded."""
-    return model.clone(provenance=Provenance(labels, config)) if isinstance(model, Transformer) else model
+    return model.clone(provenance=provenance) if isinstance(model, Transformer) else model
 
 
 def in_memory(model: Any, variables: Any, tokenizer: Tokenizer | None, labels: Sequence[str] | None) -> Loaded:
@@ -110,7 +110,15 @@ def in_memory(model: Any, variables: Any, tokenizer: Tokenizer | None, labels: S
         raise InputError("labels name a Classifier's classes; leave them out.")
     params = lora.merge(flax.core.unfreeze(nn.meta.unbox(variables["params"])))
     _check_fit("the tree of variables", params, model)
-    return Loaded("the model", model, {"params": params}, tokenizer, list(labels) if labels else None, known.config)
+    return Loaded(
+        "the model",
+        model,
+        {"params": params},
+        tokenizer,
+        list(labels) if labels else None,
+        known.config,
+        runs=known.runs,
+    )
 
 
 def holds_custom_model(source: str) -> bool:
@@ -172,7 +180,7 @@ def open_model(
     params = loaded.variables["params"]
     params = params if on_host else jax.device_put(params, jax.local_devices()[0])
     adapted = any("/lora/" in name for name in weights.flatten(params))
-    model = with_provenance(loaded.model, loaded.labels, loaded.config)
+    model = with_provenance(loaded.model, Provenance(loaded.labels, loaded.config, loaded.runs))
     return dataclasses.replace(
         loaded, model=model, variables={"params": lora.merge(params)}, unmerged=params if adapted else None
     )
@@ -221,13 +229,11 @@ def _rebuild(source: Path, custom: str | None, kind: str, config: ModelConfig, m
 
 def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Compute) -> Loaded:
     model, record = model_of_run(run, model, compute)
-    step = _choose_step(run, checkpoint)
-    params = checkpoints.restore(run.checkpoints, step, "params")
+    params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params")
     if "task" not in record.custom:
         _check_fit(run.path, params, model)
-    return Loaded(
-        str(run.path), model, {"params": params}, run.tokenizer(), record.labels, record.config, None, record, step
-    )
+    variables, runs = {"params": params}, record.generation + 1
+    return Loaded(str(run.path), model, variables, run.tokenizer(), record.labels, record.config, runs=runs)
 
 
 def _choose_step(run: RunFolder, checkpoint: str | int) -> int:
@@ -258,7 +264,9 @@ def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.Path
         params = weights.overlay(frozen, params)
     _check_fit(folder, params, model)
     tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
-    return Loaded(str(folder), model, {"params": params}, tokenizer, description.get("labels"))
+    return Loaded(
+        str(folder), model, {"params": params}, tokenizer, description.get("labels"), runs=description.get("runs", 1)
+    )
 
 
 def _check_fit(source: object, params: Any, model: Any) -> None:

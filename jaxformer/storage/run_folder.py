@@ -43,7 +43,7 @@ class Record:
         revision: of the trainer's handling of custom parts and chats when the run began; see `training/migrations.py`.
         roles: the parameters' roles, where `training/migrations.py` cannot tell them from their names and shapes.
         extensions: for each time that `train.steps` was raised, the updates made by then and the total before.
-        batches_before: the batches of this data and seed that the run of `init_from` has had, and this one skips.
+        generation: the runs that the weights had been through when this one began.
     """
 
     config: Config
@@ -54,7 +54,7 @@ class Record:
     revision: int = 0
     roles: dict[str, Any] = dataclasses.field(default_factory=dict)
     extensions: list[list[int]] = dataclasses.field(default_factory=list)
-    batches_before: int = 0
+    generation: int = 0
 
 
 class RunFolder:
@@ -130,7 +130,7 @@ class RunFolder:
         """Write the record, and the tokenizer if it is not there yet."""
         run = dataclasses.asdict(record)
         # These are left out where they say nothing, so that earlier releases read the run.
-        for name in "revision", "roles", "extensions", "batches_before":
+        for name in "revision", "roles", "extensions", "generation":
             if not run[name]:
                 del run[name]
         write_description(self.path / "config.json", run.pop("config") | {"run": run})
@@ -165,12 +165,15 @@ class RunFolder:
         """What was noted at each start, oldest first."""
         return _read_lines(self._environments, "started")
 
-    def refuse_if_different(self, differences: list[str]) -> None:
-        """Keep two experiments out of one folder."""
+    def refuse_if_different(self, differences: list[str], resumable: bool) -> None:
+        """Keep two experiments out of one folder. It is `resumable` if its stored config is all that it needs."""
         if differences:
+            other_way = (
+                f", or go on with that one by its stored config: jaxformer resume {self.path}" if resumable else "."
+            )
             raise InputError(
-                f"{self.path} holds another experiment: {'; '.join(differences)}. Choose a new --workdir for this one, "
-                f"or go on with that one by its stored config: jaxformer resume {self.path}"
+                f"{self.path} holds another experiment: {'; '.join(differences)}. "
+                f"Choose a new --workdir for this one{other_way}"
             )
 
 

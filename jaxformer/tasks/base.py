@@ -99,10 +99,14 @@ class Task(abc.ABC):
 
 
 class FileTask(Task):
-    """A task on the files of `config.data`. Step 0 takes the batch that follows the first `batches_before`."""
+    """A task on the files of `config.data`.
+
+    Attributes:
+        generation: the runs that the weights have been through. Each draws its batches anew.
+    """
 
     tokenizer: Tokenizer
-    batches_before = 0
+    generation = 0
 
     def fingerprint(self, config: Config) -> str:
         return data_digest(config.data)
@@ -112,12 +116,10 @@ class FileTask(Task):
         """These rows of a step's batch, without reading the others."""
 
     def train_batch(self, step: int) -> Batch:
-        return self.read_rows(self.batches_before + step, self.all_rows)
+        return self.read_rows(step, self.all_rows)
 
     def train_rows(self, step: int, rows: slice) -> Batch:
-        if not self.has_stock_batches:
-            return super().train_rows(step, rows)
-        return self.read_rows(self.batches_before + step, rows)
+        return self.read_rows(step, rows) if self.has_stock_batches else super().train_rows(step, rows)
 
     @property
     def has_stock_batches(self) -> bool:

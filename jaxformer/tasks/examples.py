@@ -60,7 +60,8 @@ class ExampleTask(FileTask):
         """Serve batches from these."""
         config = self.config
         self.train_examples, self.valid_examples = train, valid
-        self.batcher = Batcher(train.lengths, config.train.batch_size, config.data.length_buckets, config.seed)
+        sizes = config.train.batch_size, config.data.length_buckets
+        self.batcher = Batcher(train.lengths, *sizes, config.seed, self.generation)
         self.examples_per_epoch = len(train.lengths)
         log.info(
             f"{len(train.lengths):,} training and {len(valid.lengths):,} validation examples, "

@@ -50,7 +50,7 @@ class WindowTask(FileTask):
 
     def rng(self, step: int) -> np.random.Generator:
         """The randomness of one step's batch."""
-        return np.random.default_rng([self.config.seed, step])
+        return np.random.default_rng([self.config.seed, step, self.generation])  # a last 0 changes nothing
 
 
 def next_token_batch(tokens: np.ndarray, starts: np.ndarray, length: int) -> Batch:
@@ -77,6 +77,7 @@ class LanguageModeling(WindowTask):
         self.chat_task = chats = InstructionTuning() if self.detects_chats and holds_instructions(config.data) else None
         if chats is None:
             return super().setup(config, tokenizer)
+        chats.generation = self.generation
         model = chats.setup(config, tokenizer)
         self.config, self.length, self.tokenizer = config, config.sequence_length, chats.tokenizer
         self.examples_per_epoch, self.steps_per_dispatch = chats.examples_per_epoch, chats.steps_per_dispatch

@@ -83,14 +83,18 @@ def define(
     task = task() if isinstance(task, type) else task
     own_task = type(task) is not TASKS[asked.task]
 
-    stored, fingerprint = run.record(like=asked), task.fingerprint(asked)
+    stored = run.record(like=asked)
+    fingerprint, reading = migrations.fingerprint_as_before(stored, task, asked)
     if stored is not None:
         _refuse_other_settings(run, stored, asked, fingerprint)
         if parts.task is not None:
             migrations.keep_reading_as_before(stored, task)
         tokenizer = run.tokenizer()
     source = _source(asked, run, stored, parts.model, own_task, planned=plan_for is not None)
-    resolved = _read_data(_with_architecture(asked, source, stored), task, source.tokenizer if source else tokenizer)
+    generation = _generation(source, stored)
+    with reading:
+        tokenizer = source.tokenizer if source else tokenizer
+        resolved = _read_data(_with_architecture(asked, source, stored), task, tokenizer, generation)
 
     fast_paths = choose_fast_paths(resolved, layout.devices[0], planned=plan_for is not None)
     model = build(parts.model or task.model_class, resolved.model, fast_paths.compute)
@@ -100,14 +104,11 @@ def define(
 
     custom = _custom_parts(model, task if own_task else None, parts.optimizer, frozen)
     revision = migrations.revision_of(stored, custom, task)
-    record = Record(resolved, type(model).__name__, custom, fingerprint, task.labels, revision)
+    record = Record(resolved, type(model).__name__, custom, fingerprint, task.labels, revision, generation=generation)
     if stored is not None:
-        run.refuse_if_different([*differences(stored.config, resolved).values(), *_other_parts(stored, record)])
-        record = dataclasses.replace(record, extensions=stored.extensions, batches_before=stored.batches_before)
-    elif source is not None and isinstance(task, FileTask):
-        record = dataclasses.replace(record, batches_before=_batches_seen(source, record))
-    if isinstance(task, FileTask):
-        task.batches_before = record.batches_before
+        found = [*differences(stored.config, resolved).values(), *_other_parts(stored, record)]
+        run.refuse_if_different(found, resumable=not stored.custom)
+        record = dataclasses.replace(record, extensions=stored.extensions)
     return Definition(run, record, stored, model, task, parts.optimizer, layout, fast_paths, source, frozen)
 
 
@@ -144,11 +145,12 @@ def _refuse_other_settings(run: RunFolder, stored: Record, config: Config, finge
     """Before the data is read. The model's fields are compared later, since the data and init_from decide some."""
     later = "model.", "train.sequence_length"
     found = [text for name, text in differences(stored.config, config).items() if not name.startswith(later)]
-    if stored.data_fingerprint != fingerprint:
-        found.append("the data's content differs")
+    changed = ["the data's content differs"] if stored.data_fingerprint != fingerprint else []
     if _tokenizer_has_changed(config, run):
-        found.append(f"the tokenizer in {config.data.tokenizer} has changed")
-    run.refuse_if_different(found)
+        changed.append(f"the tokenizer in {config.data.tokenizer} has changed")
+    # The stored config does not help if the files that it names have changed.
+    same_files = not changed or stored.config.data != config.data
+    run.refuse_if_different(found + changed, resumable=same_files and not stored.custom)
 
 
 def _tokenizer_has_changed(config: Config, run: RunFolder) -> bool:
@@ -187,21 +189,16 @@ def _with_architecture(config: Config, source: Loaded | None, stored: Record | N
     return dataclasses.replace(config, model=adopt_architecture(config.model, architecture), train=train)
 
 
-def _batches_seen(source: Loaded, record: Record) -> int:
-    """Those of this run's batches that its source has been trained on."""
-    earlier = source.record
-    if earlier is None or (earlier.data_fingerprint, earlier.config.seed) != (
-        record.data_fingerprint,
-        record.config.seed,
-    ):
-        return 0
-    seen = earlier.batches_before + source.step
-    log.info(f"{source.name} has had the first {seen:,} batches of this data and seed, so this run takes the next.")
-    return seen
+def _generation(source: Loaded | None, stored: Record | None) -> int:
+    if stored is not None:
+        return stored.generation
+    return 0 if source is None else source.runs
 
 
-def _read_data(config: Config, task: Task, tokenizer: Tokenizer | None) -> Config:
+def _read_data(config: Config, task: Task, tokenizer: Tokenizer | None, generation: int) -> Config:
     """The config with what the data decides."""
+    if isinstance(task, FileTask):
+        task.generation = generation
     task.config = dataclasses.replace(config, model=task.setup(config, tokenizer))
     return task.config
 

@@ -7,8 +7,11 @@
 
 import dataclasses
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from jaxformer.config import Config
+from jaxformer.data.datasets import reading_runs_as_data
 from jaxformer.nn.parts import Role
 from jaxformer.params import weights
 from jaxformer.params.roles import Inventory
@@ -71,3 +74,16 @@ def keep_reading_as_before(stored: Record, given: Task) -> None:
     """A `LanguageModeling` that was passed in, and so began by reading chats as running text, goes on doing so."""
     if isinstance(given, LanguageModeling) and stored.revision == 0:
         given.detects_chats = False
+
+
+def fingerprint_as_before(stored: Record | None, task: Task, config: Config) -> tuple[str, AbstractContextManager]:
+    """The data's fingerprint, and the context to read it in: a run may have begun with other runs in its data."""
+    fingerprint = task.fingerprint(config)
+    if stored is not None and stored.data_fingerprint != fingerprint:
+        with reading_runs_as_data():
+            if task.fingerprint(config) == stored.data_fingerprint:
+                log.warning(
+                    f"the run began by reading the run folders inside {config.data.path} as data, and goes on so."
+                )
+                return stored.data_fingerprint, reading_runs_as_data()
+    return fingerprint, nullcontext()

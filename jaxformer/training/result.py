@@ -10,7 +10,7 @@ from jaxformer.distributed import hosts, memory
 from jaxformer.ops.compute import Compute
 from jaxformer.ops.device import Device
 from jaxformer.params import lora
-from jaxformer.storage.loading import build, with_provenance
+from jaxformer.storage.loading import Provenance, build, with_provenance
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training.experiment import Experiment
 
@@ -50,9 +50,8 @@ def on_one_device(experiment: Experiment, params: Any) -> Any | None:
 
 def _plain_model(experiment: Experiment, device: Device | None = None) -> Any:
     compute, record = Compute(blockwise_attention=True, device=device), experiment.record
-    return with_provenance(
-        build(experiment.definition.model, record.config.model, compute), record.labels, record.config
-    )
+    model = build(experiment.definition.model, record.config.model, compute)
+    return with_provenance(model, Provenance(record.labels, record.config, record.generation + 1))
 
 
 def sample(experiment: Experiment, params: Any) -> str | None:

@@ -15,14 +15,15 @@ Extensions = Sequence[Sequence[int]]
 def schedule(config: OptimizerConfig, steps: int, extensions: Extensions = ()) -> optax.Schedule:
     """A linear rise, a plateau, and a fall over the last part.
 
-    A run that has been extended keeps its first warm-up, and from then on follows the new total's curve, scaled down
-    where the rate would otherwise rise again.
+    A run that has been extended keeps its first warm-up, and from then on follows the new total's curve, pressed
+    towards its final rate where the rate would otherwise rise again.
     """
     totals = [*(total for _, total in extensions), steps]
     warmup = round(config.warmup * totals[0])
+    floor = 0.0 if config.schedule == "inverse_sqrt" else config.learning_rate * config.final_rate_scale
     rate = _curve(config, totals[0], warmup)
     for (updates, _), total in zip(extensions, totals[1:], strict=True):
-        rate = _continued(rate, _curve(config, total, warmup), updates, still_warming=updates < max(warmup, 1))
+        rate = _continued(rate, _curve(config, total, warmup), updates, floor, still_warming=updates < max(warmup, 1))
     return rate
 
 
@@ -41,7 +42,9 @@ def _curve(config: OptimizerConfig, steps: int, warmup: int) -> optax.Schedule:
     return optax.join_schedules([rise, optax.constant_schedule(peak), fall], [warmup, max(steps - falling, warmup)])
 
 
-def _continued(before: optax.Schedule, after: optax.Schedule, start: int, still_warming: bool) -> optax.Schedule:
-    last, first = float(before(start - 1)), float(after(start))
-    scale = 1.0 if still_warming or first <= last else last / first
-    return lambda step: jnp.where(step < start, before(step), scale * after(step))
+def _continued(
+    before: optax.Schedule, after: optax.Schedule, start: int, floor: float, still_warming: bool
+) -> optax.Schedule:
+    last, first = max(float(before(start - 1)), floor), float(after(start))
+    scale = 1.0 if still_warming or first <= last else (last - floor) / (first - floor)
+    return lambda step: jnp.where(step < start, before(step), floor + scale * (after(step) - floor))

@@ -11,6 +11,7 @@ import time
 import pytest
 
 import jaxformer as jf
+from jaxformer.data.datasets import reading_runs_as_data
 from jaxformer.storage import checkpoint
 from tests.support import assert_same_bits, changed, config_file, finish, losses, start, tiny_config
 from tests.training.research import Memorising, memorising_config
@@ -107,19 +108,26 @@ def test_more_steps_never_raise_the_rate_and_resume_like_any_run(trained, tmp_pa
     assert any("will not rise again" in line for line in messages)
 
 
-def test_init_from_takes_the_batches_that_follow_its_sources(files, tmp_path):
+@pytest.mark.parametrize("task", ["lm", "classification"])
+def test_init_from_replays_no_batches_of_its_sources_and_resumes_with_its_own(files, tmp_path, task):
     """With weights that stand still, a loss tells its batch."""
-    fields = {"optimizer__learning_rate": 0, "model__dropout": 0, "train__log_every": 1}
-    config = tiny_config("lm", files, train__steps=2, **fields)
+    (tmp_path / "text.txt").write_text((files / "source.txt").read_text())
+    shutil.copy(files / "labels.csv", tmp_path)
+    config = tiny_config(
+        task, tmp_path, train__steps=2, optimizer__learning_rate=0, model__dropout=0, train__log_every=1
+    )
 
     def train(name, **changes):
         history = jf.train(changed(config, **changes), tmp_path / name).history
-        return [line["train_loss"] for line in history if "train_loss" in line]
+        return [round(line["train_loss"], 5) for line in history if "train_loss" in line]
 
-    whole, first = train("whole", train__steps=7), train("first")
-    second = train("second", init_from=tmp_path / "first")
-    train("third", init_from=tmp_path / "second")
-    assert first + second + train("third", init_from=tmp_path / "second", train__steps=3) == pytest.approx(whole)
+    first, second = train("first"), train("second", init_from=tmp_path / "first")
+    jf.export(*jf.load(tmp_path / "second"), tmp_path / "exported", format="jaxformer")
+    third = train("third", init_from=tmp_path / "exported")
+    assert len({*first, *second, *third}) == 6
+    if task == "lm":
+        longer = {"init_from": tmp_path / "first", "train__steps": 3}
+        assert train("second", **longer) == train("unbroken", **longer)
 
 
 def test_run_folders_and_their_checkpoints_inside_the_data_folder_are_not_data(files, tmp_path):
@@ -130,3 +138,17 @@ def test_run_folders_and_their_checkpoints_inside_the_data_folder_are_not_data(f
     assert second.metrics["epoch"] == pytest.approx(2 * first.metrics["epoch"])
     with pytest.raises(jf.InputError, match=r"is data\.path itself"):
         jf.train(config, tmp_path)
+
+
+def test_a_run_that_began_with_another_runs_files_in_its_data_goes_on_so(files, trained, tmp_path, messages):
+    (data := tmp_path / "data/earlier").mkdir(parents=True)
+    shutil.copy(trained("lm")[1] / "config.json", data)
+    shutil.copy(files / "text.txt", data.parent)
+    config = tiny_config("lm", files, data__path=data.parent, train__steps=2)
+    with reading_runs_as_data():
+        first = jf.train(config, tmp_path / "run")
+    second = jf.train(changed(config, train__steps=4), tmp_path / "run")
+    assert second.metrics["epoch"] == pytest.approx(2 * first.metrics["epoch"])
+    (data.parent / "text.txt").write_text("other words " * 50)
+    with pytest.raises(jf.InputError, match=r"content differs\. Choose a new --workdir for this one\.$"):
+        jf.train(changed(config, train__steps=4), tmp_path / "run")

@@ -111,6 +111,6 @@ def test_an_extended_schedule_keeps_its_past_and_warms_up_only_once(name, extens
     rates, before = schedule(config, 1000, extensions)(steps), schedule(config, 100)(steps)
     past = max(min(updates for updates, _ in extensions), 10)
     assert_close(rates[:past], before[:past])
-    assert np.all(np.diff(rates[9:]) <= 1e-6) and 0 < rates[-1] < 0.11
+    assert np.all(np.diff(rates[9:]) <= 1e-6) and rates[-1] == pytest.approx(0.1, rel=0.01)
     start = extensions[-1][0]
     assert rates[start] > 0.95 * rates[start - 1]
