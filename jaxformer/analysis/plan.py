@@ -67,11 +67,8 @@ def make_plan(definition: Definition, capacity: int | None, all_programs: bool =
     config = definition.record.config
     least = memory.least_activation_bytes(config, definition.layout)
     host = memory.capacity(tuple(jax.local_devices(backend="cpu")[:1]))
-    if (
-        host is not None
-        and least > host
-        and _BATCH_BYTES_PER_TOKEN * config.train.batch_size * config.sequence_length > host
-    ):
+    batch_bytes = _BATCH_BYTES_PER_TOKEN * config.train.batch_size * config.sequence_length
+    if host is not None and min(least, batch_bytes) > host:  # not even a batch can be drawn here
         return Plan(definition, least, None, capacity)
     experiment = build_experiment(definition)
     programs, state, inventory = Programs(experiment), experiment.state_bytes, experiment.steps.inventory

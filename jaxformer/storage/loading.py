@@ -101,6 +101,8 @@ def in_memory(model: Any, variables: Any, tokenizer: Tokenizer | None, labels: S
         raise InputError(f"model is a {type(model).__name__}; pass a Flax module, such as jf.GPT(config).")
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise InputError('variables must be what model.apply takes: {"params": ...}.')
+    if others := sorted(set(variables) - {"params", "losses", "intermediates"}):
+        raise InputError(f"the model has the variables {others}; only params are scored with and exported.")
     known = (model.provenance if isinstance(model, Transformer) else None) or Provenance()
     if isinstance(model, Classifier):
         labels = labels or known.labels

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxformer.config import Config
 from jaxformer.nn.multihead import attention
@@ -57,7 +58,7 @@ def kernel_fault(kernel: Kernel, device: Any, key_size: int, value_size: int, pl
     inputs.append(np.stack([places >= 5, places < CHECK_LENGTH - 5, places < 0]))  # padding: left, right and only
     check = jax.jit(
         functools.partial(_relative_errors, kernel, target),
-        in_shardings=jax.sharding.SingleDeviceSharding(device),
+        in_shardings=NamedSharding(Mesh(np.array([device]), ("device",)), PartitionSpec()),
         compiler_options=compiler_options(target),
     )
     try:

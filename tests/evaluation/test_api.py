@@ -65,6 +65,7 @@ def test_a_custom_model_is_scored_through_its_own_call(tmp_path):
         ({}, "give its context as window="),
         ({"metric": "bleu"}, "needs a model of the kind EncoderDecoder"),
         ({"variables": {}}, "variables must be"),
+        ({"variables": {"params": {}, "batch_stats": {}}}, "batch_stats"),
     ],
 )
 def test_a_bad_request_is_refused(files, options, message):

@@ -23,7 +23,11 @@ ENDLESS = dict.fromkeys(("train__steps", "train__eval_every", "train__checkpoint
 def endless(files, tmp_path, hangup, **options):
     path = config_file(tiny_config("lm", files, **ENDLESS), tmp_path / "config.py")
     command = "train.py", f"--config={path}", f"--workdir={tmp_path}/run"
-    process = start(*command, preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup), **options)
+    own = signal.signal(signal.SIGHUP, hangup)  # the child inherits it
+    try:
+        process = start(*command, **options)
+    finally:
+        signal.signal(signal.SIGHUP, own)
     wait_for_step(process, tmp_path / "run", 20)
     return process
 
