@@ -12,6 +12,7 @@ from tests.support import assert_close, assert_same_bits, random_variables, smal
 from tests.training.research import TOKENS, ScoresCapped
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("task", "metric", "names"),
     [

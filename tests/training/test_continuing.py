@@ -17,6 +17,7 @@ from tests.support import assert_same_bits, changed, config_file, finish, losses
 from tests.training.research import Memorising, memorising_config
 from tests.training.test_signals import wait_for_step
 
+pytestmark = pytest.mark.optimised
 ENDLESS = dict.fromkeys(("train__steps", "train__eval_every", "train__checkpoint_every"), 10**7)
 
 
@@ -32,7 +33,6 @@ def endless(files, tmp_path, hangup, **options):
     return process
 
 
-@pytest.mark.optimised
 def test_a_run_whose_terminal_closes_is_saved(files, tmp_path):
     window, terminal = pty.openpty()
     process = endless(files, tmp_path, signal.SIG_DFL, stdout=terminal, stderr=terminal)
@@ -43,7 +43,6 @@ def test_a_run_whose_terminal_closes_is_saved(files, tmp_path):
     assert checkpoint.saved_steps(tmp_path / "run/checkpoints")[-1] >= 20
 
 
-@pytest.mark.optimised
 def test_neither_a_closed_pipe_nor_a_hangup_under_nohup_ends_a_run(files, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
