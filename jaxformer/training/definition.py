@@ -63,6 +63,11 @@ class Definition:
     source: Loaded | None
     frozen: dict[str, tuple[Any, Any]]
 
+    @property
+    def frozen_variables(self) -> dict[str, Any]:
+        """The variables of the task's other models, as the task gave them."""
+        return {name: variables for name, (_, variables) in self.frozen.items()}
+
 
 def define(
     config: Config,

@@ -32,7 +32,7 @@ class Dispatcher:
         self._task, self._layout, self._programs = experiment.task, experiment.layout, programs
         self._accumulation = experiment.record.config.train.accumulation
         self.state, self.step, self.stop_signal = state, step, 0
-        self.frozen = self._layout.place({name: pair[1] for name, pair in experiment.definition.frozen.items()})
+        self.frozen = self._layout.place(experiment.definition.frozen_variables)
         self._in_flight: collections.deque[tuple[int, Any, Any]] = collections.deque()
         self._finished: list[dict[str, Any]] = []
         self._clock = time.perf_counter()

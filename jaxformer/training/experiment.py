@@ -76,7 +76,7 @@ def build_experiment(definition: Definition) -> Experiment:
     record, task = definition.record, definition.task
     config = record.config
     frozen_models = {name: model for name, (model, _) in definition.frozen.items()}
-    frozen_shapes = jax.eval_shape(lambda x: x, {name: variables for name, (_, variables) in definition.frozen.items()})
+    frozen_shapes = jax.eval_shape(lambda x: x, definition.frozen_variables)
     stock = not record.custom.keys() & {"model", "task"}
     objective = Objective(definition.model, task, frozen_models, stock, trains_on_sown=record.revision > 0)
     example = jax.tree.map(lambda x: x[:1], task.train_batch(0))

@@ -241,7 +241,7 @@ class _Loop:
         steps, step, place = self.experiment.steps, self.progress.step, None
         if params := on_one_device(self.experiment, self.devices.state.params):
             parts = self.experiment.layout.size * self.config.accumulation
-            frozen = {name: variables for name, (_, variables) in self.experiment.definition.frozen.items()}
+            frozen = self.experiment.definition.frozen_variables
             place = first_non_finite(steps, params, frozen, self.experiment.task.train_batch(max(step - 1, 0)), parts)
         reason += f", first in {place}" if place else ""
         kept = f"The checkpoint of step {self.saved_step:,} is intact" if self.saved_step else "Nothing was saved"
