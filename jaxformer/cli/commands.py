@@ -19,12 +19,6 @@ def at_least_one(flags: Any, *names: str) -> None:
             raise InputError(f"--{name.replace('_', '-')}={value} is not allowed; use at least 1.")
 
 
-def _read_input(name: str, encoding: str | None) -> list[str]:
-    from jaxformer.data.examples import read_lines
-
-    return read_lines("/dev/stdin" if name == "-" else name, encoding)
-
-
 class TakesConfig:
     """A command that takes `--config.FIELD=VALUE`."""
 
@@ -50,24 +44,43 @@ class UsesModel:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadsFiles:
+    """A command whose flags include fields of `DataConfig`."""
+
     encoding: str | None = None
     """Of the files, if the guess is wrong."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ReadsTables(ReadsFiles):
     text_column: str | None = None
     """A table's column of texts, if the guess is wrong."""
     delimiter: str | None = None
     """Of a table, if the guess is wrong."""
     header: bool | None = None
     """Whether a table has a header, if the guess is wrong."""
+
+    def data_config(self, **fields: Any) -> DataConfig:
+        shared = {field.name for field in dataclasses.fields(DataConfig)}.intersection(vars(self))
+        return DataConfig(**{name: getattr(self, name) for name in shared} | fields)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadsRunningText(ReadsFiles):
     parse_special: bool = False
     """Let text that spells a special token become that token."""
 
-    def data_config(self, **fields: Any) -> DataConfig:
-        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(ReadsTables)}
-        return DataConfig(**shared, **fields)
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadsPairs(ReadsFiles):
+    pair_column: str | None = None
+    """A table's column of second texts, if the guess is wrong; '' for none."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Answers(ReadsFiles, UsesModel):
+    input: str
+    """One text a line, or a table; a folder or glob of those; - is standard input."""
+
+    def read(self, loaded: Any) -> list[tuple[str, ...]]:
+        from jaxformer.evaluation.inputs import read_for
+
+        return read_for(loaded, self.data_config(path="/dev/stdin" if self.input == "-" else self.input))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -113,11 +126,9 @@ class Generate(UsesModel):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Translate(ReadsFiles, UsesModel):
-    """Print an encoder-decoder's output for each line of a file."""
+class Translate(Answers):
+    """Print an encoder-decoder's output for each line or record."""
 
-    input: str
-    """One text a line; - is standard input."""
     beams: int = 4
     """1 is greedy."""
     length_penalty: float = 1.0
@@ -129,37 +140,40 @@ class Translate(ReadsFiles, UsesModel):
 
     def run(self) -> None:
         at_least_one(self, "beams", "max_new_tokens", "batch_size")
-        lines = _read_input(self.input, self.encoding)
         from jaxformer.evaluation.inference import translate
+        from jaxformer.nn.models import EncoderDecoder
 
+        loaded = self.load()
+        loaded.require("translation", EncoderDecoder)
+        lines = [text for (text,) in self.read(loaded)]
         options = {"beams": self.beams, "length_penalty": self.length_penalty}
-        outputs = translate(self.load(), lines, self.batch_size, self.max_new_tokens, **options)
+        outputs = translate(loaded, lines, self.batch_size, self.max_new_tokens, **options)
         sys.stdout.writelines(f"{line}\n" for line in outputs)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Predict(ReadsFiles, UsesModel):
-    """Print a classifier's label for each line of a file, or each line with its [MASK] filled in."""
+class Predict(ReadsPairs, Answers):
+    """Print a classifier's label or score for each line or record, or each with its [MASK] filled in."""
 
-    input: str
-    """One text a line; - is standard input."""
     batch_size: int = 64
     """Changes speed and memory, not the result."""
 
     def run(self) -> None:
         at_least_one(self, "batch_size")
-        lines = _read_input(self.input, self.encoding)
         from jaxformer.evaluation.inference import classify, fill_masks
         from jaxformer.nn.models import Classifier, MaskedLM
 
         loaded = self.load()
         loaded.require("predict", Classifier, MaskedLM)
-        predict = classify if isinstance(loaded.model, Classifier) else fill_masks
-        sys.stdout.writelines(f"{line}\n" for line in predict(loaded, lines, self.batch_size))
+        if isinstance(loaded.model, Classifier):
+            lines = classify(loaded, self.read(loaded), self.batch_size)
+        else:
+            lines = fill_masks(loaded, [text for (text,) in self.read(loaded)], self.batch_size)
+        sys.stdout.writelines(f"{line}\n" for line in lines)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Eval(ReadsTables, UsesModel):
+class Eval(ReadsPairs, ReadsRunningText, UsesModel):
     """Score a model on a data set."""
 
     metric: Literal["perplexity", "lambada", "bleu", "accuracy"]
@@ -191,12 +205,7 @@ class Eval(ReadsTables, UsesModel):
         at_least_one(self, "limit", "stride", "window", "beams", "batch_size")
         from jaxformer.evaluation.metrics import Request, score
 
-        data = self.data_config(
-            path=self.data,
-            target_path=self.references,
-            label_column=self.label_column,
-            target_column=self.target_column,
-        )
+        data = self.data_config(path=self.data, target_path=self.references)
         request = Request(data, self.limit, self.batch_size, self.beams, self.length_penalty, self.stride, self.window)
         result = score(self.load(), self.metric, request)
         if self.json:
@@ -207,13 +216,13 @@ class Eval(ReadsTables, UsesModel):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Prepare(ReadsTables):
+class Prepare(ReadsRunningText):
     """Tokenise text into train.bin, val.bin and their description."""
 
     path: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="PATH")]
-    """A text file, a folder, JSON Lines, a table, or a data set's name."""
+    """A text file or a table, a folder or glob of those, or a data set's name."""
     tokenizer: str
-    """char, byte, bpe, one of tiktoken's encodings, or a folder that holds a tokenizer."""
+    """char, byte, bpe, one of tiktoken's encodings or files, or a folder that holds a tokenizer."""
     out: str
     """A new folder."""
     valid_path: str | None = None
@@ -222,12 +231,9 @@ class Prepare(ReadsTables):
     """For --tokenizer=bpe."""
 
     def run(self) -> None:
-        from jaxformer.data.token_files import prepare
+        from jaxformer.data.tokenizing import prepare
 
-        data = self.data_config(
-            path=self.path, valid_path=self.valid_path, tokenizer=self.tokenizer, bpe_vocab_size=self.bpe_vocab_size
-        )
-        description = prepare(data, user_path(self.out))
+        description = prepare(self.data_config(), user_path(self.out))
         for name, count in description["tokens"].items():
             print(f"{Path(self.out, name)}: {count:,} tokens, {description['dtype']}")
 

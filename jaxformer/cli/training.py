@@ -64,7 +64,8 @@ class Resume(Trains):
     """A run folder."""
 
     def run(self, overrides: dict[str, str]) -> None:
-        from jaxformer.data.chats import holds_instructions
+        from jaxformer.data import first_release
+        from jaxformer.data.instructions import holds_instructions
         from jaxformer.storage.run_folder import RunFolder
 
         if (record := RunFolder(self.workdir).record()) is None:
@@ -73,7 +74,9 @@ class Resume(Trains):
             parts = ", ".join(record.custom)
             raise InputError(f"{self.workdir} has a custom {parts}; resume it with the script that began it.")
         config = override(record.config, overrides)
-        if record.revision == 0 and config.task == "lm" and holds_instructions(config.data):
+        with first_release.reading():
+            in_doubt = record.revision == 0 and config.task == "lm" and holds_instructions(config.data)
+        if in_doubt:
             log.warning(
                 "this goes on with the replies, as jaxformer train began. If the run was begun from Python with "
                 "task=jf.LanguageModeling(), which then read chats as running text, stop and use that script."

@@ -19,6 +19,7 @@ class DataConfig(Checked):
     target_path: str | None = None
     valid_target_path: str | None = None
     text_column: str | None = None
+    pair_column: str | None = None
     label_column: str | None = None
     target_column: str | None = None
     encoding: str | None = None

@@ -1,123 +1,180 @@
-"""Instruction data as tokens, with the replies marked: prompts and completions, or conversations under a template."""
+"""Instruction data as tokens, with the replies marked: a prompt and its completion, or a chat under a template."""
 
 import datetime
 import functools
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from jaxformer.config import DataConfig
-from jaxformer.data.datasets import DATA_SETS, STDLIB, files_at
-from jaxformer.data.reading import suffix
-from jaxformer.data.records import STRUCTURED, column_key, records
+from jaxformer.data import first_release
+from jaxformer.data.instructions import Instruction, Message, is_trained
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import Tokenizer
 
-Message = dict[str, Any]
 Piece = tuple[list[int], bool]  # tokens, and whether they are a reply
-_ALIASES = {"response": "completion"}
-_ESCAPE = "\U000f0000"  # a private-use character, put around special tokens that a message merely spells
-
-
-def _records(name: str, data: DataConfig) -> Iterator[tuple[str, dict[str, Any]]]:
-    for file in files_at(name):
-        for number, record in records(file, data, lambda cells: False) if suffix(file) in STRUCTURED else ():
-            yield f"{file}, line {number}", {_ALIASES.get(column_key(k), column_key(k)): v for k, v in record.items()}
-
-
-def holds_instructions(data: DataConfig) -> bool:
-    """Whether `data.path` is records with `messages`, or with `prompt` and `completion`, rather than running text."""
-    if data.text_column is not None or data.path in (STDLIB, *DATA_SETS):
-        return False
-    if not (files := files_at(data.path)) or not all(file.is_file() and suffix(file) in STRUCTURED for file in files):
-        return False
-    _, first = next(_records(data.path, data), ("", {}))
-    return "messages" in first or {"prompt", "completion"} <= set(first)
-
-
-def read_instructions(name: str, data: DataConfig) -> list[tuple[Any, ...]]:
-    """A (prompt, completion) pair of texts, or a tuple of messages, for each record."""
-    rows: list[tuple[Any, ...]] = []
-    for where, record in _records(name, data):
-        prompt, completion, messages = (record.get(key) for key in ("prompt", "completion", "messages"))
-        if isinstance(prompt, str) and isinstance(completion, str):
-            rows.append((prompt, completion))
-            continue
-        fits = isinstance(messages, list) and all(
-            isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
-            for m in messages
-        )
-        if not (fits and messages and any(message["role"] == "assistant" for message in messages[1:])):
-            raise InputError(
-                f"{where}, needs the texts prompt and completion, or messages: objects with the texts role and "
-                "content, with a reply whose role is assistant."
-            )
-        rows.append(tuple(messages))
-    if not rows:
-        raise InputError(f"{name} holds no records in {', '.join(STRUCTURED)} files.")
-    return rows
+Render = Callable[[Sequence[Message], bool], str]  # with the invitation to reply, or without
+# Private-use characters, put around special tokens that a message merely spells, and around replies.
+_ESCAPE, _REPLY = "\U000f0000", "\U000f0001"
+_STARTED = datetime.datetime.now()  # one time for all renderings, which have to agree
+_GENERATION_TAG = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
 
 
 @functools.cache
 def _compiled(template: str) -> Any:
-    """In Jinja's sandbox, with the settings and functions that Transformers gives a template."""
+    """In Jinja's sandbox, with the settings, functions and tags that Transformers gives a template."""
     import jinja2.sandbox
 
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
+    def tojson(
+        x: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    ) -> str:
+        return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+    def strftime_now(format: str) -> str:
+        return (_STARTED.date() if first_release.active() else _STARTED).strftime(format)
+
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals |= {"raise_exception": refuse, "strftime_now": datetime.date.today().strftime}
-    # Transformers' own tag for marking replies. They are found another way here.
-    return environment.from_string(re.sub(r"({%-?\s*)(end)?generation(\s*-?%})", r"\1\2with\3", template))
+    environment.filters |= {"tojson": tojson, "as_reply": lambda text: f"{_REPLY}{text}{_REPLY}"}
+    environment.globals |= {"raise_exception": refuse, "strftime_now": strftime_now}
+    as_filter = _GENERATION_TAG.sub(
+        lambda tag: tag[1] + ("endfilter" if tag[2] else "filter as_reply") + tag[3], template
+    )
+    return environment.from_string(as_filter)
 
 
-def _render(tokenizer: Tokenizer, messages: Sequence[Message], invite_reply: bool) -> str:
+def _render(tokenizer: Tokenizer, tools: Any, messages: Sequence[Message], invite_reply: bool) -> str:
     if tokenizer.chat_template is None:
         raise InputError(f"the tokenizer {tokenizer.name} has no chat template; use plain prompts and completions.")
-    special = re.compile("|".join(map(re.escape, sorted(tokenizer.special_tokens, key=len, reverse=True))) or "(?!)")
-    escaped = [
-        message | {"content": special.sub(rf"{_ESCAPE}\g<0>{_ESCAPE}", message["content"].replace(_ESCAPE, ""))}
-        for message in messages
-    ]
+    given = {} if first_release.active() else {"tools": tools, "documents": None}
     try:
-        template = _compiled(tokenizer.chat_template)
-        return template.render(messages=escaped, add_generation_prompt=invite_reply, **tokenizer.named_tokens)
+        template = _compiled(tokenizer.tool_template if tools else tokenizer.chat_template)
+        return template.render(messages=messages, add_generation_prompt=invite_reply, **tokenizer.named_tokens, **given)
     except Exception as error:  # a template can fail in any way that its expressions can
         raise InputError(f"the chat template of {tokenizer.name} failed: {error}") from error
 
 
-def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    parts = enumerate(text.split(_ESCAPE))
-    return [token for index, part in parts for token in tokenizer.encode(part, parse_special=index % 2 == 0)]
+@functools.lru_cache(maxsize=4)
+def _special_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokenizer.special_tokens, key=len, reverse=True))) or "(?!)")
+
+
+def _escaped(tokenizer: Tokenizer, value: Any) -> Any:
+    """Messages or tools, in which no text can become a special token."""
+    if isinstance(value, str):
+        return _special_tokens(tokenizer).sub(rf"{_ESCAPE}\g<0>{_ESCAPE}", re.sub(f"[{_ESCAPE}{_REPLY}]", "", value))
+    if isinstance(value, dict):
+        return {name: item if name == "role" else _escaped(tokenizer, item) for name, item in value.items()}
+    return [_escaped(tokenizer, item) for item in value] if isinstance(value, list) else value
+
+
+def _encode(tokenizer: Tokenizer, marked: str) -> Iterator[Piece]:
+    """Each token is the one that it is within the whole text."""
+    encode = functools.partial(Tokenizer.encode_parts, tokenizer) if first_release.active() else tokenizer.encode_parts
+    in_reply = False
+    for index, stretch in enumerate(marked.split(_ESCAPE)):
+        parts = encode(stretch.split(_REPLY), index % 2 == 0)
+        yield from ((ids, in_reply ^ bool(place % 2)) for place, ids in enumerate(parts) if ids)
+        in_reply ^= len(parts) % 2 == 0
 
 
 def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
     """The tokens that ask for the assistant's next reply."""
-    return _encode(tokenizer, _render(tokenizer, messages, invite_reply=True))
+    text = _render(tokenizer, None, _escaped(tokenizer, _fitted(tokenizer, messages)), invite_reply=True)
+    return [token for ids, _ in _encode(tokenizer, text.replace(_REPLY, "")) for token in ids]
 
 
-def encode_instruction(tokenizer: Tokenizer, row: tuple[Any, ...]) -> Iterator[Piece]:
-    """A row of `read_instructions` in pieces. Each prompt is encoded alone, as it will be in generation."""
-    if isinstance(row[0], str):
-        end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-        yield tokenizer.encode(row[0], add_special=True) or end, False
-        yield tokenizer.encode(row[1]) + end, True
-        return
-    done = ""
-    for turn in (turn for turn in range(1, len(row)) if row[turn]["role"] == "assistant"):
-        for text, is_reply in (
-            (_render(tokenizer, row[:turn], True), False),
-            (_render(tokenizer, row[: turn + 1], False), True),
-        ):
-            if not text.startswith(done):
-                raise InputError(
-                    f"the chat template of {tokenizer.name} rewrites earlier turns, so the replies cannot be marked; "
-                    "give the text as prompt and completion."
-                )
-            yield _encode(tokenizer, text[len(done) :]), is_reply
-            done = text
+def _fitted(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]:
+    """OpenAI's `developer` is the system, to a template that does not know it."""
+    if "developer" in (tokenizer.chat_template or "") or first_release.active():
+        return list(messages)
+    return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
+
+
+def encode_instruction(tokenizer: Tokenizer, row: Instruction) -> list[Piece]:
+    """A record's tokens, in pieces."""
+    if row.plain and not (row.messages and tokenizer.chat_template):
+        (prompt, completion), end = row.plain, [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+        reply = (
+            tokenizer.encode(completion)
+            if first_release.active()
+            else tokenizer.encode_after(prompt, completion).tolist()
+        )
+        # The prompt is encoded alone, as it will be in generation.
+        return [(tokenizer.encode(prompt, add_special=True) or end, False), (reply + end, True)]
+    try:
+        return list(_encode(tokenizer, _marked(tokenizer, row)))
+    except InputError as error:
+        raise InputError(f"{row.where}: {error}") from error
+
+
+def _marked(tokenizer: Tokenizer, row: Instruction) -> str:
+    """The conversation up to its last reply, with a mark before and after each reply that is trained on."""
+    assert row.messages
+    messages = _escaped(tokenizer, _fitted(tokenizer, row.messages))
+    turns = [turn for turn in range(1, len(messages)) if messages[turn]["role"] == "assistant"]
+    trained = [is_trained(messages[turn]) or first_release.active() for turn in turns]
+    render = functools.partial(_render, tokenizer, _escaped(tokenizer, row.tools))
+    whole = render(messages[: turns[-1] + 1], False)
+    if not first_release.active():
+        _require_shown(tokenizer, row)
+    if _REPLY in whole and all(trained) and not first_release.active():  # the template's own generation tags
+        return whole
+
+    def unmarked(messages: Sequence[Message], invite_reply: bool) -> str:
+        return render(messages, invite_reply).replace(_REPLY, "")
+
+    whole, parts, done = whole.replace(_REPLY, ""), [], 0
+    for (start, end), counts in zip(_reply_spans(tokenizer, unmarked, messages, turns, whole), trained, strict=True):
+        if counts:
+            parts += [whole[done:start], whole[start:end]]
+            done = end
+    return _REPLY.join([*parts, ""])
+
+
+def _require_shown(tokenizer: Tokenizer, row: Instruction) -> None:
+    """A template shows only the fields that it names."""
+    needed = {"tools": row.tools, "tool_calls": any("tool_calls" in message for message in row.messages or ())}
+    template = str(tokenizer.tool_template if row.tools else tokenizer.chat_template)
+    if unshown := [field for field, given in needed.items() if given and field not in template]:
+        raise InputError(
+            f"it has {' and '.join(unshown)}, which the chat template of {tokenizer.name} would leave out; "
+            "use a model whose template shows them, or write them into the messages' content."
+        )
+
+
+def _reply_spans(
+    tokenizer: Tokenizer, render: Render, messages: list[Message], turns: list[int], whole: str
+) -> Iterator[tuple[int, int]]:
+    """Where in `whole` each reply lies: it is what the template adds for that turn, after its invitation to reply."""
+    closing = tokenizer.named_tokens.get("eos_token", "")  # some templates end any conversation with one more
+    done = 0
+    for previous, turn in itertools.pairwise([-1, *turns]):
+        between = messages[previous + 1 : turn]
+        for earlier in _stand_ins(messages, turns[0], previous):
+            asked, answered = render(earlier + between, True), render([*earlier, *between, messages[turn]], False)
+            seen = render(earlier, False) if earlier else ""
+            seen = seen if asked.startswith(seen) else seen.removesuffix(closing)
+            added = answered[len(seen) :]
+            added = added if whole.startswith(added, done) else added.removesuffix(closing)
+            if asked.startswith(seen) and answered.startswith(asked) and whole.startswith(added, done):
+                break
+        else:
+            raise InputError(
+                f"the chat template of {tokenizer.name} rewrites earlier turns, so the replies cannot be marked; "
+                "give the text as prompt and completion, or put generation tags in the template."
+            )
+        yield done + len(asked) - len(seen), done + len(added)
+        done += len(added)
+
+
+def _stand_ins(messages: list[Message], first: int, last: int) -> Iterator[list[Message]]:
+    """The conversation up to its reply `last`: without the middle, which keeps long chats linear; else whole."""
+    if last > first:
+        yield [*messages[:first], messages[last]]
+    yield messages[: last + 1]

@@ -1,18 +1,13 @@
 """Running text as a stream: one text or many documents, and the tenth of it that is held out."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 from jaxformer.config import DataConfig
-from jaxformer.data.datasets import files_at
-from jaxformer.data.reading import BinaryFile, TextFile, suffix
-from jaxformer.data.records import STREAMED, TABLES
-from jaxformer.data.tables import read_columns
+from jaxformer.data.columns import Columns
+from jaxformer.data.reader import Reader, Skipped
+from jaxformer.data.sources import Source
 from jaxformer.errors import InputError
-
-log = logging.getLogger(__name__)
 
 # Pieces of text, with None at the end of each document. Calling it starts from the beginning.
 Stream = Callable[[], Iterator[str | None]]
@@ -29,43 +24,26 @@ def held_out(index: int, count: int) -> bool:
     return block < count // 10 and place == hashlib.sha256(str(block).encode()).digest()[0] % 10
 
 
+def _documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
+    """Each document as its chunks."""
+    if source.is_table:
+        yield from Columns("text")(source)
+    elif any(chunk.strip() for chunk in source.text.chunks()):
+        yield source.text.chunks()
+
+
 class Corpus:
-    """The documents of a text file, a table with a text column, or a folder."""
+    """The documents at `name`: each text file, and the text of each row of a table."""
 
     def __init__(self, name: str, data: DataConfig) -> None:
-        self.name, self._data = name, data
-        self._sources: list[TextFile | Path] = []
-        files, binary = files_at(name), []
-        for file in files:
-            # Among other files, a .json or .csv is more likely a text to learn from than a table of texts.
-            if suffix(file) in (TABLES if len(files) == 1 else STREAMED):
-                self._sources += [file] if file.stat().st_size else []
-                continue
-            try:
-                text = TextFile(file, data.encoding)
-            except BinaryFile:
-                if len(files) == 1:
-                    raise
-                binary.append(file)
-                continue
-            self._sources += [text] if any(chunk.strip() for chunk in text.chunks()) else []
-        if binary:
-            log.warning(f"{name}: skipped {len(binary):,} files that are not text, such as {binary[0]}.")
-        self.count = sum(1 for _ in self.documents(quiet=False))
+        self.reader = Reader(name, data, running_text=True)
+        self.count = sum(1 for _ in self.reader.read(_documents))
         if not self.count:
             raise InputError(f"{name} is empty; give a file or folder with text in it.")
 
-    def documents(self, quiet: bool = True) -> Iterator[Iterable[str]]:
-        """Each document as its chunks."""
-        for source in self._sources:
-            if isinstance(source, TextFile):
-                yield source.chunks()
-            else:
-                yield from read_columns(source, ["text"], self._data, quiet)
-
     def stream(self, keep: Callable[[int], bool] = lambda index: True) -> Iterator[str | None]:
         """The kept documents' text. A single text gets no end mark."""
-        for index, document in enumerate(self.documents()):
+        for index, document in enumerate(self.reader.read(_documents)):
             if keep(index):
                 yield from document
                 if self.count > 1:
@@ -89,7 +67,10 @@ class Corpus:
         return lambda: part(True), lambda: part(False)
 
 
-def read_splits(data: DataConfig) -> tuple[Stream, Stream]:
-    """The training and validation text of a config whose data set names are expanded."""
+def read_splits(data: DataConfig) -> tuple[Stream, Stream, list[list[Source]]]:
+    """The training and validation text of a config whose data set names are expanded, and each path's files."""
     corpus = Corpus(data.path, data)
-    return corpus.split() if data.valid_path is None else (corpus.stream, Corpus(data.valid_path, data).stream)
+    if data.valid_path is None:
+        return *corpus.split(), [corpus.reader.kept]
+    valid = Corpus(data.valid_path, data)
+    return corpus.stream, valid.stream, [corpus.reader.kept, valid.reader.kept]

@@ -1,18 +1,13 @@
-"""Named data sets, and the step from a config's paths to files on this machine."""
+"""Named data sets: where their files come from."""
 
-import contextlib
 import dataclasses
 import gzip
 import hashlib
 import http.client
-import json
 import logging
 import os
-import sysconfig
 import urllib.request
 import zlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from pathlib import Path
 
 from jaxformer.config import DataConfig
@@ -81,8 +76,6 @@ DATA_SETS = {
 }
 PATH_FIELDS = ("path", "target_path", "valid_path", "valid_target_path")
 
-_runs_are_data = ContextVar("runs_are_data", default=False)
-
 
 def expand(data: DataConfig) -> DataConfig:
     """Replace a data set's name with its files. Paths that the config sets itself are kept."""
@@ -101,7 +94,7 @@ def locate(name: str) -> Path:
         return path
     if name not in FILES:
         raise InputError(
-            f"{name or 'an empty path'} does not exist. Give a file, a folder, or one of the data sets "
+            f"{name or 'an empty path'} does not exist. Give a file, a folder, a glob, or one of the data sets "
             f"{', '.join([STDLIB, *DATA_SETS])}."
         )
     local = os.environ.get("JAXFORMER_DATA")
@@ -126,43 +119,3 @@ def download(url: str, path: Path, sha256: str, other_way: str = "") -> None:
         raise InputError(f"{url} does not have the expected checksum; try again {other_way}".strip() + ".")
     with staged(path) as draft:
         draft.write_bytes(content)
-
-
-def files_at(name: str) -> list[Path]:
-    """The one file called `name`, or a folder's files in sorted order, without hidden ones and any run's."""
-    if name == STDLIB:
-        left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
-        return [file for file in _walk(Path(sysconfig.get_path("stdlib")), left_out) if file.suffix == ".py"]
-    path = locate(name)
-    return _walk(path, set()) if path.is_dir() else [path]
-
-
-def _walk(root: Path, left_out: set[str]) -> list[Path]:
-    files = []
-    for folder, folders, names in os.walk(root):
-        if Path(folder) != root and not _runs_are_data.get() and _belongs_to_a_run(Path(folder), names):
-            folders.clear()
-            continue
-        folders[:] = [name for name in folders if not name.startswith(".") and name not in left_out]
-        files += [Path(folder, name) for name in names if not name.startswith(".")]
-    return sorted((file for file in files if file.is_file()), key=lambda file: file.parts)
-
-
-@contextlib.contextmanager
-def reading_runs_as_data() -> Iterator[None]:
-    """Within this block, folders are read as the first release read them."""
-    token = _runs_are_data.set(True)
-    try:
-        yield
-    finally:
-        _runs_are_data.reset(token)
-
-
-def _belongs_to_a_run(folder: Path, names: list[str]) -> bool:
-    """Whether it is a run folder, or a place for a run's checkpoints. Either changes while the run trains."""
-    for mark in {"config.json", "owner.json"}.intersection(names):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            keys = set(json.loads((folder / mark).read_bytes()))
-            if {"format_version", "run"} <= keys or keys == {"id", "run"}:
-                return True
-    return False

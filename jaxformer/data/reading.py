@@ -1,41 +1,61 @@
-"""Bytes to text: compression, encodings and line ends. Nothing else opens a user's text file."""
+"""Bytes to text: compression, encodings and line ends. Nothing else opens a user's data file."""
 
+import bz2
 import codecs
 import contextlib
+import functools
 import gzip
 import hashlib
 import io
+import itertools
 import logging
+import lzma
+import math
 import re
+import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import charset_normalizer
+
+from jaxformer.data import first_release
 from jaxformer.errors import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 log = logging.getLogger(__name__)
 
 BLOCK = 1 << 18
+SAMPLE = 1 << 14
 MAX_LINE = 1 << 28
 MAX_IN_MEMORY = 8 << 30
-# UTF-32's marks first: the little-endian one starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    # The largest window, since corpora are often packed with --long=31.
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": functools.partial(
+        zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}
+    ),
 }
-_CONTROL = re.compile(rb"[\x00-\x06\x0e-\x19]")
+# Each wins while its reading is no more chaotic than this. Left to itself, charset-normalizer takes UTF-8 that is
+# rich in symbols, and Windows-1252 with curly quotes, for Japanese or Korean.
+_PREFERRED = {"utf_32": math.inf, "utf_16": math.inf, "utf_8": 2.0, "cp1252": 0.1}
+_ENCODINGS = [*_PREFERRED, "utf_16_le", "utf_16_be", "cp1251", "koi8_r", "cp932", "gb18030", "cp949"]
 
 
-class BinaryFile(InputError):
-    """The file is not text. In a folder it is skipped; named on its own, it is refused."""
+class Unreadable(InputError):
+    """The file is not data of the kind that is needed. Among others it is skipped; named alone, it is refused."""
 
 
 def suffix(path: Path) -> str:
-    """The ending that tells a file's format, without a `.gz` after it."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The ending that tells a file's format, without that of its compression."""
+    return Path(re.sub(r"\.(gz|gzip|zst|zstd|bz2|xz)$", "", path.name.lower())).suffix
 
 
 def require_small(*paths: Path) -> None:
@@ -47,28 +67,56 @@ def require_small(*paths: Path) -> None:
         )
 
 
-def _blocks(path: Path, unpack: bool = True) -> Iterator[bytes]:
+@contextlib.contextmanager
+def unpacked(path: Path) -> Iterator[io.BufferedIOBase]:
+    """The file's content, whatever its first bytes say that it is compressed with."""
     try:
-        with contextlib.ExitStack() as stack:
-            raw = stack.enter_context(path.open("rb"))
-            file: io.BufferedIOBase = raw
-            if unpack and raw.peek(2)[:2] == b"\x1f\x8b":
-                file = stack.enter_context(gzip.GzipFile(fileobj=raw))
-            while block := file.read(BLOCK):
-                yield block
-    except (OSError, EOFError, zlib.error) as error:
+        with path.open("rb") as raw:
+            unpackers = (unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, raw.peek(10)))
+            with next(unpackers, contextlib.nullcontext)(raw) as file:
+                yield file
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with unpacked(path) as file:
+        yield from iter(lambda: file.read(BLOCK), b"")
 
 
 def digest(paths: Iterable[Path]) -> str:
     """A hash of the files' contents, in order. Their names do not enter it."""
     total = hashlib.sha256()
     for path in paths:
-        one = hashlib.sha256()
-        for block in _blocks(path, unpack=False):
-            one.update(block)
-        total.update(one.digest())
+        try:
+            with path.open("rb") as file:
+                total.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}.") from error
     return total.hexdigest()
+
+
+def _sample(blocks: Iterator[bytes]) -> bytes:
+    """The stretch where the file first departs from ASCII, in whole characters. Before it, encodings agree."""
+    for block in blocks:
+        if not block.isascii() or b"\0" in block:
+            plain = re.match(rb"[\x01-\x7f]*", block)
+            start = max(len(plain[0] if plain else b"") - 256, 0) // 4 * 4
+            sample = b"".join([block[start:], *itertools.islice(blocks, SAMPLE // BLOCK + 1)])
+            whole = re.match(rb"(?s).*[\n ]|.*(?=[\xe0-\xff])|.*", sample[:SAMPLE])
+            return whole[0] + bytes(-whole.end() % 4) if whole and len(sample) > SAMPLE else sample
+    return b""
+
+
+def _detect_encoding(blocks: Iterator[bytes]) -> str | None:
+    sample = _sample(blocks)
+    matches = charset_normalizer.from_bytes(
+        sample, steps=1, chunk_size=SAMPLE, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    chaos = {name: match.chaos for match in matches for name in match.could_be_from_charset}  # the best comes first
+    limits = [*_PREFERRED.items(), *((name, 0.2) for name in chaos)]
+    limits = limits if b"\0" in sample.rstrip(b"\0") else [("utf_8", math.inf), *limits]  # zeros are valid UTF-8 too
+    return next((name for name, limit in limits if chaos.get(name, math.inf) < limit), None)
 
 
 class TextFile:
@@ -78,52 +126,20 @@ class TextFile:
         self.path = path
         # A pipe can be read only once.
         self._held = None if path.is_file() else list(_blocks(path))
+        detect = first_release.guess_encoding if first_release.active() else _detect_encoding
+        if not (name := encoding or detect(self._bytes())):
+            raise Unreadable(
+                f"{path} is not text in a known encoding. If it is text, name its encoding in data.encoding; "
+                "utf-8 shows where such a file is damaged."
+            )
         try:
-            self.encoding = codecs.lookup(encoding).name if encoding else self._guess_encoding()
+            self.encoding = codecs.lookup(name).name
             " ".encode(self.encoding)
-        except (LookupError, UnicodeEncodeError):
+        except (LookupError, ValueError):
             raise InputError(f"data.encoding={encoding} is unknown; use a name such as utf-8 or cp1252.") from None
 
     def _bytes(self) -> Iterator[bytes]:
         return _blocks(self.path) if self._held is None else iter(self._held)
-
-    def _guess_encoding(self) -> str:
-        head = next(self._bytes(), b"")[:4096]
-        for mark, encoding in _MARKS.items():
-            if head.startswith(mark):
-                return encoding
-        for encoding, high, low in ("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2]):
-            if high.count(0) > len(high) / 2 and len(_CONTROL.findall(low)) <= len(low) / 50:
-                return self._guessed(encoding)
-        controls = len(_CONTROL.findall(head))
-        if controls > 2 and controls > len(head) / 50:
-            raise BinaryFile(f"{self.path} is not text. If it is, name its encoding in data.encoding.")
-        if self._decodes_as("utf-8"):
-            return "utf-8"
-        if b"\0" in head:
-            raise BinaryFile(f"{self.path} is not text. If it is, name its encoding in data.encoding.")
-        # Windows-1252 text is almost never valid UTF-8 by chance. A file with many valid sequences is damaged UTF-8,
-        # and reading it as such names the bad byte.
-        valid = invalid = 0
-        for block in self._bytes():
-            kept = block.decode("utf-8", "ignore")
-            valid += len(kept) - len(kept.encode("ascii", "ignore"))
-            invalid += len(block) - len(kept.encode())
-        if valid * 10 > invalid:
-            return "utf-8"
-        return self._guessed("cp1252" if self._decodes_as("cp1252") else "latin-1")
-
-    def _guessed(self, encoding: str) -> str:
-        log.warning(f"{self.path} is not UTF-8; reading it as {encoding}. Set data.encoding if that is wrong.")
-        return encoding
-
-    def _decodes_as(self, encoding: str) -> bool:
-        try:
-            for _ in codecs.iterdecode(self._bytes(), encoding):
-                pass
-        except UnicodeError:
-            return False
-        return True
 
     def chunks(self) -> Iterator[str]:
         """The text in pieces of bounded size."""

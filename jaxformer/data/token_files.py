@@ -1,38 +1,23 @@
-"""Tokenised text on disk: train.bin, val.bin and their description, read through memory maps."""
+"""Opening tokenised text, ours or another program's, after checking that it is whole and of the right tokenizer."""
 
-import collections
 import dataclasses
-import hashlib
-import itertools
-import json
 import logging
-import os
 import pickle
-import shutil
 import zlib
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from jaxformer.config import DataConfig
-from jaxformer.data import datasets
-from jaxformer.data.corpus import Stream, read_splits
-from jaxformer.data.reading import BLOCK, digest
-from jaxformer.data.vocabularies import LEARNED, character_tokenizer, learn_tokenizer, load_tokenizer
+from jaxformer.data import datasets, first_release
+from jaxformer.data.reading import digest
+from jaxformer.data.shards import HEADER, Shard, Shards, by_split, read_header, token_files
+from jaxformer.data.sources import files_at
+from jaxformer.data.vocabularies import LEARNED, character_tokenizer, load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import Tokenizer
-from jaxformer.util.files import (
-    FORMAT_VERSION,
-    cache_folder,
-    read_description,
-    require_free,
-    staged,
-    user_path,
-    write_description,
-)
+from jaxformer.util.files import read_description
 
 log = logging.getLogger(__name__)
 
@@ -41,197 +26,127 @@ DESCRIPTION = "tokens.json"
 
 @dataclasses.dataclass(frozen=True)
 class TokenData:
-    """Both splits as flat arrays of ids, and the tokenizer that made them."""
+    """Both splits as flat arrays of ids, or as `Shards` if they are in several files; and their tokenizer."""
 
-    train: np.ndarray
-    valid: np.ndarray
+    train: Any
+    valid: Any
     tokenizer: Tokenizer
 
 
 def is_token_path(name: str) -> bool:
-    """Whether `name` is a .bin file, or a folder with a train.bin."""
-    path = user_path(name)
-    return (path / "train.bin").is_file() or (path.suffix == ".bin" and path.is_file())
+    """Whether `name` is a .bin file, or a folder or glob of them."""
+    return bool(token_files(name))
 
 
-def load_tokens(data: DataConfig, tokenizer: Tokenizer | None = None) -> TokenData:
-    """Open token files, or tokenise text into the cache unless it is there already. A given tokenizer is binding."""
-    data = datasets.expand(data)
-    if data.valid_path is not None and is_token_path(data.path) != is_token_path(data.valid_path):
-        raise InputError(f"{data.path} and {data.valid_path} must both be text, or both be token files.")
-    if is_token_path(data.path):
-        return _open_splits(data, tokenizer)
-    train, valid = read_splits(data)
-    tokenizer = tokenizer or learn_tokenizer(data.tokenizer, train(), valid(), data.bpe_vocab_size)
-    sources = [datasets.files_at(name) for name in (data.path, data.valid_path) if name is not None]
-    options = [data.text_column, data.encoding, data.delimiter, data.header, data.parse_special]
-    formats = [[file.suffixes[-2:] for file in files] for files in sources]
-    key = json.dumps([FORMAT_VERSION, "crc32", list(map(digest, sources)), formats, tokenizer.fingerprint, options])
-    folder = cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
-
-    def opened() -> TokenData:
-        if not (folder / DESCRIPTION).is_file():
-            raise InputError(f"{folder} has no {DESCRIPTION}.")
-        return TokenData(_open(folder / "train.bin", tokenizer), _open(folder / "val.bin", tokenizer), tokenizer)
-
-    if folder.is_dir():
-        try:
-            return opened()
-        except (InputError, OSError):
-            log.warning(f"the cached tokens in {folder} are damaged; making them again.")
-            shutil.rmtree(folder, ignore_errors=True)
-    try:
-        _write(folder, train, valid, tokenizer, data.parse_special)
-    except OSError as error:
-        if not folder.is_dir():  # else another process was quicker, with the same content
-            raise InputError(f"cannot write tokens to {folder}: {error}; set JAXFORMER_CACHE.") from error
-    return opened()
+def _split_files(data: DataConfig) -> tuple[list[Path], list[Path]]:
+    """The training files, and the validation files if there are any."""
+    files = token_files(data.path)
+    train, valid = by_split(token_files(files[0].parent) if [file.name for file in files] == ["train.bin"] else files)
+    return train, valid if data.valid_path is None else _validation_files(data.valid_path)
 
 
-def prepare(data: DataConfig, out: Path) -> dict[str, Any]:
-    """Tokenise text into a new folder, and return its description."""
-    require_free(out)
-    data = datasets.expand(data)
-    train, valid = read_splits(data)
-    tokenizer = learn_tokenizer(data.tokenizer, train(), valid(), data.bpe_vocab_size)
-    _write(out.resolve(), train, valid, tokenizer, data.parse_special)
-    return read_description(out / DESCRIPTION)
+def _validation_files(name: str) -> list[Path]:
+    train, valid = by_split(token_files(name))
+    return valid or train
 
 
-def _write(folder: Path, train: Stream, valid: Stream, tokenizer: Tokenizer, parse_special: bool) -> None:
-    dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
-    counts: dict[str, int] = collections.Counter()
-    checksums: dict[str, int] = collections.Counter()
-    with staged(folder) as draft:
-        tokenizer.save(draft / "tokenizer")
-        for name, stream in ("train.bin", train), ("val.bin", valid):
-            with (draft / name).open("wb") as file:
-                for ids in encode_stream(stream(), tokenizer, parse_special):
-                    content = ids.astype(np.dtype(dtype).newbyteorder("<")).data
-                    file.write(content)
-                    checksums[name] = zlib.crc32(content, checksums[name])
-                    counts[name] += len(ids)
-                file.flush()
-                os.fsync(file.fileno())
-        description = {"dtype": dtype, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
-        write_description(draft / DESCRIPTION, description | {"tokens": counts, "crc32": checksums})
-
-
-def encode_stream(
-    stream: Iterable[str | None], tokenizer: Tokenizer, parse_special: bool = False
-) -> Iterator[np.ndarray]:
-    """Ids in order, with an end token after each document. All cores work, on a bounded amount of text."""
-    end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int32)
-
-    def encode(job: list[str | None]) -> np.ndarray:
-        return np.concatenate(
-            [end if text is None else tokenizer.encode_array(text, False, parse_special) for text in job]
-        )
-
-    def jobs() -> Iterator[list[str | None]]:
-        job: list[str | None] = []
-        size = 0
-        for text in tokenizer.rechunk(stream):
-            job.append(text)
-            if (size := size + len(text or "")) >= BLOCK:
-                yield job
-                job, size = [], 0
-        yield [*job, ""]
-
-    workers = min(os.cpu_count() or 1, 32)
-    with ThreadPoolExecutor(workers) as pool:
-        submitted = (pool.submit(encode, job) for job in jobs())
-        waiting: collections.deque[Future[np.ndarray]] = collections.deque(itertools.islice(submitted, 2 * workers))
-        while waiting:
-            yield waiting.popleft().result()
-            waiting.extend(itertools.islice(submitted, 1))
-
-
-def _open_splits(data: DataConfig, required: Tokenizer | None) -> TokenData:
-    train_file, *partner = _token_files(data.path)
-    tokenizer = _stored_tokenizer(train_file.parent)
+def open_splits(data: DataConfig, required: Tokenizer | None) -> TokenData:
+    """The token files of a config. Without validation files, the last tenth is held out."""
+    train_files, valid_files = _split_files(data)
+    folder = train_files[0].parent
+    tokenizer = _stored_tokenizer(folder)
     if tokenizer is None and required is None and data.tokenizer in LEARNED:
         raise InputError(
-            f"{train_file} does not say which tokenizer made it; name that one, "
-            "as in --config.data.tokenizer=gpt2 for nanoGPT's files."
+            f"{train_files[0]} does not say which tokenizer made it; name that one, "
+            "as in --config.data.tokenizer=gpt2 for the files of nanoGPT and llm.c."
         )
-    if tokenizer and not required and (made_with := _tokenizer_name(train_file.parent)) != data.tokenizer:
+    if tokenizer and not required and (made_with := _description(folder).get("tokenizer", "char")) != data.tokenizer:
         log.warning(f"{data.path} was made with the tokenizer {made_with}; using that, not {data.tokenizer}.")
     tokenizer = required or tokenizer or load_tokenizer(data.tokenizer)
-    train = open_token_file(train_file, tokenizer)
-    if data.valid_path is not None or partner:
-        return TokenData(train, open_token_file(data.valid_path or partner[0], tokenizer), tokenizer)
+    train = _open_all(train_files, tokenizer)
+    log.info(f"{data.path}: token files for training: {len(train_files):,}; for validation: {len(valid_files):,}.")
+    if valid_files:
+        return TokenData(train, _open_all(valid_files, tokenizer), tokenizer)
     cut = len(train) * 9 // 10
     return TokenData(train[:cut], train[cut:], tokenizer)
 
 
-def _tokenizer_name(folder: Path) -> str:
-    return read_description(folder / DESCRIPTION)["tokenizer"] if (folder / DESCRIPTION).is_file() else "char"
+def open_validation(name: str, tokenizer: Tokenizer) -> Any:
+    """The ids to score: those of the validation files at `name`, or else of all."""
+    return _open_all(_validation_files(name), tokenizer)
 
 
-def _token_files(name: str | Path, with_validation: bool = True) -> list[Path]:
-    """The training file at `name`, then the validation file that goes with it, if there is one."""
-    path = user_path(name)
-    train = path / "train.bin" if path.is_dir() else path
-    partners = ("val.bin", "valid.bin") if with_validation and train.name == "train.bin" else ()
-    return [train, *(file for partner in partners if (file := train.with_name(partner)).is_file())][:2]
+def open_written(folder: Path, tokenizer: Tokenizer) -> TokenData:
+    """A folder that was written here with `tokenizer`."""
+    if not (folder / DESCRIPTION).is_file():
+        raise InputError(f"{folder} has no {DESCRIPTION}.")
+    train, valid = (_checked(folder / name, tokenizer).mapped() for name in ("train.bin", "val.bin"))
+    return TokenData(train, valid, tokenizer)
 
 
 def data_digest(data: DataConfig) -> str:
     """A hash of the content of every file that a run on `data` reads, wherever those files are."""
     data = datasets.expand(data)
     files: list[Path] = []
-    for name in (getattr(data, field) for field in datasets.PATH_FIELDS):
-        if name is not None and is_token_path(name):
-            files += _token_files(name, with_validation=data.valid_path is None)
-        elif name is not None:
-            files += datasets.files_at(name)
+    for field in datasets.PATH_FIELDS:
+        if (name := getattr(data, field)) is None:
+            continue
+        if not is_token_path(name):
+            files += files_at(name)
+            continue
+        train, valid = _split_files(DataConfig(path=name))
+        # A run that began with a folder as its valid_path holds the hash of that folder's train.bin.
+        files += train if data.valid_path else train + valid
+        files += valid if field == "valid_path" and not first_release.active() else []
     if pipe := next((file for file in files if not file.is_file()), None):
         raise InputError(f"{pipe} is not a regular file; training reads its data more than once.")
     return digest(files)
 
 
-def open_token_file(name: str | Path, tokenizer: Tokenizer) -> np.ndarray:
-    """Map a token file, or a folder's validation file, after checking that `tokenizer` can have made it."""
-    path = user_path(name)
-    path = _token_files(path)[-1] if path.is_dir() else path
-    stored = _stored_tokenizer(path.parent)
-    if stored and stored.fingerprint != tokenizer.fingerprint:
-        raise InputError(
-            f"{path} was made with another tokenizer ({stored.name}, {stored.vocab_size:,} ids) than the model's "
-            f"({tokenizer.name}, {tokenizer.vocab_size:,} ids); prepare it again, or give the text itself."
-        )
-    return _open(path, tokenizer)
+def _description(folder: Path) -> dict[str, Any]:
+    return read_description(folder / DESCRIPTION) if (folder / DESCRIPTION).is_file() else {}
 
 
-def _open(path: Path, tokenizer: Tokenizer) -> np.ndarray:
-    described = (path.parent / DESCRIPTION).is_file()
-    description = read_description(path.parent / DESCRIPTION) if described else {}
+def _open_all(files: list[Path], tokenizer: Tokenizer) -> Any:
+    for folder, path in {file.parent: file for file in files}.items():
+        if (stored := _stored_tokenizer(folder)) and stored.fingerprint != tokenizer.fingerprint:
+            raise InputError(
+                f"{path} was made with another tokenizer ({stored.name}, {stored.vocab_size:,} ids) than the model's "
+                f"({tokenizer.name}, {tokenizer.vocab_size:,} ids); prepare it again, or give the text itself."
+            )
+    shards = [_checked(file, tokenizer) for file in files]
+    return shards[0].mapped() if len(shards) == 1 else Shards(shards)
+
+
+def _checked(path: Path, tokenizer: Tokenizer) -> Shard:
+    description = _description(path.parent)
+    header = None if description else read_header(path)
     dtype = description.get("dtype", "uint16" if tokenizer.vocab_size <= 2**16 else "uint32")
     if dtype not in ("uint16", "uint32"):
         raise InputError(f"{path.parent / DESCRIPTION} gives the width {dtype}; only uint16 and uint32 are read.")
-    size, width = path.stat().st_size, np.dtype(dtype).itemsize
-    count = description.get("tokens", {}).get(path.name, size // width)
-    if size != count * width:
-        raise InputError(f"{path} has {size:,} bytes, not {count * width:,}: it is cut short, or not {dtype}.")
-    if not count:
+    size, offset = path.stat().st_size, HEADER if header else 0
+    dtype, count = header or (dtype, description.get("tokens", {}).get(path.name, size // np.dtype(dtype).itemsize))
+    shard = Shard(path, np.dtype(dtype).newbyteorder("<"), offset, count)
+    if size != (expected := offset + count * shard.dtype.itemsize):
+        raise InputError(f"{path} has {size:,} bytes, not {expected:,}: it is cut short, or not {dtype}.")
+    if count <= 0:
         raise InputError(f"{path} holds no tokens; give more text.")
-    ids = np.memmap(path, np.dtype(dtype).newbyteorder("<"), "r").view(np.ndarray)
-    head = ids[:100_000]
-    if not described and len(head) > 16 and np.mean(head[1::2] <= 3) > 0.99 > np.mean(head[::2] <= 3):
+    head = np.fromfile(path, shard.dtype, 100_000)
+    if not (description or header) and len(head) > 16 and np.mean(head[1::2] <= 3) > 0.99 > np.mean(head[::2] <= 3):
         raise InputError(f"{path} is wider than {dtype}: every second value is about zero. Use `jaxformer prepare`.")
-    checksum = 0
-    with path.open("rb") as file:  # not through the map, whose pages would all count as this process's memory
-        while (block := np.fromfile(file, ids.dtype, 1 << 23)).size:
-            checksum = zlib.crc32(block.data, checksum)
+    checksum, written = 0, description.get("crc32", {}).get(path.name)
+    with path.open("rb") as file:  # not through a map, whose pages would all count as this process's memory
+        file.seek(offset)
+        while (block := np.fromfile(file, shard.dtype, 1 << 23)).size:
+            checksum = checksum if written is None else zlib.crc32(block.data, checksum)
             if block.max() >= tokenizer.vocab_size:
                 raise InputError(
                     f"{path} holds the id {block.max()}, but the tokenizer {tokenizer.name} has "
                     f"{tokenizer.vocab_size:,}; name the tokenizer that made it in data.tokenizer."
                 )
-    if checksum != description.get("crc32", {}).get(path.name, checksum):
+    if written not in (None, checksum):
         raise InputError(f"{path} has changed since it was written: its checksum is wrong. Prepare it again.")
-    return ids
+    return shard
 
 
 class _PlainData(pickle.Unpickler):
@@ -240,8 +155,7 @@ class _PlainData(pickle.Unpickler):
 
 
 def _stored_tokenizer(folder: Path) -> Tokenizer | None:
-    if (folder / DESCRIPTION).is_file():
-        read_description(folder / DESCRIPTION)
+    if _description(folder):
         return load_tokenizer(folder)
     if not (folder / "meta.pkl").is_file():
         return None

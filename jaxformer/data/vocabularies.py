@@ -1,20 +1,17 @@
 """Where tokenizers come from: built from the training text, fetched by name, or loaded from a folder."""
 
+import contextlib
 import itertools
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from tiktoken_ext import openai_public
-
+from jaxformer.data import first_release
+from jaxformer.data.tiktoken_files import ENCODINGS, tiktoken_vocabulary
 from jaxformer.errors import InputError, suggest
 from jaxformer.tokenization.tokenizers import DESCRIPTION, END, PieceTokenizer, Tokenizer
 from jaxformer.util.files import read_description, user_path
 
-ENCODINGS = ("gpt2", "r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
 LEARNED = ("char", "bpe")
-TIMEOUT = 60
 BPE_SAMPLE = 200_000_000  # characters; more text hardly changes the merges, and costs memory
 _BYTES = {bytes([value]): value for value in range(256)}
 
@@ -67,59 +64,30 @@ def _train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """`byte`, one of tiktoken's encodings, a hub id, or a folder: a tokenizer's, a model's or a token folder."""
+    """`byte`, one of tiktoken's encodings or files, a hub id, or the folder of a tokenizer, a model or tokens."""
     if name == "byte":
         return PieceTokenizer("byte", "byte", _BYTES, {END: 256})
-    if name in ENCODINGS:
-        spec = _gpt2() if name in ("gpt2", "r50k_base") else _from_tiktoken(str(name))
-        return PieceTokenizer("bpe", str(name), spec["mergeable_ranks"], spec["special_tokens"], spec["pat_str"])
     if name in LEARNED:
         raise InputError(f"the {name} tokenizer is learned from text; give the folder of a run that has it.")
-    from jaxformer.hf.hub import ModelFiles
-    from jaxformer.hf.tokenizer import read_tokenizer
-
     path = user_path(name)
+    if name in ENCODINGS or (path.is_file() and path.suffix != ".json"):
+        return tiktoken_vocabulary(str(name))
+    from jaxformer.hf.hub import ModelFiles
+    from jaxformer.hf.tokenizer_files import read_tokenizer
+
     if not path.exists() and "/" not in str(name):
         known = [*LEARNED, "byte", *ENCODINGS]
-        raise InputError(f"{name} is not a tokenizer's name, a folder or a hub id; {suggest(str(name), known)}")
+        raise InputError(f"{name} is not a tokenizer's name, a file, a folder or a hub id; {suggest(str(name), known)}")
     folder = path / "tokenizer" if (path / "tokenizer").is_dir() else path
     if (folder / DESCRIPTION).is_file():
         return PieceTokenizer.load(folder, read_description(folder / DESCRIPTION))
-    if tokenizer := read_tokenizer(ModelFiles(str(folder) if folder.exists() else str(name))):
-        return tokenizer
-    raise InputError(f"{name} holds no tokenizer: it has no {DESCRIPTION} and no tokenizer.json.")
+    files = ModelFiles(str(folder) if folder.exists() else str(name))
+    return read_tokenizer(files, as_saved=first_release.active() or _was_stored_here(folder))
 
 
-def _gpt2() -> dict[str, Any]:
-    """From the model hub, which more networks allow than tiktoken's own host; else from there."""
-    from jaxformer.hf.hub import gpt2_pieces
-
-    try:
-        pieces = gpt2_pieces()
-    except InputError as hub_error:
-        try:
-            return _from_tiktoken("gpt2")
-        except InputError:
-            raise hub_error from None
-    return {"mergeable_ranks": pieces, "special_tokens": {END: len(pieces)}, "pat_str": openai_public.r50k_pat_str}
-
-
-def _from_tiktoken(name: str) -> dict[str, Any]:
-    outcome: list[Any] = []
-
-    def fetch() -> None:
-        try:
-            outcome.append(openai_public.ENCODING_CONSTRUCTORS[name]())
-        except Exception as error:
-            outcome.append(type(error).__name__)
-
-    # tiktoken downloads without a timeout, so it gets a thread that can be abandoned.
-    thread = threading.Thread(target=fetch, daemon=True)
-    thread.start()
-    thread.join(TIMEOUT)
-    if not outcome or isinstance(outcome[0], str):
-        raise InputError(
-            f"tiktoken could not download the vocabulary {name} ({outcome[0] if outcome else 'timed out'}); "
-            "check the network, point TIKTOKEN_CACHE_DIR at a filled cache, or use the tokenizer bpe."
-        )
-    return outcome[0]
+def _was_stored_here(folder: Path) -> bool:
+    """Whether it is the tokenizer of one of our runs, exports or token folders."""
+    for description in ("config.json", "tokens.json") if folder.name == "tokenizer" else ():
+        with contextlib.suppress(InputError):
+            return read_description(folder.parent / description) is not None
+    return False

@@ -75,7 +75,7 @@ def beam_search(
         return extend(search._replace(state=state), logits)
 
     state, logits, seen = take((state, logits, seen), jnp.repeat(jnp.arange(batch), beams))
-    tokens = jnp.full((batch, beams, new_tokens), 0 if options.eos_id is None else options.eos_id, jnp.int32)
+    tokens = jnp.full((batch, beams, new_tokens), options.filler, jnp.int32)
     nothing = jnp.full((batch, beams), -jnp.inf, logits.dtype)
     search = extend(_Search(jnp.int32(0), tokens, nothing.at[:, 0].set(0), tokens, nothing, seen, state), logits)
     return jax.lax.while_loop(lambda search: jnp.any(search.scores > -jnp.inf), one_more, search).finished[:, 0]

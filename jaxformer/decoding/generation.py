@@ -40,7 +40,7 @@ def generate(
     length_penalty: float = 1.0,
     early_stopping: bool | None = None,
     banned_ids: Sequence[int] | None = None,
-    eos_id: int | None = None,
+    eos_id: int | Sequence[int] | None = None,
     cache: bool = True,
 ) -> Int[Array, "*batch max_new_tokens"]:
     """The ids that a GPT adds to `prompts`, or that an encoder-decoder gives for them as its source.
@@ -55,7 +55,7 @@ def generate(
         early_stopping: True ends that search as Transformers does by default, when no beam is ahead at its present
             length; False only when none could still win. By default False if `length_penalty` is above 1.
         banned_ids: never chosen.
-        eos_id: ends a row, and fills the rest of it.
+        eos_id: ends a row, and fills the rest of it. Of several, as in `tokenizer.stop_ids`, any ends it.
         cache: False recomputes each step, for attention layers that cannot use a cache.
     """
     prompts, mask = _checked_prompts(model, prompts, mask)
@@ -207,7 +207,7 @@ def _sampling_options(
     min_p: float | None = None,
     repetition_penalty: float = 1.0,
     banned_ids: Sequence[int] | None = None,
-    eos_id: int | None = None,
+    eos_id: int | Sequence[int] | None = None,
 ) -> SamplingOptions:
     vocab = model.config.vocab_size
     banned = np.unique(np.asarray([] if banned_ids is None else list(banned_ids), np.int32))
@@ -216,7 +216,8 @@ def _sampling_options(
     _require(top_p is None or 0 < top_p <= 1, "top_p", top_p, "a number above 0 and at most 1")
     _require(min_p is None or 0 <= min_p <= 1, "min_p", min_p, "a number from 0 to 1")
     _require(0 < repetition_penalty < math.inf, "repetition_penalty", repetition_penalty, "a number above 0")
-    _require(eos_id is None or 0 <= eos_id < vocab, "eos_id", eos_id, f"an id from 0 to {vocab - 1}")
+    ends = np.ravel([] if eos_id is None else eos_id)
+    _require(np.all((ends >= 0) & (ends < vocab)), "eos_id", eos_id, f"an id from 0 to {vocab - 1}")
     allowed = len(banned) < vocab and np.all((banned >= 0) & (banned < vocab))
     _require(allowed, "banned_ids", banned, f"ids from 0 to {vocab - 1}, and not all of them")
     if temperature and key is None:
@@ -228,5 +229,5 @@ def _sampling_options(
         min_p=min_p,
         repetition_penalty=None if repetition_penalty == 1 else float(repetition_penalty),
         banned_ids=jnp.asarray(banned) if len(banned) else None,
-        eos_id=None if eos_id is None else int(eos_id),
+        eos_id=jnp.asarray(ends, jnp.int32) if len(ends) else None,
     )

@@ -23,7 +23,7 @@ class SamplingOptions:
     min_p: float | None = None
     repetition_penalty: float | None = None
     banned_ids: Int[Array, " banned"] | None = None
-    eos_id: int | None = None
+    eos_id: int | Int[Array, " ends"] | None = None
 
     def penalise(self, logits: Array, seen: Bool[Array, "batch vocab"] | None) -> Array:
         """Apply the repetition penalty."""
@@ -49,7 +49,12 @@ class SamplingOptions:
 
     def ends(self, tokens: Array) -> Array:
         """Which of `tokens` finish their row."""
-        return jnp.zeros(tokens.shape, bool) if self.eos_id is None else tokens == self.eos_id
+        return jnp.zeros(tokens.shape, bool) if self.eos_id is None else jnp.isin(tokens, jnp.ravel(self.eos_id))
+
+    @property
+    def filler(self) -> Array | int:
+        """What follows a row's end: the first end token."""
+        return 0 if self.eos_id is None else jnp.ravel(self.eos_id)[0]
 
 
 def mark_seen(seen: Bool[Array, "batch vocab"] | None, tokens: Int[Array, " batch"]) -> Array | None:
@@ -79,7 +84,7 @@ def begin(
     state: Any, logits: Array, seen: Array | None, length: int, options: SamplingOptions, key: PRNGKeyArray | None
 ) -> Sample:
     """Choose the first token. Rows start filled with the end token, so that a finished row needs no more work."""
-    tokens = jnp.full((len(logits), length), 0 if options.eos_id is None else options.eos_id, jnp.int32)
+    tokens = jnp.full((len(logits), length), options.filler, jnp.int32)
     return _append(Sample(jnp.int32(0), tokens, jnp.zeros(len(logits), bool), seen, state), logits, options, key)
 
 

@@ -13,6 +13,7 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 
 _OF_DATA = (
     "text_column",
+    "pair_column",
     "label_column",
     "target_column",
     "encoding",

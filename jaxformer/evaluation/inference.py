@@ -1,5 +1,6 @@
 """Text in, text out, for each kind of model."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,15 +11,34 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformer import decoding
-from jaxformer.data.chats import Message, chat_prompt
-from jaxformer.data.examples import Batcher, Sequences
+from jaxformer.data.batching import Batcher, Inputs, Sequences
+from jaxformer.data.chats import chat_prompt
+from jaxformer.data.instructions import Message
+from jaxformer.data.preview import show_example
 from jaxformer.errors import InputError
 from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM
+from jaxformer.params import weights
 from jaxformer.storage.loading import Loaded
 from jaxformer.tasks import translation
+from jaxformer.tasks.classification import class_logits, input_batch
 from jaxformer.tokenization.tokenizers import MASK
 
 log = logging.getLogger(__name__)
+
+
+def why_nan(loaded: Loaded) -> str:
+    """What can have made a model's output NaN."""
+    rows = getattr(getattr(loaded.model, "config", None), "vocab_size", None)
+    if rows is not None and loaded.tokenizer.vocab_size > rows:
+        return f"its tokenizer has {loaded.tokenizer.vocab_size:,} tokens, but only {rows:,} have an embedding"
+    return "its weights or activations are not finite"
+
+
+def require_finite(loaded: Loaded) -> None:
+    """The likeliest of NaNs is token 0, so decoding would give text all the same."""
+    for name, value in weights.flatten(loaded.variables["params"]).items():
+        if not np.isfinite(value).all():
+            raise InputError(f"{loaded.name} has weights that are not finite, in {name}; use an earlier checkpoint.")
 
 
 def continue_text(
@@ -31,12 +51,14 @@ def continue_text(
     ids = ids or [tokenizer.eos_id or 0]
     if len(ids) > model.config.max_length:
         log.warning(f"the prompt has {len(ids):,} tokens; the model sees the last {model.config.max_length:,}.")
-    options |= {"banned_ids": tokenizer.undecodable_ids(model.config.vocab_size), "eos_id": tokenizer.eos_id}
+    require_finite(loaded)
+    ends = [token for token in tokenizer.stop_ids if token < model.config.vocab_size]
+    options |= {"banned_ids": tokenizer.undecodable_ids(model.config.vocab_size), "eos_id": ends}
     if beams is None:
         new = decoding.stream(model, loaded.variables, ids, key=jax.random.key(seed), **options)
     else:
         found = decoding.generate(model, loaded.variables, ids, beams=beams, **options).tolist()
-        new = (token for token in found if token != tokenizer.eos_id)
+        new = (token for token in found if token not in ends)
     pieces = tokenizer.decode_stream(new, before=ids)
     space_dropped = isinstance(prompt, str) and prompt[-1:].isspace() and not tokenizer.decode(ids[-8:])[-1:].isspace()
     return _without_first_space(pieces) if space_dropped else pieces
@@ -53,40 +75,64 @@ def translate(
 ) -> list[str]:
     """One translation for each line."""
     loaded.require("translation", EncoderDecoder)
+    require_finite(loaded)
     limit = max_new_tokens or loaded.model.config.max_length
     outputs, unfinished = translation.translate(
-        loaded.model, loaded.variables, loaded.tokenizer, lines, batch_size, max_new_tokens=limit, **options
+        loaded.model, loaded.variables, loaded.tokenizer, lines, batch_size, show=True, max_new_tokens=limit, **options
     )
     if unfinished:
         log.warning(f"{unfinished:,} of {len(lines):,} outputs had not ended after {limit} tokens, and stop there.")
     return outputs
 
 
-def _map_rows(function: Callable[..., Any], loaded: Loaded, texts: Sequences, batch_size: int) -> list[np.ndarray]:
-    """`function(variables, tokens, mask)` for each sequence, computed in batches of like length."""
-    compiled = jax.jit(function)
+def _map_rows(
+    function: Callable[..., Any], loaded: Loaded, texts: Sequences, batch_of: Callable[..., Any], batch_size: int
+) -> list[np.ndarray]:
+    """`function(bound model, batch_of(indices, width))` for each sequence, computed in batches of like length."""
+    if len(texts.lengths):
+        show_example(loaded.tokenizer, (texts[0], False))
+    compiled = jax.jit(lambda variables, batch: loaded.model.apply(variables, batch, method=function))
     results: dict[int, np.ndarray] = {}
     for indices, width in Batcher(texts.lengths, max(min(batch_size, len(texts.lengths)), 1), 3).each_once():
-        results |= dict(
-            zip(indices, np.asarray(compiled(loaded.variables, *texts.padded(indices, width))), strict=True)
-        )
-    return [results[index] for index in range(len(texts.lengths))]
+        results |= dict(zip(indices, np.asarray(compiled(loaded.variables, batch_of(indices, width))), strict=True))
+    outputs = [results[index] for index in range(len(texts.lengths))]
+    if any(np.isnan(output).any() for output in outputs):
+        raise InputError(f"the output of {loaded.name} is not a number: {why_nan(loaded)}.")
+    return outputs
 
 
-def classify(loaded: Loaded, lines: Sequence[str], batch_size: int) -> list[str]:
-    """One label for each line, and a blank for a blank one."""
+def logits_of(loaded: Loaded, rows: Sequence[Sequence[str]], batch_size: int) -> list[np.ndarray]:
+    """A classifier's logits for each text or pair."""
+    config = loaded.model.config
+    texts = Inputs(([text.strip() for text in row] for row in rows), loaded.tokenizer, config.max_length, "texts")
+    return _map_rows(class_logits, loaded, texts, functools.partial(input_batch, texts, config), batch_size)
+
+
+def outputs_mean(loaded: Loaded) -> str:
+    """What a classifier's outputs are, in Transformers' words."""
+    default = "regression" if loaded.model.config.num_classes == 1 else "single_label_classification"
+    return loaded.provenance.problem_type or default
+
+
+def classify(loaded: Loaded, rows: Sequence[Sequence[str]], batch_size: int) -> list[str]:
+    """A line for each text or pair, blank for a blank one: its label, all the labels that apply, or its scores."""
     loaded.require("classification", Classifier)
-    model, texts = loaded.model, [line.strip() for line in lines if line.strip()]
-    labels = loaded.class_names
-    sequences = Sequences.of_texts(texts, loaded.tokenizer, model.config.max_length, "texts")
-    classes = iter(_map_rows(lambda *inputs: model.apply(*inputs).argmax(axis=-1), loaded, sequences, batch_size))
-    return [labels[int(next(classes))] if line.strip() else "" for line in lines]
+    labels, kind = loaded.class_names, outputs_mean(loaded)
+
+    def line(logits: np.ndarray) -> str:
+        if kind == "regression" or len(logits) == 1:
+            return "\t".join(f"{score:.6g}" for score in logits)
+        chosen = np.flatnonzero(logits > 0) if kind == "multi_label_classification" else [logits.argmax()]
+        return "\t".join(" ".join(labels[index].splitlines()) for index in chosen)
+
+    outputs = map(line, logits_of(loaded, [row for row in rows if row[0].strip()], batch_size))
+    return [next(outputs) if row[0].strip() else "" for row in rows]
 
 
 def fill_masks(loaded: Loaded, lines: Sequence[str], batch_size: int) -> list[str]:
     """Each line with the likeliest token in place of each [MASK]. The rest of the line is kept as it is."""
     loaded.require("filling in [MASK]", MaskedLM)
-    model, tokenizer, limit = loaded.model, loaded.tokenizer, loaded.model.config.max_length
+    config, tokenizer, limit = loaded.model.config, loaded.tokenizer, loaded.model.config.max_length
     if MASK not in tokenizer.special_tokens:
         raise InputError(f"the tokenizer of {loaded.name} has no {MASK} token.")
     mask_id = tokenizer.special_tokens[MASK]
@@ -98,13 +144,14 @@ def fill_masks(loaded: Loaded, lines: Sequence[str], batch_size: int) -> list[st
         raise InputError(
             f"{len(long)} lines are over model.max_length={limit} tokens, first line {long[0]}; split them."
         )
-    banned = [*tokenizer.special_tokens.values(), *tokenizer.undecodable_ids(model.config.vocab_size)]
+    banned = [*tokenizer.special_tokens.values(), *tokenizer.undecodable_ids(config.vocab_size)]
 
-    def likeliest(*inputs: Any) -> jax.Array:
-        return jnp.argmax(decoding.ban(model.apply(*inputs), np.array(banned)), axis=-1)
+    def likeliest(model: Any, batch: Any) -> jax.Array:
+        logits = decoding.ban(model(*batch), np.array(banned))
+        return jnp.where(jnp.isnan(logits).any(axis=-1), jnp.nan, logits.argmax(axis=-1))
 
-    results = list(lines)
-    predictions = _map_rows(likeliest, loaded, Sequences(rows, limit, "lines"), batch_size)
+    results, texts = [" ".join(line.split("\n")) for line in lines], Sequences(rows, limit, "lines")
+    predictions = [row.astype(int) for row in _map_rows(likeliest, loaded, texts, texts.padded, batch_size)]
     for number, row, predicted in zip(gapped, rows, predictions, strict=True):
         words = ["".join(tokenizer.decode_stream([predicted[i]], row[:i])) for i, t in enumerate(row) if t == mask_id]
         if tokenizer.joins_spaces:

@@ -13,16 +13,19 @@ import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.data import windows
-from jaxformer.data.chats import holds_instructions, read_instructions
+from jaxformer.data.batching import Batcher, Sequences
+from jaxformer.data.columns import Columns
 from jaxformer.data.corpus import Corpus
-from jaxformer.data.datasets import DATA_SETS, FILES, files_at
-from jaxformer.data.examples import Batcher, Sequences, read_aligned, read_pairs, read_table
-from jaxformer.data.reading import suffix
-from jaxformer.data.records import TABLES
-from jaxformer.data.tables import class_ids, has_column
-from jaxformer.data.token_files import encode_stream, is_token_path, open_token_file
+from jaxformer.data.datasets import DATA_SETS, FILES
+from jaxformer.data.examples import read_aligned, read_inputs, read_pairs, read_table
+from jaxformer.data.instructions import holds_instructions, read_instructions
+from jaxformer.data.labels import class_ids
+from jaxformer.data.preview import show_example
+from jaxformer.data.token_files import is_token_path, open_validation
+from jaxformer.data.tokenizing import encode_stream
 from jaxformer.errors import InputError, suggest
 from jaxformer.evaluation import inference
+from jaxformer.evaluation.inputs import as_in_training, require_pairs
 from jaxformer.nn.losses import summed_cross_entropy
 from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, has_stock_call
 from jaxformer.storage.loading import Loaded
@@ -67,14 +70,17 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
         raise InputError(f"--stride={request.stride} would skip tokens; use at most the window, {length}.")
     if not isinstance(model, MaskedLM | EncoderDecoder) and holds_instructions(data):
         examples = Instructions(read_instructions(data.path, data)[: request.limit], loaded.tokenizer, length, "scored")
+        show_example(loaded.tokenizer, *examples.pieces(0))
         return _score(loaded, InstructionTuning(), each_once(examples, request.batch_size or 4, 3))
     if isinstance(model, EncoderDecoder):
         rows = read_pairs(data.path, data.target_path, data)[: request.limit]
         pairs = Pairs(rows, loaded.tokenizer, model.config.start_id, length, "scored")
+        show_example(loaded.tokenizer, (pairs.sources[0], False), (" -> ", False), (pairs.targets[0], True))
         return _score(loaded, Translation(), each_once(pairs, request.batch_size or 32, 3))
 
     tokens = _read_tokens(loaded, data)
     length = min(length, len(tokens))
+    show_example(loaded.tokenizer, (np.asarray(tokens[:length]), not isinstance(model, MaskedLM)))
     size = request.batch_size or max(BATCH_TOKENS // length, 1)
     if isinstance(model, MaskedLM):
         masker = Masker(loaded.tokenizer, data.mask_rate)
@@ -105,9 +111,9 @@ def _window(model: Any, asked: int | None) -> int:
     return asked or limit
 
 
-def _read_tokens(loaded: Loaded, data: DataConfig) -> np.ndarray:
+def _read_tokens(loaded: Loaded, data: DataConfig) -> Any:
     if is_token_path(data.path):
-        tokens = open_token_file(data.path, loaded.tokenizer)
+        tokens = open_validation(data.path, loaded.tokenizer)
     else:
         stream = Corpus(data.path, data).stream()
         tokens = np.concatenate(list(encode_stream(stream, loaded.tokenizer, data.parse_special)))
@@ -137,11 +143,7 @@ def bleu(loaded: Loaded, request: Request) -> dict[str, Any]:
     loaded.require("--metric=bleu", EncoderDecoder)
     data = request.data
     # Aligned files keep their blank lines here, so that the score is sacreBLEU's on the output of `translate`.
-    rows = (
-        read_aligned(data.path, data.target_path, data.encoding)
-        if data.target_path
-        else read_pairs(data.path, None, data)
-    )
+    rows = read_aligned(data.path, data.target_path, data) if data.target_path else read_pairs(data.path, None, data)
     if not rows:
         raise InputError(f"{data.path} is empty.")
     sources, references = map(list, zip(*rows[: request.limit], strict=True))
@@ -156,13 +158,13 @@ def accuracy(loaded: Loaded, request: Request) -> dict[str, Any]:
     """The fraction of a table's rows whose label the classifier predicts."""
     loaded.require("--metric=accuracy", Classifier)
     path, labels = request.data.path, loaded.class_names
-    rows = read_table(path, ["text", "label"], request.data)[: request.limit]
-    # A hub classifier's names, such as LABEL_1 or POSITIVE, stand for the numbers in the data that it learned from.
-    numbers = [str(index) for index in range(len(labels))]
-    by_number = loaded.config is None and not any(name.isdigit() for name in labels) and rows[0][1] in numbers
-    wanted = class_ids((label for _, label in rows), numbers if by_number else labels, path)
-    predicted = inference.classify(loaded, [text for text, _ in rows], request.batch_size or 64)
-    correct = sum(label == labels[index] for label, index in zip(predicted, wanted, strict=True))
+    if (kind := inference.outputs_mean(loaded)) != "single_label_classification" or len(labels) < 2:
+        raise InputError(f"--metric=accuracy needs one class for each text, but {loaded.name} is made for {kind}.")
+    rows = read_table(path, Columns("text", "pair", "label"), request.data)[: request.limit]
+    require_pairs(loaded, texts := [row[:-1] for row in rows], path)
+    wanted = class_ids([row[-1] for row in rows], labels, path, or_numbers=loaded.config is None)
+    predicted = np.argmax(inference.logits_of(loaded, texts, request.batch_size or 64), axis=-1)
+    correct = int(np.sum(predicted == wanted))
     return {"value": correct / len(rows), "correct": correct, "examples": len(rows)}
 
 
@@ -170,12 +172,15 @@ def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
     """The fraction of passages whose last word is predicted: each of its tokens must be the likeliest."""
     loaded.require("--metric=lambada", GPT)
     model, tokenizer, path = loaded.model, loaded.tokenizer, request.data.path
-    passages = [text for (text,) in read_table(path, ["text"], request.data, strip=False)[: request.limit]]
+    passages = [text for (text,) in read_inputs(path, Columns("text"), request.data) if text.strip()][: request.limit]
+    if not passages:
+        raise InputError(f"{path} is empty.")
     parts = [text.rstrip().rpartition(" ") for text in passages]
     contexts = [tokenizer.encode(context, add_special=True) for context, _, _ in parts]
     if not all(contexts):
         raise InputError(f"{path}: passage {contexts.index([]) + 1} has no words before its last one.")
-    encoded = [tokenizer.encode(space + word) for _, space, word in parts]
+    encoded = [tokenizer.encode_after(context, space + word).tolist() for context, space, word in parts]
+    show_example(tokenizer, (contexts[0], False), (encoded[0], True))
     limit = _window(model, request.window)
     rows = [(context + word)[:-1] for context, word in zip(contexts, encoded, strict=True)]
     if cut := sum(len(row) > limit for row in rows):
@@ -216,30 +221,7 @@ def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
     if data.path in DATA_SETS:
         files = ", ".join(name for name in FILES if name.startswith(f"{data.path}/"))
         raise InputError(f"--data={data.path} does not say which split to score; give one of its files: {files}.")
-    if loaded.config is not None:
-        request = dataclasses.replace(request, data=_read_as_in_training(data, loaded.config.data))
-    result = METRICS[metric](loaded, request)
+    result = METRICS[metric](loaded, dataclasses.replace(request, data=as_in_training(loaded, data)))
     if any(isinstance(value, float) and math.isnan(value) for value in result.values()):
-        raise InputError(f"the {metric} of {loaded.name} is not a number: {_why_nan(loaded)}.")
+        raise InputError(f"the {metric} of {loaded.name} is not a number: {inference.why_nan(loaded)}.")
     return {"metric": metric} | result
-
-
-def _why_nan(loaded: Loaded) -> str:
-    rows = getattr(getattr(loaded.model, "config", None), "vocab_size", None)
-    if rows is not None and loaded.tokenizer.vocab_size > rows:
-        return f"its tokenizer has {loaded.tokenizer.vocab_size:,} tokens, but only {rows:,} have an embedding"
-    return "its weights or activations are not finite"
-
-
-def _read_as_in_training(data: DataConfig, trained: DataConfig) -> DataConfig:
-    """With the run's special tokens and masking, and its columns where the file has them."""
-    tables = [file for file in files_at(data.path)[:1] if suffix(file) in TABLES and file.is_file()]
-    columns = {}
-    for field in "text_column", "label_column", "target_column":
-        name = getattr(trained, field)
-        if name and not getattr(data, field) and tables and has_column(tables[0], name, data):
-            columns[field] = name
-    rate = trained.mask_rate if data.mask_rate == DataConfig.mask_rate else data.mask_rate
-    return dataclasses.replace(
-        data, parse_special=data.parse_special or trained.parse_special, mask_rate=rate, **columns
-    )

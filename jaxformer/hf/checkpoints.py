@@ -13,7 +13,7 @@ from jaxformer.errors import InputError
 from jaxformer.hf.configs import identify, read_config, write_config
 from jaxformer.hf.families import Family
 from jaxformer.hf.hub import ModelFiles
-from jaxformer.hf.tokenizer import write_tokenizer
+from jaxformer.hf.tokenizer import HubTokenizer, write_tokenizer
 from jaxformer.nn.models import MODELS, parameter_shapes
 from jaxformer.params import weights
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -110,9 +110,16 @@ def read_model(files: ModelFiles) -> tuple[str, ModelConfig, Any, list[str] | No
 
 
 def write_model(
-    folder: Path, kind: str, config: ModelConfig, params: Any, tokenizer: Tokenizer | None, labels: list[str] | None
+    folder: Path,
+    kind: str,
+    config: ModelConfig,
+    params: Any,
+    tokenizer: Tokenizer | None,
+    labels: list[str] | None,
+    problem_type: str | None = None,
+    trained: bool = False,
 ) -> None:
-    """A new folder that Transformers' `Auto` classes load."""
+    """A new folder that Transformers' `Auto` classes load. A `trained` model has learned its tokenizer's end token."""
     family, options = write_config(config, kind)
     prefix = "" if kind == "Encoder" else family.prefix
     parts: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)
@@ -130,6 +137,8 @@ def write_model(
 
     if labels:
         options |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
+    if problem_type:
+        options["problem_type"] = problem_type
     named = tokenizer.named_tokens if tokenizer else {}
     for role in "bos_token", "eos_token", "pad_token":
         options[f"{role}_id"] = tokenizer.special_tokens.get(named[role]) if tokenizer and role in named else None
@@ -138,3 +147,9 @@ def write_model(
     weights.write_file(folder / "model.safetensors", tensors)
     if tokenizer is not None:
         write_tokenizer(tokenizer, folder)
+    if isinstance(tokenizer, HubTokenizer) and tokenizer.generation:
+        starts = {name: value for name, value in options.items() if name.endswith("_token_id") and value is not None}
+        ends = {"eos_token_id": tokenizer.stop_ids} if trained and len(tokenizer.stop_ids) > 1 else {}
+        (folder / "generation_config.json").write_text(
+            json.dumps(starts | tokenizer.generation | ends, indent=2) + "\n"
+        )

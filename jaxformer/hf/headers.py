@@ -46,33 +46,26 @@ def read_architecture(files: ModelFiles) -> tuple[str, ModelConfig]:
 
 def _stored(files: ModelFiles) -> dict[str, Path | None] | None:
     """Each tensor's name, with its file if that is on this machine. None if the names cannot be had."""
-    if (single := _local(files, "model.safetensors")) is not None:
+    if (single := files.local("model.safetensors")) is not None:
         try:
             with safetensors.safe_open(single, "numpy") as tensors:
                 return dict.fromkeys(tensors.keys(), single)
         except (safetensors.SafetensorError, OSError) as error:
             raise InputError(f"{single} is cut short or damaged ({error}); get or export it again.") from error
     if shards := files.json("model.safetensors.index.json").get("weight_map"):
-        paths = {shard: _local(files, shard) for shard in set(shards.values())}
+        paths = {shard: files.local(shard) for shard in set(shards.values())}
         return {name: paths[shard] for name, shard in shards.items()}
     if not is_hub_id(files.name):
         return None
     import huggingface_hub
 
     try:  # asks for the file's first bytes only
-        return dict.fromkeys(huggingface_hub.parse_safetensors_file_metadata(files.name, "model.safetensors").tensors)
+        header = huggingface_hub.parse_safetensors_file_metadata(
+            files.repo, "model.safetensors", revision=files.revision
+        )
+        return dict.fromkeys(header.tensors)
     except Exception:  # the HTTP client's errors differ between releases of huggingface_hub
         return None
-
-
-def _local(files: ModelFiles, file: str) -> Path | None:
-    """`files.find`, without a download."""
-    if not is_hub_id(files.name):
-        return files.find(file)
-    import huggingface_hub
-
-    cached = huggingface_hub.try_to_load_from_cache(files.name, file)
-    return Path(cached) if isinstance(cached, str) else None
 
 
 def _first_rows(path: Path | None, name: str) -> np.ndarray | None:

@@ -1,9 +1,11 @@
 """Hub tokenizers, run by the `tokenizers` library, and our own written in that library's format."""
 
+import bisect
 import functools
 import hashlib
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +14,23 @@ import tokenizers
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from jaxformer.errors import InputError
-from jaxformer.hf.hub import ModelFiles, byte_alphabet
-from jaxformer.tokenization.tokenizers import END, MASK, PieceTokenizer, Tokenizer
+from jaxformer.hf.hub import byte_alphabet
+from jaxformer.tokenization.tokenizers import END, MASK, NEAR, Joined, PieceTokenizer, Tokenizer
 
-_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
-_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "pad", "sep", "cls", "mask")}
-_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-_METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
 class HubTokenizer(Tokenizer):
-    """`spec` is the content of tokenizer.json. `settings` holds the named tokens and the chat template."""
+    """`spec` is the content of tokenizer.json. `settings` holds the named tokens and the chat templates.
 
-    def __init__(self, name: str, spec: dict[str, Any], settings: dict[str, str]) -> None:
+    `generation` is the content of the model's generation_config.json, which lists its end tokens.
+    """
+
+    def __init__(self, name: str, spec: dict[str, Any], settings: dict[str, Any], generation: dict[str, Any]) -> None:
         # A stored truncation or padding would apply to every text, silently.
         self._spec: dict[str, Any] = spec | {"truncation": None, "padding": None}
-        self.name, self._settings = name, settings
+        self.name, self._settings, self.generation = name, settings, generation
         self._parsing = self._build(self._spec)
         self.special_tokens = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
         named = {role: self._parsing.token_to_id(token) for role, token in self.named_tokens.items()}
@@ -70,24 +73,75 @@ class HubTokenizer(Tokenizer):
     def eos_id(self) -> int | None:
         return self._eos_id
 
+    @functools.cached_property
+    def bos_id(self) -> int | None:
+        first = self.encode("", add_special=True)[:1]
+        return first[0] if first and first[0] == self._ids.get(self.named_tokens.get("bos_token", "")) else None
+
+    @property
+    def stop_ids(self) -> list[int]:
+        listed = np.ravel(self.generation.get("eos_token_id", [])).tolist()
+        return [token for token in dict.fromkeys([*listed, self.eos_id]) if token in self._known]
+
     @property
     def chat_template(self) -> str | None:
-        return self._settings.get("chat_template")
+        return self._template("default")
+
+    @property
+    def tool_template(self) -> str | None:
+        return self._template("tool_use") or self.chat_template
+
+    def _template(self, name: str) -> str | None:
+        stored = self._settings.get("chat_template")
+        named = {t["name"]: t["template"] for t in stored} if isinstance(stored, list) else {"default": stored}
+        return named.get(name)
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        return {role: self._settings[role] for role in _ROLES if role in self._settings}
+        return {role: self._settings[role] for role in ROLES if role in self._settings}
 
     @property
     def joins_spaces(self) -> bool:
         return self._spec["pre_tokenizer"] is not None or self._spec["normalizer"] is not None
 
     def encode_array(self, text: str, add_special: bool = False, parse_special: bool = False) -> np.ndarray:
+        return np.array(self._encoding(text, add_special, parse_special, offsets=False).ids, np.int32)
+
+    def _encoding(self, text: str | tuple[str, str], add_special: bool, parse_special: bool, offsets: bool) -> Any:
         tokenizer = self._parsing if parse_special else self._literal
+        encode = tokenizer.encode_batch if offsets else tokenizer.encode_batch_fast
         try:
-            return np.array(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids, np.int32)
+            return encode([text], add_special_tokens=add_special)[0]
         except Exception as error:
-            raise InputError(f"the tokenizer {self.name} cannot encode {text[:40]!r}: {error}") from error
+            raise InputError(f"the tokenizer {self.name} cannot encode {repr(text)[:50]}: {error}") from error
+
+    def encode_after(self, before: str, text: str, parse_special: bool = False) -> np.ndarray:
+        # Where a token would span the join, a newline stands in for what comes before.
+        for lead in (before[-NEAR:], "\n") if before else ():
+            first, both = (self.encode_array(part, False, parse_special) for part in (lead, lead + text))
+            if np.array_equal(first, both[: len(first)]):
+                return both[len(first) :]
+        return self.encode_array(text, False, parse_special)
+
+    def encode_parts(self, parts: Sequence[str], parse_special: bool = False) -> list[list[int]]:
+        text, ends = "".join(parts), list(itertools.accumulate(map(len, parts)))
+        encoding, dealt, part = (
+            self._encoding(text, False, parse_special, offsets=True),
+            [list[int]() for _ in parts],
+            0,
+        )
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            visible = len(text[start:end].rstrip())  # a special token may swallow the spaces after it
+            part = bisect.bisect_left(ends, start + visible if visible else end, lo=part)
+            dealt[part].append(token)
+        return dealt
+
+    def encode_input(self, text: str, pair: str | None = None) -> Joined:
+        encoding = self._encoding(text if pair is None else (text, pair), True, False, offsets=True)
+        owners = np.array([-1 if owner is None else owner for owner in encoding.sequence_ids], np.int32)
+        if pair is not None and -1 not in owners:  # the tokenizer has no way of its own to part them
+            return super().encode_input(text, pair)
+        return Joined(np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int32), owners)
 
     def decode(self, ids: Iterable[int]) -> str:
         ids = np.asarray(list(ids)).tolist()
@@ -98,25 +152,26 @@ class HubTokenizer(Tokenizer):
     def undecodable_ids(self, vocab_size: int) -> list[int]:
         return sorted(set(range(vocab_size)) - self._known)
 
-    def _last_cut(self, chunk: str) -> int | None:
+    def _last_cut(self, chunk: str, apart: bool = True) -> int | None:
         """Some tokenizers mark the start of a text, so a cut is used only if it changes nothing around it."""
-        cut = super()._last_cut(chunk[:-100])
+        cut = super()._last_cut(chunk[:-NEAR])
         if cut is None:
             return None
-        before, after = chunk[max(cut - 100, 0) : cut], chunk[cut : cut + 100]
-        return cut if self.encode(before) + self.encode(after) == self.encode(before + after) else None
+        before, after = chunk[max(cut - NEAR, 0) : cut], chunk[cut : cut + NEAR]
+        rest = self.encode(after) if apart else self.encode_after(before, after).tolist()
+        return cut if self.encode(before) + rest == self.encode(before + after) else None
 
     def with_special(self, token: str) -> "HubTokenizer":
         if token in self.special_tokens:
             return self
         spec = self._spec | {"added_tokens": [*self._spec["added_tokens"], _added(token, self.vocab_size)]}
-        return HubTokenizer(self.name, spec, self._settings)
+        return HubTokenizer(self.name, spec, self._settings, self.generation)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         spec, alphabet = self._spec, byte_alphabet()
         ordinary = {token: index for token, index in self._ids.items() if token not in self.special_tokens}
-        byte_level = _BYTE_LEVEL | (spec["pre_tokenizer"] or {"type": None}) | {"trim_offsets": True} == _BYTE_LEVEL
+        byte_level = BYTE_LEVEL | (spec["pre_tokenizer"] or {"type": None}) | {"trim_offsets": True} == BYTE_LEVEL
         if byte_level and spec["normalizer"] is None and set("".join(ordinary)) <= set(alphabet):
             # GPT-2's kind: the same fingerprint as under tiktoken, so that token files serve both.
             pieces = {bytes(map(alphabet.__getitem__, token)): index for token, index in ordinary.items()}
@@ -126,6 +181,8 @@ class HubTokenizer(Tokenizer):
 
     def save(self, folder: Path) -> None:
         _write(folder, self._spec, self._settings)
+        if self.generation:
+            (folder / "generation_config.json").write_text(json.dumps(self.generation, indent=2) + "\n")
 
 
 def _added(token: str, index: int) -> dict[str, Any]:
@@ -143,70 +200,10 @@ def _write(folder: Path, spec: dict[str, Any], settings: dict[str, Any]) -> None
         (folder / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
 
 
-def read_tokenizer(files: ModelFiles) -> HubTokenizer | None:
-    """A model's tokenizer, or None if it comes without one that can be read."""
-    spec, stored = files.json("tokenizer.json"), files.json("tokenizer_config.json")
-    stored = files.json("special_tokens_map.json") | stored
-    if not (spec := spec or _from_vocabulary_files(files, stored) or {}):
-        return None
-    if not {"model", "added_tokens"} <= set(spec):
-        raise InputError(f"the tokenizer.json of {files.name} is damaged: it has no model or no added_tokens.")
-    added = {token["content"] for token in spec["added_tokens"]}
-    usual = {"eos_token": "</s>" if "</s>" in added else END, **_BERT_TOKENS}
-    settings = {role: token for role, token in usual.items() if token in added}
-    for role in _ROLES:
-        if token := stored.get(role):
-            settings[role] = token["content"] if isinstance(token, dict) else token
-    template = stored.get("chat_template")
-    if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    if path := files.find("chat_template.jinja"):
-        template = path.read_text(encoding="utf-8")
-    if str(stored.get("tokenizer_class")).startswith("T5Tokenizer"):  # Transformers overrules the file in this
-        spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, _METASPACE]}
-    spec = {"normalizer": None, "pre_tokenizer": None} | spec
-    return HubTokenizer(files.name, spec, settings | ({"chat_template": template} if template else {}))
-
-
-def _spec(model: dict[str, Any], special: dict[str, int], **stages: Any) -> dict[str, Any]:
+def make_spec(model: dict[str, Any], special: dict[str, int], **stages: Any) -> dict[str, Any]:
     added = [_added(token, index) for token, index in sorted(special.items(), key=lambda item: item[1])]
     empty = dict.fromkeys(("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder"))
     return {"version": "1.0", "added_tokens": added, **empty, **stages, "model": model}
-
-
-def _from_vocabulary_files(files: ModelFiles, stored: dict[str, Any]) -> dict[str, Any] | None:
-    """Older checkpoints have BERT's vocab.txt, or GPT-2's vocab.json and merges.txt, and no tokenizer.json."""
-    if path := files.find("vocab.txt"):
-        lines = path.read_text(encoding="utf-8").removesuffix("\n").split("\n")
-        vocab = {token: index for index, token in enumerate(lines)}
-        if not {"[CLS]", "[SEP]", "[UNK]"} <= set(vocab):
-            return None
-        return _spec(
-            {"type": "WordPiece", "vocab": vocab, "unk_token": "[UNK]"}
-            | {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
-            {token: vocab[token] for token in _BERT_TOKENS.values() if token in vocab},
-            normalizer={"type": "BertNormalizer", "clean_text": True, "strip_accents": stored.get("strip_accents")}
-            | {"handle_chinese_chars": stored.get("tokenize_chinese_chars", True)}
-            | {"lowercase": stored.get("do_lower_case", True)},
-            pre_tokenizer={"type": "BertPreTokenizer"},
-            post_processor={
-                "type": "BertProcessing",
-                "sep": ["[SEP]", vocab["[SEP]"]],
-                "cls": ["[CLS]", vocab["[CLS]"]],
-            },
-            decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
-        )
-    if (path := files.find("merges.txt")) and (vocab := files.json("vocab.json")):
-        lines = path.read_text(encoding="utf-8").split("\n")
-        merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
-        special = {token["content"]: int(index) for index, token in stored.get("added_tokens_decoder", {}).items()}
-        return _spec(
-            {"type": "BPE", "vocab": vocab, "merges": merges},
-            ({END: vocab[END]} if END in vocab else {}) | files.json("added_tokens.json") | special,
-            pre_tokenizer=_BYTE_LEVEL | {"add_prefix_space": bool(stored.get("add_prefix_space"))},
-            decoder=_BYTE_LEVEL,
-        )
-    return None
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
@@ -238,17 +235,19 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
             "merges": merges,
             "ignore_merges": True,
         }
-        stages = {"pre_tokenizer": _pre_tokenizer(tokenizer.pattern), "decoder": _BYTE_LEVEL}
+        stages = {"pre_tokenizer": _pre_tokenizer(tokenizer.pattern), "decoder": BYTE_LEVEL}
     model |= {"type": "BPE", "vocab": model["vocab"] | special}
     _write(
-        folder, _spec(model, special, **stages), {"eos_token": END} | ({"mask_token": MASK} if MASK in special else {})
+        folder,
+        make_spec(model, special, **stages),
+        {"eos_token": END} | ({"mask_token": MASK} if MASK in special else {}),
     )
 
 
 def _pre_tokenizer(pattern: str | None) -> dict[str, Any]:
     if pattern in (None, r50k_pat_str):
-        return _BYTE_LEVEL
+        return BYTE_LEVEL
     # In that library's regular expressions, {1,3}+ repeats a group and $ ends a line.
     regex = str(pattern).replace("{1,3}+", "{1,3}").replace("++$", r"++\z")
     split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
-    return {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL | {"use_regex": False}]}
+    return {"type": "Sequence", "pretokenizers": [split, BYTE_LEVEL | {"use_regex": False}]}

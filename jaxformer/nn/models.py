@@ -1,5 +1,6 @@
 """The models besides GPT, and the table of all of them."""
 
+from types import EllipsisType
 from typing import Any
 
 import jax
@@ -51,13 +52,13 @@ class Decoder(Transformer):
     def __call__(
         self,
         tokens: Tokens = None,
-        memory: Array | None = None,
+        memory: Array | EllipsisType | None = ...,
         mask: Padding = None,
         memory_mask: Padding = None,
         **options: Any,
     ) -> Hidden | tuple[Hidden, Cache]:
-        if memory is None and tokens is None:
-            raise InputError("a Decoder needs memory=, such as an encoder's output.")
+        if memory is ...:
+            raise InputError("a Decoder needs memory=, such as an encoder's output; None runs it without any.")
         hidden, cache = self._run(self.stack, tokens, mask, memory=memory, memory_mask=memory_mask, **options)
         return hidden if cache is None else (hidden, cache)
 

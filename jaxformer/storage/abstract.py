@@ -7,12 +7,10 @@ from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.hf.headers import read_architecture
 from jaxformer.hf.hub import ModelFiles
-from jaxformer.hf.tokenizer import read_tokenizer
 from jaxformer.nn.models import MODELS, parameter_shapes
 from jaxformer.ops import Compute
-from jaxformer.storage.loading import Loaded, model_of_export, model_of_run
+from jaxformer.storage.loading import Loaded, Provenance, from_transformers, model_of_export, model_of_run
 from jaxformer.storage.run_folder import RunFolder
-from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import user_path
 
 
@@ -21,15 +19,14 @@ def open_abstract(source: str | os.PathLike[str], model: Any = None) -> Loaded:
     files = ModelFiles(os.fspath(source))
     if not (description := files.json("config.json")):
         raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
-    folder, labels, run_config = user_path(files.name), None, None
-    tokenizer: Tokenizer | None
+    folder = user_path(files.name)
     if "format_version" not in description:
         kind, config = read_architecture(files)
-        model, tokenizer = MODELS[kind](config), read_tokenizer(files)
-    elif "run" in description:
+        return from_transformers(files, model := MODELS[kind](config), parameter_shapes(model), None)
+    if "run" in description:
         model, record = model_of_run(RunFolder(folder), model, Compute())
-        tokenizer, labels, run_config = RunFolder(folder).tokenizer(), record.labels, record.config
+        known = Provenance.of_run(record)
     else:
-        model, _ = model_of_export(folder, model, Compute())
-        tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
-    return Loaded(files.name, model, {"params": parameter_shapes(model)}, tokenizer, labels, run_config)
+        model, known = model_of_export(folder, model, Compute())[0], Provenance()
+    tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
+    return Loaded(files.name, model, {"params": parameter_shapes(model)}, tokenizer, known)

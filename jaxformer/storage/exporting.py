@@ -49,22 +49,23 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
         config if isinstance(config, ModelConfig) else ModelConfig()
     )  # a stranger's module is given whole to jf.load
     require_storable(config)
-    kind = custom or type(loaded.model).__name__
+    kind, known = custom or type(loaded.model).__name__, loaded.provenance
     description = {
         "model_class": kind,
         "model": dataclasses.asdict(config),
         "labels": loaded.labels,
-        "runs": loaded.runs,
+        "runs": known.runs,
+        "problem_type": known.problem_type,
     }
     if adapters_only:
-        if loaded.unmerged is None or loaded.config is None:
+        if loaded.unmerged is None or known.record is None:
             raise InputError(f"{loaded.name} is not a LoRA run; leave out --adapters.")
         params = weights.select(loaded.unmerged, lora.is_adapter)
         base = weights.select(loaded.unmerged, lambda name: not lora.is_adapter(name))
-        description["base"] = {"name": loaded.config.init_from, "sha256": weights.digest(base)}
+        description["base"] = {"name": known.record.source, "sha256": weights.digest(base)}
     with staged(out.resolve()) as draft:
         if not own_format:
-            write_model(draft, kind, config, params, loaded.tokenizer, loaded.labels)
+            write_model(draft, kind, config, params, loaded.tokenizer, known.labels, known.problem_type, known.runs > 0)
             return
         write_description(draft / "config.json", description)
         weights.write_file(draft / "model.safetensors", weights.flatten(params))

@@ -17,7 +17,7 @@ from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.hf.checkpoints import read_model
 from jaxformer.hf.hub import ModelFiles, is_hub_id
-from jaxformer.hf.tokenizer import read_tokenizer
+from jaxformer.hf.tokenizer_files import NoTokenizer, read_tokenizer
 from jaxformer.nn.layers import Layer
 from jaxformer.nn.models import GPT, MODELS, Classifier, Transformer, has_stock_call, parameter_shapes
 from jaxformer.ops.compute import Compute, Precision
@@ -30,18 +30,52 @@ from jaxformer.util.files import read_description, user_path
 log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Provenance:
+    """What is known of a model besides its mathematics.
+
+    Attributes:
+        labels: a classifier's class names.
+        record: that of its run, if it is one.
+        runs: that the weights have been through, as far as is known.
+        problem_type: Transformers' word for what a classifier's outputs mean.
+        commit: on the hub.
+        no_tokenizer: why it has none.
+    """
+
+    labels: list[str] | None = None
+    record: Record | None = None
+    runs: int = 0
+    problem_type: str | None = None
+    commit: str | None = None
+    no_tokenizer: str = "it has none."
+
+    @classmethod
+    def of_run(cls, record: Record) -> "Provenance":
+        """That of a run's model."""
+        return cls(record.labels, record, record.generation + 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Loaded:
-    """All that the commands need of a stored model. `config` is that of its run, if it is one."""
+    """All that the commands need of a stored model."""
 
     name: str
     model: Any
     variables: Any
     tokenizer: Any
-    labels: list[str] | None = None
-    config: Config | None = None
+    provenance: Provenance = Provenance()
     unmerged: Any = None  # the parameters with their LoRA adapters apart, if they have any
-    runs: int = 0  # that the weights have been through, as far as is known
+
+    @property
+    def labels(self) -> list[str] | None:
+        """A classifier's class names, if they are known."""
+        return self.provenance.labels
+
+    @property
+    def config(self) -> Config | None:
+        """That of its run, if it is one."""
+        return self.provenance.record.config if self.provenance.record else None
 
     @property
     def class_names(self) -> list[str]:
@@ -55,7 +89,7 @@ class Loaded:
             wanted, found = " or ".join(kind.__name__ for kind in kinds), type(self.model).__name__
             raise InputError(f"{purpose} needs a model of the kind {wanted}, but {self.name} is of the kind {found}.")
         if self.tokenizer is None:
-            raise InputError(f"{purpose} needs a tokenizer, but {self.name} has none; use jf.load from Python.")
+            raise InputError(f"{purpose} needs the tokenizer of {self.name}, but {self.provenance.no_tokenizer}")
 
 
 def build(model: Any, config: ModelConfig, compute: Compute) -> Any:
@@ -79,15 +113,6 @@ def describe_custom(model: Any) -> str | None:
     if type(model) in MODELS.values() and not parts:
         return None
     return f"{type(model).__name__}({', '.join(parts)})"
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Provenance:
-    """What `Loaded` knows besides the model's mathematics."""
-
-    labels: list[str] | None = None
-    config: Config | None = None
-    runs: int = 0
 
 
 def with_provenance(model: Any, provenance: Provenance) -> Any:
@@ -117,9 +142,7 @@ def in_memory(model: Any, variables: Any, tokenizer: Tokenizer | None, labels: S
         model,
         {"params": params},
         tokenizer,
-        list(labels) if labels else None,
-        known.config,
-        runs=known.runs,
+        dataclasses.replace(known, labels=list(labels) if labels else None),
     )
 
 
@@ -178,14 +201,23 @@ def open_model(
     else:
         kind, config, params, labels = read_model(files)
         model = build(model or MODELS[kind], config, compute)
-        loaded = Loaded(files.name, model, {"params": params}, read_tokenizer(files), labels)
+        loaded = from_transformers(files, model, params, labels)
     params = loaded.variables["params"]
     params = params if on_host else jax.device_put(params, jax.local_devices()[0])
     adapted = any("/lora/" in name for name in weights.flatten(params))
-    model = with_provenance(loaded.model, Provenance(loaded.labels, loaded.config, loaded.runs))
+    model = with_provenance(loaded.model, loaded.provenance)
     return dataclasses.replace(
         loaded, model=model, variables={"params": lora.merge(params)}, unmerged=params if adapted else None
     )
+
+
+def from_transformers(files: ModelFiles, model: Any, params: Any, labels: list[str] | None) -> Loaded:
+    """A Transformers checkpoint's model, with what its other files say."""
+    known = Provenance(labels, problem_type=files.json("config.json").get("problem_type"), commit=files.commit)
+    try:
+        return Loaded(files.name, model, {"params": params}, read_tokenizer(files), known)
+    except NoTokenizer as why:
+        return Loaded(files.name, model, {"params": params}, None, dataclasses.replace(known, no_tokenizer=str(why)))
 
 
 def model_of_run(run: RunFolder, model: Any, compute: Compute) -> tuple[Any, Record]:
@@ -234,8 +266,7 @@ def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Comput
     params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params")
     if "task" not in record.custom:
         _check_fit(run.path, params, model)
-    variables, runs = {"params": params}, record.generation + 1
-    return Loaded(str(run.path), model, variables, run.tokenizer(), record.labels, record.config, runs=runs)
+    return Loaded(str(run.path), model, {"params": params}, run.tokenizer(), Provenance.of_run(record))
 
 
 def _choose_step(run: RunFolder, checkpoint: str | int) -> int:
@@ -266,9 +297,8 @@ def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.Path
         params = weights.overlay(frozen, params)
     _check_fit(folder, params, model)
     tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
-    return Loaded(
-        str(folder), model, {"params": params}, tokenizer, description.get("labels"), runs=description.get("runs", 1)
-    )
+    known = Provenance(description.get("labels"), None, description.get("runs", 1), description.get("problem_type"))
+    return Loaded(str(folder), model, {"params": params}, tokenizer, known)
 
 
 def _check_fit(source: object, params: Any, model: Any) -> None:

@@ -40,10 +40,12 @@ class Record:
         custom: a description of each part that the user brought: `model`, `task`, `optimizer` or a frozen model.
         data_fingerprint: a hash of the data's content.
         labels: a classifier's class names.
-        revision: of the trainer's handling of custom parts and chats when the run began; see `training/migrations.py`.
+        revision: of the trainer's handling of data and custom parts when the run began; see `training/migrations.py`.
         roles: the parameters' roles, where `training/migrations.py` cannot tell them from their names and shapes.
         extensions: for each time that `train.steps` was raised, the updates made by then and the total before.
         generation: the runs that the weights had been through when this one began.
+        columns: the table's column for each role, as it was given or found.
+        source_commit: of `init_from`, if that is on the hub.
     """
 
     config: Config
@@ -55,6 +57,14 @@ class Record:
     roles: dict[str, Any] = dataclasses.field(default_factory=dict)
     extensions: list[list[int]] = dataclasses.field(default_factory=list)
     generation: int = 0
+    columns: dict[str, str] = dataclasses.field(default_factory=dict)
+    source_commit: str | None = None
+
+    @property
+    def source(self) -> str | None:
+        """`init_from`, at the commit that the run began with."""
+        name = self.config.init_from
+        return f"{name.partition('@')[0]}@{self.source_commit}" if name and self.source_commit else name
 
 
 class RunFolder:
@@ -129,9 +139,8 @@ class RunFolder:
     def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
         """Write the record, and the tokenizer if it is not there yet."""
         run = dataclasses.asdict(record)
-        # These are left out where they say nothing, so that earlier releases read the run.
-        for name in "revision", "roles", "extensions", "generation":
-            if not run[name]:
+        for name in "revision", "roles", "extensions", "generation", "columns", "source_commit":
+            if not run[name]:  # it says nothing
                 del run[name]
         write_description(self.path / "config.json", run.pop("config") | {"run": run})
         self.store.claim()

@@ -103,10 +103,12 @@ class FileTask(Task):
 
     Attributes:
         generation: the runs that the weights have been through. Each draws its batches anew.
+        columns: which of a table's columns it has read, by role; saved with the run, for `predict` and `eval`.
     """
 
     tokenizer: Tokenizer
     generation = 0
+    columns: Mapping[str, str] = {}
 
     def fingerprint(self, config: Config) -> str:
         return data_digest(config.data)

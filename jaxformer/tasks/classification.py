@@ -1,4 +1,4 @@
-"""Predicting one label for a text."""
+"""Predicting one label for a text, or for a pair of texts."""
 
 import logging
 from collections.abc import Sequence
@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
-from jaxformer.data.examples import Rows, Sequences, read_table
-from jaxformer.data.tables import class_ids, class_names, label_key
+from jaxformer.data.batching import Inputs
+from jaxformer.data.columns import Columns
+from jaxformer.data.examples import Rows, read_table
+from jaxformer.data.labels import class_ids, class_names, label_key
+from jaxformer.data.preview import show_example
 from jaxformer.errors import InputError
 from jaxformer.nn.losses import summed_cross_entropy
 from jaxformer.nn.models import Classifier
@@ -20,46 +23,65 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 
-class Labelled:
-    """Tokenised texts with their classes."""
+def input_batch(texts: Inputs, config: ModelConfig, indices: np.ndarray, width: int) -> Batch:
+    """`inputs` and `mask`; for pairs also `token_types`, if the model tells the two texts apart by them."""
+    inputs, mask = texts.padded(indices, width)
+    if texts.types is None or (config.num_token_types or 0) < 2:
+        return {"inputs": inputs, "mask": mask}
+    return {"inputs": inputs, "mask": mask, "token_types": texts.types.padded(indices, width)[0]}
 
-    def __init__(self, rows: Rows, tokenizer: Tokenizer, labels: Sequence[str], limit: int, source: str) -> None:
-        self.classes = np.array(class_ids((label for _, label in rows), labels, source), np.int32)
-        self.texts = Sequences.of_texts((text for text, _ in rows), tokenizer, limit, f"texts of {source}")
-        self.lengths = self.texts.lengths
+
+def class_logits(model: Any, batch: Any, train: bool = False) -> Any:
+    """Of a bound model, for an `input_batch`."""
+    types = {"token_types": batch["token_types"]} if "token_types" in batch else {}
+    return model(batch["inputs"], batch["mask"], train=train, **types)
+
+
+class Labelled:
+    """Tokenised texts, or pairs of them, with their classes."""
+
+    def __init__(self, rows: Rows, tokenizer: Tokenizer, labels: Sequence[str], config: Config, source: str) -> None:
+        self.classes = np.array(class_ids([row[-1] for row in rows], labels, source), np.int32)
+        self.texts = Inputs((row[:-1] for row in rows), tokenizer, config.sequence_length, f"texts of {source}")
+        self.lengths, self._model = self.texts.lengths, config.model
 
     def batch(self, indices: np.ndarray, width: int) -> Batch:
-        inputs, mask = self.texts.padded(indices, width)
-        return {"inputs": inputs, "mask": mask, "targets": self.classes[indices], "weights": indices >= 0}
+        batch = input_batch(self.texts, self._model, indices, width)
+        return batch | {"targets": self.classes[indices], "weights": indices >= 0}
 
 
 class Classification(ExampleTask):
-    """Batches hold `inputs` and `mask`, and one of `targets` and `weights` for each text. Logs `accuracy` too."""
+    """Batches hold an `input_batch`, and one of `targets` and `weights` for each text. Logs `accuracy` too."""
 
     model_class = Classifier
 
     def read(self, path: str, target_path: str | None, data: DataConfig) -> Rows:
-        return read_table(path, ["text", "label"], data)
+        rows = read_table(path, columns := Columns("text", "pair", "label"), data)
+        self.columns = self.columns or columns.found
+        return rows
 
     def texts(self, row: tuple[Any, ...]) -> Sequence[str]:
-        return row[:1]
+        return row[:-1]
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        self.columns = {}
         train, valid = self.read_splits(config, tokenizer)
         path, valid_path = config.data.path, config.data.valid_path
+        if len(train[0]) != len(valid[0]):
+            raise InputError(f"only one of {path} and {valid_path} holds pairs; set data.pair_column, to '' for none.")
         # A rare label may occur only in the held-out rows. That is our split's doing, not an error in the file.
-        labels = self.labels = class_names(label for _, label in (train if valid_path else train + valid))
+        labels = self.labels = class_names((row[-1] for row in (train if valid_path else train + valid)), path)
         if len(labels) < 2:
             raise InputError(f"{path} has only the label {labels[0]!r}; a classifier needs two or more.")
-        if len(labels) > 20 and len({label_key(label) for _, label in train}) > 0.9 * len(train):
+        if len(labels) > 20 and len({label_key(row[-1]) for row in train}) > 0.9 * len(train):
             raise InputError(f"nearly every row of {path} has a label of its own; check data.label_column.")
         if config.model.num_classes not in (None, len(labels)):
             raise InputError(f"model.num_classes={config.model.num_classes}, but {path} has {len(labels)}; unset it.")
-        limit = config.sequence_length
         self.use(
-            examples := Labelled(train, self.tokenizer, labels, limit, path),
-            Labelled(valid, self.tokenizer, labels, limit, valid_path or f"the held-out part of {path}"),
+            examples := Labelled(train, self.tokenizer, labels, config, path),
+            Labelled(valid, self.tokenizer, labels, config, valid_path or f"the held-out part of {path}"),
         )
+        show_example(self.tokenizer, (examples.texts[0], False), (" -> ", False), (labels[examples.classes[0]], True))
         counts = np.bincount(examples.classes, minlength=len(labels))
         shown = ", ".join(f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False))
         log.info(f"{len(labels)} classes in the training rows: {shown}")
@@ -69,7 +91,7 @@ class Classification(ExampleTask):
         return self.sized_model(num_classes=len(labels))
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
-        logits = model(batch["inputs"], batch["mask"], train=train)
+        logits = class_logits(model, batch, train)
         targets, weights = batch["targets"], batch["weights"]
         smoothing = self.config.train.label_smoothing if train else 0.0
         return {

@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxformer.config import Config, DataConfig
 from jaxformer.data import datasets
-from jaxformer.data.examples import Batcher, Rows, split_rows
+from jaxformer.data.batching import Batcher
+from jaxformer.data.examples import Rows, split_rows
 from jaxformer.data.vocabularies import learn_tokenizer
 from jaxformer.tasks.base import Batch, FileTask
 from jaxformer.tokenization.tokenizers import Tokenizer

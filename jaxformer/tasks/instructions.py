@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
-from jaxformer.data.chats import encode_instruction, read_instructions
-from jaxformer.data.examples import Rows, Sequences
+from jaxformer.data.batching import Sequences
+from jaxformer.data.chats import encode_instruction
+from jaxformer.data.instructions import Instruction, read_instructions
+from jaxformer.data.preview import show_example, stretches
 from jaxformer.errors import InputError
 from jaxformer.tasks.base import Batch, Sums
 from jaxformer.tasks.examples import ExampleTask
@@ -20,15 +22,22 @@ log = logging.getLogger(__name__)
 class Instructions:
     """Tokenised examples, with a mark on each token of a reply."""
 
-    def __init__(self, rows: Rows, tokenizer: Tokenizer, limit: int, split: str) -> None:
-        examples = [list(encode_instruction(tokenizer, row)) for row in rows]
-        self.first_prompt = examples[0][0][0]
-        joined = ([token for ids, _ in pieces for token in ids] for pieces in examples)
-        self.tokens = Sequences(joined, limit + 1, f"{split} examples")
-        marks = [[is_reply for ids, is_reply in pieces for _ in ids][: limit + 1] for pieces in examples]
-        if not any(map(any, marks)):
+    def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: int, split: str) -> None:
+        tokens, marks = [], []
+        for row in rows:
+            ids, is_reply = zip(*encode_instruction(tokenizer, row), strict=True)
+            tokens.append(np.concatenate(ids).astype(np.int32))
+            marks.append(np.repeat(is_reply, list(map(len, ids)))[: limit + 1])
+        self.tokens, self.replies = Sequences(tokens, limit + 1, f"{split} examples"), Sequences(marks, limit + 1, "")
+        self.lengths = self.tokens.lengths - 1
+        if (idle := sum(not mark[1:].any() for mark in marks)) == len(rows):
             raise InputError(f"no {split} example has a reply within its first {limit} tokens; raise model.max_length.")
-        self.replies, self.lengths = Sequences(marks, limit + 1, ""), self.tokens.lengths - 1
+        if idle:
+            log.warning(f"{idle:,} {split} examples have no reply within their first {limit} tokens, and add nothing.")
+
+    def pieces(self, index: int) -> list[tuple[list[int], bool]]:
+        """An example's stretches of tokens, each with whether it is a reply."""
+        return stretches(self.tokens[index], self.replies[index])
 
     def batch(self, indices: np.ndarray, width: int) -> Batch:
         (tokens, real), (replies, _) = self.tokens.padded(indices, width + 1), self.replies.padded(indices, width + 1)
@@ -36,19 +45,20 @@ class Instructions:
 
 
 class InstructionTuning(ExampleTask):
-    """What `LanguageModeling` does with records of prompt and completion, or of chat messages."""
+    """What `LanguageModeling` does with instructions and chats."""
 
-    def read(self, path: str, target_path: str | None, data: DataConfig) -> Rows:
+    def read(self, path: str, target_path: str | None, data: DataConfig) -> list[Any]:
         return read_instructions(path, data)
 
     def texts(self, row: tuple[Any, ...]) -> list[str]:
-        return [part if isinstance(part, str) else part["content"] for part in row]
+        return Instruction(*row).texts
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         train, valid = self.read_splits(config, tokenizer)
         common = self.tokenizer, config.sequence_length
         self.held_out = Instructions(valid, *common, "validation")
-        self.use(Instructions(train, *common, "training"), self.held_out)
+        self.use(examples := Instructions(train, *common, "training"), self.held_out)
+        show_example(self.tokenizer, *examples.pieces(0))
         log.info("the loss counts only replies. To train on one field as running text, set data.text_column.")
         return self.sized_model()
 
@@ -57,4 +67,4 @@ class InstructionTuning(ExampleTask):
         return sums | {"tokens": batch["mask"].sum()}
 
     def sample(self, model: Any, variables: Any) -> str:
-        return continuation(self, model, variables, self.held_out.first_prompt, self.tokenizer.eos_id)
+        return continuation(self, model, variables, self.held_out.pieces(0)[0][0], self.tokenizer.stop_ids)

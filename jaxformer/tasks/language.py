@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data import windows
-from jaxformer.data.chats import holds_instructions
-from jaxformer.data.token_files import load_tokens
+from jaxformer.data.instructions import holds_instructions
+from jaxformer.data.preview import show_example
+from jaxformer.data.tokenizing import load_tokens
 from jaxformer.errors import InputError
 from jaxformer.tasks.base import Batch, FileTask, Sums
 from jaxformer.tasks.instructions import InstructionTuning
@@ -76,7 +77,10 @@ class LanguageModeling(WindowTask):
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         self.chat_task = chats = InstructionTuning() if self.detects_chats and holds_instructions(config.data) else None
         if chats is None:
-            return super().setup(config, tokenizer)
+            model = super().setup(config, tokenizer)
+            first = np.asarray(self.data.train[: self.length + 1])
+            show_example(self.tokenizer, (first[:1], False), (first[1:], True))
+            return model
         chats.generation = self.generation
         model = chats.setup(config, tokenizer)
         self.config, self.length, self.tokenizer = config, config.sequence_length, chats.tokenizer
@@ -106,4 +110,4 @@ class LanguageModeling(WindowTask):
     def sample(self, model: Any, variables: Any) -> str:
         if self.chat_task:
             return self.chat_task.sample(model, variables)
-        return continuation(self, model, variables, self.data.valid[: min(8, self.length)].tolist())
+        return continuation(self, model, variables, np.asarray(self.data.valid[: min(8, self.length)]).tolist())

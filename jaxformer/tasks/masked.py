@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data import windows
+from jaxformer.data.preview import show_example, stretches
 from jaxformer.errors import InputError
 from jaxformer.nn.models import MaskedLM
 from jaxformer.tasks.base import Batch, Sums
@@ -58,6 +59,9 @@ class MaskedLanguageModeling(WindowTask):
         super().setup(config, tokenizer)
         self.tokenizer = self.tokenizer.with_special(MASK)
         self.masker = Masker(self.tokenizer, config.data.mask_rate)
+        first = self.masker(*windows.rows_at(self.data.train, np.zeros(1, int), self.length), np.random.default_rng(0))
+        chosen = np.isin(np.arange(self.length), first["at"][first["weights"]])
+        show_example(self.tokenizer, *stretches(first["inputs"][0], chosen))
         return self.sized_model()
 
     def read_rows(self, step: int, rows: slice) -> Batch:

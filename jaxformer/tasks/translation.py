@@ -1,12 +1,16 @@
 """Predicting a target sentence from a source sentence."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
-from jaxformer.data.examples import Batcher, Rows, Sequences, read_pairs
+from jaxformer.data.batching import Batcher, Inputs, Sequences
+from jaxformer.data.columns import Columns
+from jaxformer.data.examples import Rows, read_pairs
+from jaxformer.data.preview import show_example
 from jaxformer.decoding import generate
 from jaxformer.errors import InputError
 from jaxformer.nn.models import EncoderDecoder
@@ -20,7 +24,7 @@ class Pairs:
 
     def __init__(self, rows: Rows, tokenizer: Tokenizer, start_id: int, limit: int, split: str) -> None:
         self.start_id = start_id
-        self.sources = Sequences.of_texts((source for source, _ in rows), tokenizer, limit, f"{split} sources")
+        self.sources = Inputs((row[:1] for row in rows), tokenizer, limit, f"{split} sources")
         if tokenizer.eos_id is None:
             raise InputError(f"the tokenizer {tokenizer.name} has no end token, which targets need; use another.")
         targets = ([*tokenizer.encode(target), tokenizer.eos_id] for _, target in rows)
@@ -35,13 +39,22 @@ class Pairs:
 
 
 def translate(
-    model: Any, variables: Any, tokenizer: Tokenizer, texts: Sequence[str], batch_size: int, **options: Any
+    model: Any,
+    variables: Any,
+    tokenizer: Tokenizer,
+    texts: Sequence[str],
+    batch_size: int,
+    show: bool = False,
+    **options: Any,
 ) -> tuple[list[str], int]:
     """One line for each text, blank for a blank one; and how many reached `max_new_tokens` without ending."""
     places = [place for place, text in enumerate(texts) if text.strip()]
-    sources = Sequences.of_texts((texts[p].strip() for p in places), tokenizer, model.config.max_length, "inputs")
+    sources = Inputs(([texts[p].strip()] for p in places), tokenizer, model.config.max_length, "inputs")
+    if show and places:
+        show_example(tokenizer, (sources[0], False))
+    ends = [token for token in tokenizer.stop_ids if token < model.config.vocab_size]
     banned = set(tokenizer.undecodable_ids(model.config.vocab_size)) | {model.config.start_id}
-    options = {"banned_ids": sorted(banned - {tokenizer.eos_id}), "eos_id": tokenizer.eos_id} | options
+    options = {"banned_ids": sorted(banned - set(ends)), "eos_id": ends} | options
     options.setdefault("early_stopping", True)  # as in Transformers
     results, unfinished = [""] * len(texts), 0
     for indices, width in Batcher(sources.lengths, max(min(batch_size, len(places)), 1), 2).each_once():
@@ -49,9 +62,9 @@ def translate(
         filled = np.where(indices >= 0, indices, indices[0])
         outputs = generate(model, variables, *sources.padded(filled, width), **options).tolist()
         for index, ids in zip(indices[indices >= 0], outputs, strict=False):
-            unfinished += tokenizer.eos_id not in ids
-            ids = ids[: ids.index(tokenizer.eos_id)] if tokenizer.eos_id in ids else ids
-            results[places[index]] = " ".join(tokenizer.decode(ids).splitlines()).strip()
+            output = list(itertools.takewhile(lambda token: token not in ends, ids))
+            unfinished += output == ids
+            results[places[index]] = " ".join(tokenizer.decode(output).splitlines()).strip()
     return results, unfinished
 
 
@@ -63,16 +76,20 @@ class Translation(ExampleTask):
     def read(self, path: str, target_path: str | None, data: DataConfig) -> Rows:
         if data.valid_target_path is not None and data.valid_path is None:
             raise InputError("data.valid_target_path is set without data.valid_path; set both, or neither.")
-        return read_pairs(path, target_path, data)
+        rows = read_pairs(path, target_path, data, columns := Columns("text", "target"))
+        self.columns = self.columns or columns.found
+        return rows
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        self.columns = {}
         train, valid = self.read_splits(config, tokenizer)
         start_id = config.model.start_id
         if config.init_from is None:
             self.tokenizer = self.tokenizer.with_special(START)
             start_id = self.tokenizer.special_tokens[START]
         common = self.tokenizer, start_id, config.sequence_length
-        self.use(Pairs(train, *common, "training"), Pairs(valid, *common, "validation"))
+        self.use(pairs := Pairs(train, *common, "training"), Pairs(valid, *common, "validation"))
+        show_example(self.tokenizer, (pairs.sources[0], False), (" -> ", False), (pairs.targets[0], True))
         self.shown = [source for source, _ in valid[:3]]
         return self.sized_model(start_id=start_id)
 

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import tiktoken
@@ -25,8 +25,29 @@ CHECKSUM = "vocabulary.sha256"
 
 # No pattern of tiktoken's matches across these places or looks behind them, so text cut there encodes as if whole.
 _SAFE_CUT = re.compile(r"(?s:.*)(?:[^\W_](?=[ \n])|\S\n(?=[^\W_]))")
+# The same holds before these marks, which are all that text without spaces offers.
+_CUT_AT_PUNCTUATION = re.compile(r"(?s:.*)[^\W_](?=[,.;!?\t\u3001\u3002\uff01\uff0c\uff1b\uff1f\u0964])")
+NEAR = 100  # characters; how far the text before a token is taken to bear on it
 # tiktoken's regular expressions overflow their stack on far longer runs than this.
 _MAX_RUN = 100_000
+
+
+class Joined(NamedTuple):
+    """One or two texts as a model's input. `owners` is 0 or 1 at each text's tokens, and -1 at the added ones."""
+
+    ids: np.ndarray
+    types: np.ndarray
+    owners: np.ndarray
+
+    def fitting(self, limit: int) -> np.ndarray | slice:
+        """The places that stay within `limit`. As in Transformers, the longer text loses its end first."""
+        if len(self.ids) <= limit:
+            return slice(None)
+        added, *texts = (np.flatnonzero(self.owners == owner) for owner in (-1, 0, 1))
+        shorter, longer = sorted(texts, key=len)
+        room = max(limit - len(added), 0)
+        shorter = shorter[: room // 2]
+        return np.sort(np.concatenate([added, shorter, longer[: room - len(shorter)]]))[:limit]
 
 
 class Tokenizer(abc.ABC):
@@ -39,6 +60,11 @@ class Tokenizer(abc.ABC):
     def chat_template(self) -> str | None:
         """The Jinja source that turns a conversation into text, if the model has one."""
         return None
+
+    @property
+    def tool_template(self) -> str | None:
+        """The template for a conversation that comes with tools."""
+        return self.chat_template
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -79,6 +105,33 @@ class Tokenizer(abc.ABC):
         """
         return self.encode_array(text, add_special, parse_special).tolist()
 
+    def encode_after(self, before: str, text: str, parse_special: bool = False) -> np.ndarray:
+        """The ids of `text` where it follows `before`, so without any mark of a text's start."""
+        return self.encode_array(text, False, parse_special)
+
+    def encode_parts(self, parts: Sequence[str], parse_special: bool = False) -> list[list[int]]:
+        """The ids of the joined parts, each with the part in which it ends."""
+        return [self.encode(part, False, parse_special) for part in parts]
+
+    def encode_input(self, text: str, pair: str | None = None) -> Joined:
+        """A text, or a pair, with the special tokens that the model expects. Here the end token parts a pair."""
+        parts = [(self.encode_array(text, add_special=True), 0, 0)]
+        if pair is not None:
+            parts += [(np.array([self.eos_id] * (self.eos_id is not None)), 0, -1), (self.encode_array(pair), 1, 1)]
+        ids, types, owners = zip(*parts, strict=True)
+        lengths = list(map(len, ids))
+        return Joined(np.concatenate(ids).astype(np.int32), np.repeat(types, lengths), np.repeat(owners, lengths))
+
+    @property
+    def bos_id(self) -> int | None:
+        """The id that the model expects at the start of each text, if there is one."""
+        return None
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Every id at which generation ends."""
+        return [] if self.eos_id is None else [self.eos_id]
+
     @property
     def eos_id(self) -> int | None:
         """The id that ends a document or an answer."""
@@ -95,24 +148,28 @@ class Tokenizer(abc.ABC):
 
     def count_bytes(self, ids: np.ndarray) -> int:
         """The size in UTF-8 of the text that `ids` stand for. Special tokens stand for none."""
+        ids = np.asarray(ids)
         return len(self.decode(ids[~np.isin(ids, list(self.special_tokens.values()))]).encode())
 
-    def rechunk(self, stream: Iterable[str | None]) -> Iterator[str | None]:
-        """The same text, in pieces that encode to the same ids apart as together. None marks a document's end."""
+    def rechunk(self, stream: Iterable[str | None], apart: bool = True) -> Iterator[str | None]:
+        """The same text, in pieces that encode to the same ids apart as together. None marks a document's end.
+
+        Without `apart`, they need to do so only under `encode_after`.
+        """
         held: list[str] = []
         for chunk in stream:
             if chunk is None:
                 yield from ("".join(held), None)
                 held = []
-            elif held and (cut := self._last_cut(chunk)) is not None:
+            elif held and (cut := self._last_cut(chunk, apart)) is not None:
                 yield "".join([*held, chunk[:cut]])
                 held = [chunk[cut:]]
             else:
                 held.append(chunk)
         yield "".join(held)
 
-    def _last_cut(self, chunk: str) -> int | None:
-        match = _SAFE_CUT.match(chunk)
+    def _last_cut(self, chunk: str, apart: bool = True) -> int | None:
+        match = _SAFE_CUT.match(chunk) or _CUT_AT_PUNCTUATION.match(chunk)
         return match.end() if match else None
 
     def decode_stream(self, ids: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
@@ -131,13 +188,17 @@ class Tokenizer(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PieceTokenizer(Tokenizer):
-    """A vocabulary of byte strings. `pattern` is what splits text into words before byte-pair encoding."""
+    """A vocabulary of byte strings. `pattern` is what splits text into words before byte-pair encoding.
+
+    `cuts_at_punctuation` is off only for the runs of the first release, which cut long unspaced text anywhere.
+    """
 
     kind: Literal["char", "byte", "bpe"]
     name: str
     pieces: dict[bytes, int]
     special_tokens: dict[str, int]
     pattern: str | None = None
+    cuts_at_punctuation: bool = True
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.name}, {self.vocab_size} ids)"
@@ -188,6 +249,13 @@ class PieceTokenizer(Tokenizer):
             named = ", ".join(list(dict.fromkeys(unknown))[:10])
             raise InputError(f"the character vocabulary lacks {named}; leave that out, or train with bytes or a BPE.")
         return ids
+
+    def _last_cut(self, chunk: str, apart: bool = True) -> int | None:
+        if not self.cuts_at_punctuation:
+            return match.end() if (match := _SAFE_CUT.match(chunk)) else None
+        cut = super()._last_cut(chunk)
+        # Characters and bytes can be cut anywhere, and `_short_runs` would cut so long a word anyway.
+        return len(chunk) if cut is None and len(chunk) > _MAX_RUN // 2 else cut
 
     def _short_runs(self, text: str) -> Iterator[str]:
         """`text` in parts of bounded length, cut unsafely only where there is no word's end for a long way."""

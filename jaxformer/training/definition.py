@@ -89,15 +89,16 @@ def define(
     own_task = type(task) is not TASKS[asked.task]
 
     stored = run.record(like=asked)
-    fingerprint, reading = migrations.fingerprint_as_before(stored, task, asked)
+    fingerprint, reading = migrations.reading_as_before(stored, task, asked)
     if stored is not None:
-        _refuse_other_settings(run, stored, asked, fingerprint)
+        with reading():
+            _refuse_other_settings(run, stored, asked, fingerprint)
         if parts.task is not None:
             migrations.keep_reading_as_before(stored, task)
-        tokenizer = run.tokenizer()
+        tokenizer = migrations.tokenizer_as_before(run.tokenizer(), stored)
     source = _source(asked, run, stored, parts.model, own_task, planned=plan_for is not None)
     generation = _generation(source, stored)
-    with reading:
+    with reading():
         tokenizer = source.tokenizer if source else tokenizer
         resolved = _read_data(_with_architecture(asked, source, stored), task, tokenizer, generation)
 
@@ -108,8 +109,19 @@ def define(
     frozen = _frozen_models(task, fast_paths.compute)
 
     custom = _custom_parts(model, task if own_task else None, parts.optimizer, frozen)
-    revision = migrations.revision_of(stored, custom, task)
-    record = Record(resolved, type(model).__name__, custom, fingerprint, task.labels, revision, generation=generation)
+    record = Record(
+        resolved,
+        type(model).__name__,
+        custom,
+        fingerprint,
+        task.labels,
+        revision=stored.revision if stored else migrations.REVISION,
+        generation=generation,
+        columns=dict(task.columns) if isinstance(task, FileTask) else {},
+        source_commit=stored.source_commit if stored else None,
+    )
+    if source is not None:
+        record = dataclasses.replace(record, source_commit=source.provenance.commit)
     if stored is not None:
         found = [*differences(stored.config, resolved).values(), *_other_parts(stored, record)]
         run.refuse_if_different(found, resumable=not stored.custom)
@@ -159,9 +171,9 @@ def _refuse_other_settings(run: RunFolder, stored: Record, config: Config, finge
 
 
 def _tokenizer_has_changed(config: Config, run: RunFolder) -> bool:
-    """A tokenizer that is given as a folder can change under its name."""
+    """A tokenizer that is given as a path can change under its name."""
     name = config.data.tokenizer
-    if config.init_from or name in (*LEARNED, "byte", *ENCODINGS) or not user_path(name).is_dir():
+    if config.init_from or name in (*LEARNED, "byte", *ENCODINGS) or not user_path(name).exists():
         return False
     saved = run.tokenizer()
     if saved is None or is_token_path(config.data.path):
@@ -176,9 +188,11 @@ def _source(
     if config.init_from is None or (stored is not None and checkpoint.saved_steps(run.checkpoints)):
         return None
     own = model if holds_custom_model(config.init_from) else None
-    source = open_abstract(config.init_from, own) if planned else open_model(config.init_from, model=own, on_host=True)
+    name = (stored and stored.source) or config.init_from
+    source = open_abstract(name, own) if planned else open_model(name, model=own, on_host=True)
     if source.tokenizer is None and not own_task and config.data.tokenizer in LEARNED:
-        raise InputError(f"init_from={source.name} has no tokenizer; name the one it knows in data.tokenizer.")
+        why = source.provenance.no_tokenizer
+        raise InputError(f"init_from={source.name} needs its tokenizer, but {why} Or name that in data.tokenizer.")
     return source
 
 
@@ -197,7 +211,7 @@ def _with_architecture(config: Config, source: Loaded | None, stored: Record | N
 def _generation(source: Loaded | None, stored: Record | None) -> int:
     if stored is not None:
         return stored.generation
-    return 0 if source is None else source.runs
+    return 0 if source is None else source.provenance.runs
 
 
 def _read_data(config: Config, task: Task, tokenizer: Tokenizer | None, generation: int) -> Config:

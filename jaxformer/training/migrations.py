@@ -1,26 +1,30 @@
-"""A stored run goes on as it began. Its record holds only what departs from the rules of the first release.
+"""A stored run goes on as it began.
 
-| `Record.revision` | a given `LanguageModeling` reads chats | LoRA acts on a stranger's layers | sown losses |
-| 0 | as running text | no | are dropped |
-| 1 | as the stock task does | yes | are trained on |
+| `Record.revision` | a given `LanguageModeling` reads chats | LoRA acts on a stranger's layers | sown losses | data |
+| 0 | as running text | no | are dropped | is read as `data/first_release.py` says |
+| 1 | as the stock task does | yes | are trained on | likewise |
+| 2 | likewise | yes | likewise | is read as the docs say |
 """
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from jaxformer.config import Config
-from jaxformer.data.datasets import reading_runs_as_data
+from jaxformer.data import first_release
 from jaxformer.nn.parts import Role
 from jaxformer.params import weights
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import Record
 from jaxformer.tasks import LanguageModeling, Task
+from jaxformer.tokenization.tokenizers import PieceTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
 
-REVISION = 1
+REVISION = 2
 
 
 def _first_release_roles(shapes: Any) -> dict[str, Role]:
@@ -62,28 +66,30 @@ def inventory_as_before(inventory: Inventory, stored: Record) -> Inventory:
     return dataclasses.replace(inventory, roles={name: roles[name] for name in inventory.roles})
 
 
-def revision_of(stored: Record | None, custom: dict[str, str], task: Task) -> int:
-    """A run's revision. It is 0 for a new one that the first release would have trained alike."""
-    if stored is not None:
-        return stored.revision
-    reads_chats = isinstance(task, LanguageModeling) and task.chat_task is not None
-    return REVISION if custom or reads_chats else 0
-
-
 def keep_reading_as_before(stored: Record, given: Task) -> None:
     """A `LanguageModeling` that was passed in, and so began by reading chats as running text, goes on doing so."""
     if isinstance(given, LanguageModeling) and stored.revision == 0:
         given.detects_chats = False
 
 
-def fingerprint_as_before(stored: Record | None, task: Task, config: Config) -> tuple[str, AbstractContextManager]:
-    """The data's fingerprint, and the context to read it in: a run may have begun with other runs in its data."""
-    fingerprint = task.fingerprint(config)
-    if stored is not None and stored.data_fingerprint != fingerprint:
-        with reading_runs_as_data():
-            if task.fingerprint(config) == stored.data_fingerprint:
-                log.warning(
-                    f"the run began by reading the run folders inside {config.data.path} as data, and goes on so."
-                )
-                return stored.data_fingerprint, reading_runs_as_data()
-    return fingerprint, nullcontext()
+def reading_as_before(
+    stored: Record | None, task: Task, config: Config
+) -> tuple[str, Callable[[], AbstractContextManager]]:
+    """The data's fingerprint, and what makes the context to read the data in."""
+    if stored is None or stored.revision >= 2:
+        return task.fingerprint(config), nullcontext
+    with first_release.reading():
+        fingerprint = task.fingerprint(config)
+    with_runs = functools.partial(first_release.reading, with_runs=True)
+    with with_runs():
+        if fingerprint != stored.data_fingerprint == task.fingerprint(config):
+            log.warning(f"the run began by reading the run folders inside {config.data.path} as data, and goes on so.")
+            return stored.data_fingerprint, with_runs
+    return fingerprint, first_release.reading
+
+
+def tokenizer_as_before(tokenizer: Tokenizer | None, stored: Record) -> Tokenizer | None:
+    """With the cuts that the run's text has had."""
+    if isinstance(tokenizer, PieceTokenizer) and stored.revision < 2:
+        return dataclasses.replace(tokenizer, cuts_at_punctuation=False)
+    return tokenizer

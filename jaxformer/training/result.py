@@ -51,7 +51,7 @@ def on_one_device(experiment: Experiment, params: Any) -> Any | None:
 def _plain_model(experiment: Experiment, device: Device | None = None) -> Any:
     compute, record = Compute(blockwise_attention=True, device=device), experiment.record
     model = build(experiment.definition.model, record.config.model, compute)
-    return with_provenance(model, Provenance(record.labels, record.config, record.generation + 1))
+    return with_provenance(model, Provenance.of_run(record))
 
 
 def sample(experiment: Experiment, params: Any) -> str | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxformer.config import ModelConfig
 from jaxformer.config.sources import extended, own_fields
+from jaxformer.data.labels import match_classes
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
 from jaxformer.params import lora, weights
@@ -35,8 +36,11 @@ def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
 def carry_over(source: Loaded, labels: list[str] | None, steps: Steps, example: Any) -> Any:
     """The run's parameters, with the source's values wherever it has the same name. The rest is announced."""
     wanted, old = weights.flatten(steps.inventory.shapes), weights.flatten(source.variables["params"])
-    if labels != source.labels:
-        old = {name: value for name, value in old.items() if not name.startswith("classifier/")}
+    head = {name: old.pop(name) for name in list(old) if name.startswith("classifier/")}
+    if labels == source.labels:
+        old |= head
+    elif columns := _class_columns(labels or [], source):
+        old |= {name: value[..., columns] for name, value in head.items()}
     for name in [name for name in wanted if name in old and not _carries(name, old[name].shape, wanted[name].shape)]:
         log.warning(
             f"{name} has the shape {wanted[name].shape}, but {old.pop(name).shape} in {source.name}; it starts anew."
@@ -64,6 +68,13 @@ def carry_over(source: Loaded, labels: list[str] | None, steps: Steps, example: 
         whole[name][tuple(map(slice, old[name].shape))] = old[name]
     log.info(f"starting from {source.name}" + (f"; newly initialised: {', '.join(new)}" if new else ""))
     return weights.nest(fresh | steps.layout.place(whole))
+
+
+def _class_columns(labels: list[str], source: Loaded) -> list[int] | None:
+    """Where each label's logit lies in the source's head, if that has learned them all."""
+    places = match_classes(labels, source.labels or [], or_numbers=source.config is None)
+    columns = [place for place in places.values() if place is not None]
+    return columns if len(set(columns)) == len(labels) else None
 
 
 def _carries(name: str, old: tuple[int, ...], new: tuple[int, ...]) -> bool:

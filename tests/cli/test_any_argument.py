@@ -8,10 +8,13 @@ import typing
 
 import pytest
 
+import jaxformer as jf
 from jaxformer.cli import COMMANDS
 from jaxformer.cli.cluster import JoinsCluster
 from jaxformer.config.checks import options
+from jaxformer.config.sources import _fields
 from tests.report.runs import FIXTURES
+from tests.support import config_file, tiny_config
 
 VALUES = {
     int: ["0", "-1", str(10**12), str(-(10**30)), str(10**30)],
@@ -64,4 +67,28 @@ def test_a_command_succeeds_or_gives_one_error(cli, tmp_path, monkeypatch, comma
     positional = flag in ("model", "path") or (command, flag) == ("resume", "workdir")
     arguments = [value, *flags] if positional else [first, *flags, f"--{flag.replace('_', '-')}={value}"]
     code, _, err = cli(command, *arguments)
+    assert code == 0 or (code == 2 and "error" in err.lower()), err
+
+
+SETTINGS = [
+    (name, value)
+    for name, _, hint in _fields(jf.Config())
+    for kind in options(hint)
+    for value in VALUES.get(typing.get_args(kind)[0] if typing.get_origin(kind) is typing.Annotated else kind, ["?"])
+]
+SAMPLED_SETTINGS = set(random.Random(0).sample(range(len(SETTINGS)), 20))
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        pytest.param(*case, marks=[] if i in SAMPLED_SETTINGS else pytest.mark.slow, id=f"{case[0]}-{i}")
+        for i, case in enumerate(SETTINGS)
+    ],
+)
+def test_any_value_of_a_config_field_is_planned_or_gives_one_error(cli, tmp_path, monkeypatch, files, field, value):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
+    sys.stderr.reconfigure(errors="backslashreplace")
+    config = config_file(tiny_config("lm", files), tmp_path / "config.py")
+    code, _, err = cli("inspect", f"--config={config}", f"--config.{field}={value}")
     assert code == 0 or (code == 2 and "error" in err.lower()), err

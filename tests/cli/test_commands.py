@@ -93,7 +93,7 @@ def test_bad_input_exits_2_with_one_message_before_compiling(cli, files, tmp_pat
     code, out, err = cli(
         "train", f"--config={config}", f"--workdir={tmp_path}/run", f"--config.{flag.format(tmp_path)}"
     )
-    assert (code, out, err.count("\n")) == (2, "", 1) and message.format(tmp_path) in err
+    assert (code, out, err.count("error: ")) == (2, "", 1) and message.format(tmp_path) in err.splitlines()[-1]
     assert not (tmp_path / "run").exists()
 
 

@@ -10,15 +10,17 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.data import reading
-from jaxformer.data.examples import Batcher, read_pairs, read_table, split_rows
-from jaxformer.data.tables import class_ids, class_names
+from jaxformer.data.batching import Batcher
+from jaxformer.data.columns import Columns
+from jaxformer.data.examples import read_pairs, read_table, split_rows
+from jaxformer.data.labels import class_ids, class_names
 
 ROWS = [("a fine, warm film", "1"), ("dull; far too long", "0"), ("you must see it", "1"), ("not worth the time", "0")]
 
 
-def read(tmp_path, content, name="table.csv", roles=("text", "label"), **fields):
+def read(tmp_path, content, name="table.csv", roles=("text", "pair", "label"), **fields):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_table(str(tmp_path / name), roles, jf.DataConfig(**fields))
+    return read_table(str(tmp_path / name), Columns(*roles), jf.DataConfig(**fields))
 
 
 def written(rows, delimiter=",", **options):
@@ -43,6 +45,7 @@ TWINS = {
         [("", "text", "", "label", "note"), *((i, t, "", c, "x") for i, (t, c) in enumerate(ROWS))]
     ),
     "ragged": written([("text", "label", "note"), (*ROWS[0], "x"), (*ROWS[1], "", ""), *ROWS[2:]]),
+    "totals": written([("text", "label"), *ROWS, ("Total", "2")]),
     "carriage returns": written([("text", "label"), *ROWS], lineterminator="\r"),
 }
 
@@ -91,7 +94,11 @@ def test_labels_that_take_turns_are_all_held_out_and_all_trained():
 
 def test_skipped_rows_are_counted_with_their_lines(tmp_path, messages):
     assert read(tmp_path, 'text,label\n"two\nlines",1\nno label\nstray, comma,0\n,1\n') == [("two\nlines", "1")]
-    assert "skipped 3 rows" in messages[0] and "lines 4, 5, 6" in messages[0]
+    assert [message.partition(": ")[2] for message in messages] == [
+        "read 1 record from 1 file.",
+        "skipped 2 rows without text or label (lines 4, 6).",
+        "skipped 1 row with more cells than the header (lines 5).",
+    ]
 
 
 def test_guesses_are_reported_and_can_be_overruled(tmp_path, messages):
@@ -121,10 +128,56 @@ def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
         read(tmp_path, TWINS["comma"])
 
 
-def test_labels_ignore_case_spaces_and_number_format():
-    labels = ["10", "Spam", "2.0", " spam", "2", "Spam ", "2", "ham"]
-    assert class_names(labels) == ["2", "10", "ham", "Spam"]
-    assert class_ids(labels, class_names(labels), "file") == [1, 3, 0, 3, 0, 3, 0, 2]
+def test_labels_that_are_spelt_differently_stay_apart_with_a_warning(messages):
+    labels = ["1.10", "1.2", "1.1", " 1.1 ", "CO", "Co", "01", "1"]
+    assert (classes := class_names(labels, "file")) == ["01", "1", "1.1", "1.10", "1.2", "CO", "Co"]
+    assert class_ids(labels, classes, "file") == [3, 4, 2, 2, 5, 6, 0, 1]
+    assert len(messages) == 1 and "'1.1' and '1.10'" in messages[0]
+
+
+def test_a_new_spelling_of_a_label_is_taken_only_if_one_class_looks_like_it(messages):
+    assert class_ids(["2.0", "SPAM"], ["2", "spam"], "file") == [0, 1] and "'2.0' as '2'" in messages[0]
+    with pytest.raises(jf.InputError, match="the label 'co'"):
+        class_ids(["co"], ["CO", "Co"], "file")
+
+
+FIRST, SECOND = (
+    ["who won the cup", "where is the sea", "what is a noun"],
+    ["we won it all", "far to the west", "it is a word"],
+)
+
+
+@pytest.mark.parametrize(
+    ("header", "fields", "order"),
+    [
+        (("sentence1", "sentence2"), {}, (0, 1)),
+        (("Hypothesis", "Premise"), {}, (1, 0)),
+        (("sentence", "question"), {}, (1, 0)),
+        (("headline", "story"), {}, (0, 1)),
+        (("story", "text"), {}, (1, 0)),
+        (("a", "b"), {"text_column": "b", "pair_column": "a"}, (1, 0)),
+        (("premise", "hypothesis"), {"text_column": "premise"}, (0, 1)),
+        (("text", "label_text"), {}, (0,)),
+        (("text", "story"), {"pair_column": ""}, (0,)),
+        (("text", "story"), {"text_column": "story"}, (1,)),
+    ],
+)
+def test_two_text_columns_are_a_pair_and_an_unused_one_is_named(tmp_path, messages, header, fields, order):
+    rows = list(zip(FIRST, SECOND, "aab", strict=True))
+    found = read(tmp_path, written([(*header, "label"), *rows]), **fields)
+    assert found == [(*(row[index] for index in order), row[2]) for row in rows]
+    assert any("and not the text in" in message for message in messages) == (len(order) == 1 and bool(fields))
+
+
+def test_a_label_of_several_words_is_not_a_second_text(tmp_path):
+    rows = [(f"please do task number {n}", f"asks for {'task' * (n % 60 + 1)} now") for n in range(200)]
+    assert read(tmp_path, written([("text", "intent"), *rows])) == rows
+
+
+def test_an_instruction_and_its_input_are_one_source(tmp_path):
+    records = [{"instruction": "Negate.", "input": given, "output": "no"} for given in ("yes", "")]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    assert read_pairs(str(tmp_path / "a.json"), None, jf.DataConfig()) == [("Negate.\n\nyes", "no"), ("Negate.", "no")]
 
 
 def test_only_real_line_ends_shift_parallel_files(tmp_path):

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.data import datasets, reading, token_files
-from jaxformer.data.token_files import load_tokens, prepare
+from jaxformer.data import reading, sources, tokenizing
+from jaxformer.data.tokenizing import load_tokens, prepare
 from jaxformer.tokenization.tokenizers import END, PieceTokenizer
+from jaxformer.util.files import cache_folder
+from tests.support import assert_same_bits, tiny_config
 
 TEXT = "Café “crème” costs 3 €.\nA second line\n" * 5
 
@@ -40,9 +42,9 @@ def test_a_single_text_is_split_by_characters_in_any_encoding(tmp_path, monkeypa
 
 
 def test_a_guessed_encoding_is_reported_and_can_be_overruled(tmp_path, messages):
-    (path := tmp_path / "a.txt").write_bytes("ação \x81".encode("latin-1"))
-    assert "".join(texts(path)) == "ação \x81" and "reading it as latin-1" in messages[0]
-    assert "".join(texts(path, encoding="cp437")) == "ação \x81".encode("latin-1").decode("cp437")
+    (path := tmp_path / "a.txt").write_bytes(content := TEXT.encode("cp1252"))
+    assert "".join(texts(path)) == TEXT and "reading it as cp1252" in messages[0]
+    assert "".join(texts(path, encoding="cp437")) == content.decode("cp437")
 
 
 @pytest.mark.parametrize("form", ["folder", "jsonl", "json", "csv"])
@@ -68,7 +70,7 @@ def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path, monkeypatch)
     (path := tmp_path / "a.txt").write_text("abcdefghij")
     assert texts(path) == ("abcdefghi", "j")
     with monkeypatch.context() as patch:
-        patch.delattr(token_files, "encode_stream")
+        patch.delattr(tokenizing, "encode_stream")
         assert texts(path) == ("abcdefghi", "j")
     before = path.stat()
     path.write_text("Abcdefghij")
@@ -106,7 +108,7 @@ def test_nanogpts_bare_files_are_read(tmp_path, valid):
         ("a.txt", b"", "is empty"),
         ("a.txt", b" \n", "is empty"),
         ("a.txt", bytes(range(256)), "is not text"),
-        ("a.txt", "é\né\n".encode() + b"\xff", "line 3, is not valid utf-8"),
+        ("a.txt", "é\n".encode() * 9000 + b"\xff", "line 9001, is not valid utf-8"),
         ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "cannot read"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n', "line 3, is not valid JSON"),
         ("a.jsonl", b'{"x": "a", "y": "b"}', "no obvious text column; it has x, y"),
@@ -136,7 +138,7 @@ def test_prepared_files_that_are_cut_short_newer_or_of_another_tokenizer_are_ref
 
 
 def test_the_standard_library_is_sorted_source_without_tests():
-    files = datasets.files_at("python_stdlib")
+    files = sources.files_at("python_stdlib")
     assert len(files) > 400 and files == sorted(files) and {file.suffix for file in files} == {".py"}
     root = os.path.commonpath(files)
     assert not {"test", "tests", "site-packages"} & {part for file in files for part in file.relative_to(root).parts}
@@ -159,3 +161,47 @@ def test_a_damaged_cache_is_made_again_and_a_damaged_token_folder_is_refused(
     assert "damaged; making them again" in messages[-1]
     with pytest.raises(jf.InputError, match=r"checksum is wrong|cut short"):
         load_tokens(jf.DataConfig(path=tmp_path / "tokens", tokenizer="byte"))
+
+
+def shard(path, ids, magic=(20240520, 1), dtype="<u2"):
+    path.write_bytes(np.array([*magic, len(ids), *[0] * 253], "<i4").tobytes() + np.array(ids, dtype).tobytes())
+
+
+@pytest.mark.parametrize("name", ["", "*.bin"])
+def test_llm_c_shards_are_one_array_that_stays_on_disk(tmp_path, name):
+    ids = np.random.default_rng(0).integers(256, size=1000)
+    for number, (start, end) in enumerate([(0, 300), (300, 301), (301, 900)]):
+        shard(tmp_path / f"web_train_{number:06}.bin", ids[start:end], *[(20240801, 7), "<u4"] * (number == 2))
+    shard(tmp_path / "web_val_000000.bin", ids[900:])
+    (tmp_path / "README.md").write_text("Tokens.")
+    data, places = load(tmp_path / name), np.arange(290, 310).reshape(4, 5)
+    assert len(data.train) == 900 and data.valid.tolist() == ids[900:].tolist()
+    np.testing.assert_array_equal(data.train[places], ids[places])
+    np.testing.assert_array_equal(data.train[250:800][40:60], ids[290:310])
+    assert not list(cache_folder().rglob("web_*"))
+    alone = load(tmp_path / "*train*")
+    assert np.concatenate([alone.train, alone.valid]).tolist() == ids[:900].tolist() and len(alone.valid) == 90
+
+
+def test_a_run_on_shards_has_the_batches_of_one_on_the_bare_tokens(tmp_path):
+    ids = np.random.default_rng(0).integers(256, size=400)
+    (tmp_path / "shards").mkdir()
+    for number, part in enumerate(np.split(ids, 4)):
+        shard(tmp_path / f"shards/{number}.bin", part)
+    ids.astype("<u2").tofile(tmp_path / "bare.bin")
+    found = []
+    for name in "shards", "bare.bin":
+        config = tiny_config("lm", tmp_path, data__path=tmp_path / name, data__tokenizer="byte")
+        (task := jf.LanguageModeling()).setup(config, None)
+        found.append([task.train_batch(3), *task.valid_batches()])
+    assert_same_bits(*found)
+
+
+def test_a_cut_shard_and_one_of_another_version_are_refused(tmp_path):
+    shard(path := tmp_path / "a_train_1.bin", range(100))
+    os.truncate(path, 1100)
+    with pytest.raises(jf.InputError, match="has 1,100 bytes, not 1,224"):
+        load(tmp_path)
+    shard(path, range(100), magic=(20240520, 2))
+    with pytest.raises(jf.InputError, match="version 2"):
+        load(tmp_path)

@@ -243,3 +243,13 @@ def test_bad_requests_are_refused(options, message):
     model, variables, _ = built()
     with pytest.raises(jf.InputError, match=message):
         jf.generate(**{"model": model, "variables": variables, "prompts": [1], "key": KEY} | options)
+
+
+def test_any_of_several_end_tokens_ends_a_row():
+    model = jf.GPT(small())
+    variables = random_variables(model, random_tokens(3))
+    options = {"max_new_tokens": 8, "key": jax.random.key(0), "temperature": 5.0}
+    free = jf.generate(model, variables, [1, 2], **options).tolist()
+    unused, end = min(set(range(11)) - set(free)), free.index(free[2]) + 1
+    found = jf.generate(model, variables, [1, 2], eos_id=[unused, free[2]], **options).tolist()
+    assert found == free[:end] + [unused] * (8 - end)

@@ -125,3 +125,10 @@ def test_a_model_of_no_family_is_refused_but_our_format_takes_it(trained, tmp_pa
     model, variables, tokenizer = jf.load(tmp_path / "out")
     assert_same_bits(variables, result.variables)
     assert model == result.model and tokenizer.fingerprint == result.tokenizer.fingerprint
+
+
+def test_a_tokenizer_that_is_not_read_is_named_and_the_model_still_loads(tmp_path, cli):
+    written(folder := tmp_path / "out")
+    (folder / "tokenizer.model").touch()
+    code, _, err = cli("generate", folder)
+    assert code == 2 and "only as tokenizer.model" in err and jf.load(folder)[2] is None

@@ -9,6 +9,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.data.chats import chat_prompt, encode_instruction
+from jaxformer.data.instructions import Instruction
 from jaxformer.hf.checkpoints import write_model
 from jaxformer.params import weights
 from jaxformer.storage.abstract import open_abstract
@@ -231,7 +232,7 @@ def test_the_chat_template_gives_transformers_ids_and_marks_only_replies():
         chat_prompt(tokenizer, messages[:3])
         == reference.apply_chat_template(messages[:3], add_generation_prompt=True)["input_ids"]
     )
-    pieces = list(encode_instruction(tokenizer, messages))
+    pieces = encode_instruction(tokenizer, Instruction("", list(messages)))
     assert [token for ids, _ in pieces for token in ids] == reference.apply_chat_template(messages)["input_ids"]
     assert [tokenizer.decode(ids) for ids, is_reply in pieces if is_reply] == ["Hello!<|im_end|>\n", "4<|im_end|>\n"]
 

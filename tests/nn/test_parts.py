@@ -127,6 +127,11 @@ def test_a_part_knows_its_layer(compute):
         random_variables(jf.GPT(small(share_layers=True), norm=Telling), TOKENS)
 
 
+def test_a_decoder_whose_memory_is_forgotten_is_refused():
+    with pytest.raises(jf.InputError, match="needs memory="):
+        random_variables(jf.Decoder(small()), TOKENS)
+
+
 def with_mask(change):
     class Changed(jf.nn.Attention):
         def attend(self, queries, keys, values, context):

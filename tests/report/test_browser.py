@@ -11,7 +11,7 @@ import jaxformer as jf
 from jaxformer.analysis.attention_page import write_attention_page
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.report import write_report
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loading import Loaded, Provenance
 from tests.report.runs import MARKUP, made_up_run
 from tests.support import random_variables, small
 
@@ -55,7 +55,7 @@ def attention_page(path, kind, *texts, tokenizer=None, labels=None):
     model = kind(small(vocab_size=tokenizer.vocab_size, num_heads=4, num_classes=2, start_id=ord("^")))
     rows = [np.array(tokenizer.encode("^" * n + text, parse_special=True)) for n, text in enumerate(texts)]
     variables = random_variables(model, *rows, scale=0.8)
-    loaded = Loaded(MARKUP, model, variables, tokenizer, labels)
+    loaded = Loaded(MARKUP, model, variables, tokenizer, Provenance(labels))
     write_attention_page(loaded, texts[0], texts[1] if texts[1:] else None, True, path)
     output, weights = jax.jit(lambda variables: jf.capture(model, variables, *rows, names="*/weights"))(variables)
     return np.asarray(jax.nn.softmax(output)), jax.device_get(weights)

@@ -8,8 +8,9 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.storage.run_folder import RunFolder
+from jaxformer.training.definition import define
 from jaxformer.util.files import FORMAT_VERSION
-from tests.fixtures import make_custom
+from tests.fixtures import make_custom, make_reading
 from tests.fixtures.make import output
 from tests.support import TASKS, changed
 
@@ -38,3 +39,11 @@ def test_stored_runs_with_a_researchers_parts_go_on_as_they_began(tmp_path, monk
     longer = changed(config, train__steps=5)  # the record that this release has written says the same
     assert jf.train(longer, name, **make_custom.experiment(name)[1]).metrics["step"] == 5
     assert not {"roles", "revision"} & json.loads(Path(name, "config.json").read_text())["run"].keys()
+
+
+@pytest.mark.parametrize("name", make_reading.CASES)
+def test_stored_runs_keep_the_batches_of_data_that_is_now_read_otherwise(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1_reading", tmp_path / "stored"))
+    config, expected = make_reading.experiment(name), json.loads(Path("expected.json").read_text())[name]
+    assert make_reading.batches(define(config, RunFolder(name)).task) == expected
+    assert make_reading.batches(define(config, RunFolder("new")).task) != expected

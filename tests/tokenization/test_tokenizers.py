@@ -1,3 +1,4 @@
+import hashlib
 import random
 import threading
 
@@ -7,9 +8,10 @@ import tiktoken
 from tiktoken_ext import openai_public
 
 import jaxformer as jf
-from jaxformer.data import vocabularies
-from jaxformer.data.token_files import encode_stream
+from jaxformer.data import tiktoken_files, vocabularies
+from jaxformer.data.tokenizing import encode_stream
 from jaxformer.tokenization.tokenizers import END, PieceTokenizer
+from tests.data.samples import sentencepiece_like
 
 PARTS = [
     "the",
@@ -108,8 +110,8 @@ def test_a_tiktoken_encoding_knows_its_unassigned_ids(monkeypatch):
 def test_a_stalled_tiktoken_download_times_out(monkeypatch):
     release = threading.Event()
     monkeypatch.setitem(openai_public.ENCODING_CONSTRUCTORS, "p50k_base", release.wait)
-    monkeypatch.setattr(vocabularies, "TIMEOUT", 0.05)
-    with pytest.raises(jf.InputError, match="timed out"):
+    monkeypatch.setattr(tiktoken_files, "TIMEOUT", 0.05)
+    with pytest.raises(jf.InputError, match=r"timed out.*/p50k_base\.tiktoken"):
         jf.load_tokenizer("p50k_base")
     release.set()
 
@@ -124,3 +126,40 @@ def test_a_cut_vocabulary_is_refused_also_in_a_folder_of_the_first_release(tmp_p
     (tmp_path / "vocabulary.tiktoken").write_bytes(b"".join(lines[:-1]))
     with pytest.raises(jf.InputError, match="cut short"):
         jf.load_tokenizer(tmp_path)
+
+
+def test_a_tiktoken_file_is_known_by_its_content_and_any_other_is_announced(tmp_path, monkeypatch, messages):
+    learned = vocabularies.learn_tokenizer("bpe", ["the cat sat on the mat 12345"], [], 270)
+    learned.save(tmp_path)
+    content = (file := tmp_path / "vocabulary.tiktoken").read_bytes()
+    own = jf.load_tokenizer(file)
+    assert own.pieces == learned.pieces and own.eos_id == len(own.pieces) and "none of tiktoken's own" in messages[0]
+
+    def published():
+        ranks = openai_public.load_tiktoken_bpe("a URL", expected_hash=hashlib.sha256(content).hexdigest())
+        return {"name": "o200k_base", "mergeable_ranks": ranks, "special_tokens": {END: 300}, "pat_str": r"(?s)."}
+
+    monkeypatch.setitem(openai_public.ENCODING_CONSTRUCTORS, "o200k_base", published)
+    known = jf.load_tokenizer(file)
+    assert (known.name, known.eos_id, known.encode("the"), len(messages)) == ("o200k_base", 300, [*b"the"], 1)
+    file.write_bytes(content[:200])
+    with pytest.raises(jf.InputError, match="not a tiktoken vocabulary"):
+        jf.load_tokenizer(file)
+
+
+@pytest.mark.parametrize("name", ["bpe", "byte", "marks its start"])
+def test_text_without_spaces_is_cut_into_pieces_that_give_the_ids_of_the_whole(tmp_path, name):
+    text = "港口很安静。春风吹过大海。" * 400
+    if name == "marks its start":
+        tokenizer = jf.load_tokenizer(sentencepiece_like(tmp_path, text))
+    else:
+        tokenizer = vocabularies.learn_tokenizer(name, [text], [], 300)
+    chunks = [text[start : start + 500] for start in range(0, len(text), 500)]
+    assert max(map(len, tokenizer.rechunk(chunks, apart=False))) <= 1000
+    assert np.concatenate(list(encode_stream(chunks, tokenizer))).tolist() == tokenizer.encode(text, add_special=True)
+
+
+def test_each_document_begins_with_the_start_token_that_the_model_expects(tmp_path):
+    tokenizer = jf.load_tokenizer(sentencepiece_like(tmp_path))
+    ids = np.concatenate(list(encode_stream(["a", "b", None, "c", None], tokenizer)))
+    assert tokenizer.decode(ids) == "<s> ab</s><s> c</s>"

@@ -7,12 +7,14 @@ import signal
 import subprocess
 import threading
 import time
+from unittest import mock
 
 import pytest
 
 import jaxformer as jf
-from jaxformer.data.datasets import reading_runs_as_data
+from jaxformer.data import first_release
 from jaxformer.storage import checkpoint
+from jaxformer.training import migrations
 from tests.support import assert_same_bits, changed, config_file, finish, losses, start, tiny_config
 from tests.training.research import Memorising, memorising_config
 from tests.training.test_signals import wait_for_step
@@ -148,7 +150,7 @@ def test_a_run_that_began_with_another_runs_files_in_its_data_goes_on_so(files, 
     shutil.copy(trained("lm")[1] / "config.json", data)
     shutil.copy(files / "text.txt", data.parent)
     config = tiny_config("lm", files, data__path=data.parent, train__steps=2)
-    with reading_runs_as_data():
+    with first_release.reading(with_runs=True), mock.patch.object(migrations, "REVISION", 0):
         first = jf.train(config, tmp_path / "run")
     second = jf.train(changed(config, train__steps=4), tmp_path / "run")
     assert second.metrics["epoch"] == pytest.approx(2 * first.metrics["epoch"])

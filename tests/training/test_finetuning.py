@@ -124,8 +124,8 @@ def test_templates_are_sandboxed_and_a_message_cannot_spell_a_special_token(tmp_
 
 
 def test_a_bad_record_and_tokens_of_another_tokenizer_are_named(trained, files, tmp_path, cli):
-    with pytest.raises(jf.InputError, match="line 2, needs"):
-        jf.train(instruction_config(tmp_path, [conversation("a", "b"), conversation("a")]), tmp_path / "run")
+    with pytest.raises(jf.InputError, match="line 2, has a message without"):
+        jf.train(instruction_config(tmp_path, [conversation("a", "b"), conversation("a", None)]), tmp_path / "run")
     cli("prepare", files / "text.txt", "--tokenizer=char", f"--out={tmp_path}/tokens")
     with pytest.raises(jf.InputError, match="another tokenizer"):
         jf.train(tiny_config("lm", files, init_from=trained("lm")[1], data__path=tmp_path / "tokens"), tmp_path / "run")

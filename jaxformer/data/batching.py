@@ -1,0 +1,111 @@
+"""Token sequences of unequal length, and batches of them that need little padding."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxformer.data import first_release
+from jaxformer.tokenization.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Sequences:
+    """Token sequences of unequal length in one flat array. Longer ones than `limit` are cut, and that is reported."""
+
+    def __init__(self, sequences: Iterable[ArrayLike], limit: int, what: str) -> None:
+        arrays = [np.asarray(ids, np.int32) for ids in sequences]
+        _report_cuts(sum(len(ids) > limit for ids in arrays), len(arrays), limit, what)
+        self.lengths = np.array([min(len(ids), limit) for ids in arrays], np.int64)
+        self._starts = np.cumsum(self.lengths) - self.lengths
+        self._ids = np.concatenate([*(ids[:limit] for ids in arrays), np.zeros(1, np.int32)])
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self._ids[self._starts[index] : self._starts[index] + self.lengths[index]]
+
+    def padded(self, indices: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """(tokens, mask), padded on the right. An index of -1 gives a row of only padding."""
+        mask = np.arange(width) < np.where(indices >= 0, self.lengths[indices], 0)[:, None]
+        return self._ids[np.where(mask, self._starts[indices, None] + np.arange(width), -1)], mask
+
+
+def _report_cuts(cut: int, count: int, limit: int, what: str) -> None:
+    if cut:
+        log.warning(f"{cut:,} of {count:,} {what} are too long, and were cut to {limit} tokens.")
+
+
+class Inputs(Sequences):
+    """Texts, or pairs of texts, with the special tokens that a model expects around them.
+
+    Attributes:
+        types: of pairs, which text each token belongs to.
+    """
+
+    def __init__(self, rows: Iterable[Sequence[str]], tokenizer: Tokenizer, limit: int, what: str) -> None:
+        ids, types, cut = [], [], 0
+        for texts in rows:
+            joined = tokenizer.encode_input(*texts)
+            cut += len(joined.ids) > limit
+            kept = slice(limit) if first_release.active() else joined.fitting(limit)
+            ids.append(joined.ids[kept])
+            types += [joined.types[kept]] if len(texts) > 1 else []
+        _report_cuts(cut, len(ids), limit, what)
+        super().__init__(ids, limit, what)
+        self.types = Sequences(types, limit, what) if types else None
+
+
+@dataclasses.dataclass(eq=False)
+class Batcher:
+    """Groups examples of like length, padded to one of a few widths so that only a few shapes are compiled."""
+
+    lengths: np.ndarray
+    batch_size: int
+    buckets: int
+    seed: int = 0
+    generation: int = 0
+
+    def __post_init__(self) -> None:
+        self.widths = _best_widths(np.maximum(self.lengths, 1), self.buckets)
+        self._bucket = np.searchsorted(self.widths, self.lengths)
+        self._epoch = functools.lru_cache(maxsize=1)(self._shuffled)
+
+    def _cut(self, order: np.ndarray, filler: np.ndarray) -> np.ndarray:
+        order = order[np.argsort(self._bucket[order], kind="stable")]
+        return np.concatenate([order, np.resize(filler, -len(order) % self.batch_size)]).reshape(-1, self.batch_size)
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        rng = np.random.default_rng([self.seed, epoch, self.generation])
+        order = rng.permutation(len(self.lengths))
+        # Other examples fill the last batch: a nearly empty one would make a very noisy step.
+        return rng.permutation(self._cut(order, order))
+
+    def _with_width(self, indices: np.ndarray) -> tuple[np.ndarray, int]:
+        return indices, int(self.widths[self._bucket[indices[indices >= 0]].max()])
+
+    def at_step(self, step: int) -> tuple[np.ndarray, int]:
+        """(indices, width) of a training step. Each epoch visits every example, in an order of its own."""
+        epoch, index = divmod(step, -(-len(self.lengths) // self.batch_size))
+        return self._with_width(self._epoch(epoch)[index])
+
+    def each_once(self) -> Iterator[tuple[np.ndarray, int]]:
+        """(indices, width) of batches that hold every example once. The last is filled with -1."""
+        if len(self.lengths):
+            yield from map(self._with_width, self._cut(np.arange(len(self.lengths)), np.array([-1])))
+
+
+def _best_widths(lengths: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` widths, chosen by dynamic programming so that the padded total is least."""
+    sizes, counts = np.unique(lengths if len(lengths) else [1], return_counts=True)
+    below = np.concatenate([[0], np.cumsum(counts)])
+    plans: list[tuple[int, tuple[int, ...]]] = [(int(size * below[i + 1]), (i,)) for i, size in enumerate(sizes)]
+    for _ in range(count - 1):
+        costs = np.array([cost for cost, _ in plans])
+        for end in range(len(sizes) - 1, 0, -1):
+            totals = costs[:end] + sizes[end] * (below[end + 1] - below[1 : end + 1])
+            previous = int(totals.argmin())
+            plans[end] = min(plans[end], (int(totals[previous]), (*plans[previous][1], end)))
+    return sizes[list(plans[-1][1])]

@@ -1,0 +1,219 @@
+"""Finding the columns that a task needs in a table."""
+
+import collections
+import itertools
+import json
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from jaxformer.data import first_release
+from jaxformer.data.grids import OVERFLOW, Record, column_key
+from jaxformer.data.labels import label_key
+from jaxformer.data.reader import Skipped
+from jaxformer.data.reading import Unreadable
+from jaxformer.data.records import records
+from jaxformer.data.sources import Source
+from jaxformer.errors import InputError
+
+Values = dict[str, list[str]]  # the filled cells of each column, in the first rows
+_USUAL_NAMES = {
+    "text": ("text", "sentence", "content", "review", "document", "body"),
+    "label": ("label", "labels", "class", "category", "sentiment", "target"),
+    "target": ("target", "tgt", "completion", "response", "output", "translation", "reference"),
+}
+# Only beside a target: alone, "source" is where a text is from, and a prompt is half of an example.
+_SOURCE_NAMES = ("source", "src", "input", "prompt")
+_ROW_NUMBERS = ("id", "idx", "index", "row", "no", "#", "unnamed:_0")
+# In the order that models are trained on.
+_USUAL_PAIRS = (
+    *(
+        (f"{stem}{a}", f"{stem}{b}")
+        for stem in ("sentence", "text", "question")
+        for a, b in ("12", ("_1", "_2"), ("_a", "_b"))
+    ),
+    *(("text", "text_pair"), ("premise", "hypothesis"), ("text", "hypothesis"), ("claim", "evidence")),
+    *itertools.product(("question", "query"), ("sentence", "passage", "text", "document", "answer", "context")),
+)
+
+
+class Columns:
+    """Reads the cells for `roles` (text, pair, label, target) from tables. `pair` is left out where there is none.
+
+    Attributes:
+        found: the column of each role in the last table.
+    """
+
+    def __init__(self, *roles: str, translating: bool = False) -> None:
+        self.roles, self.found = roles, dict[str, str]()
+        self._translating = translating or "target" in roles
+
+    def __call__(self, source: Source) -> Iterator[tuple[str, ...] | Skipped]:
+        """Each row's cells."""
+        rows = records(source, lambda cells: self._is_header(source, cells))
+        if not (sample := list(itertools.islice(rows, 1000))):
+            return
+        values = _values(sample)
+        found = self._find(source, values, len(sample))
+        if self.found and self.found.keys() != found.keys():
+            raise InputError(f"{source.path} and the tables before it are not all of pairs; set data.pair_column.")
+        self.found, alpaca_input = found, self._alpaca_input(source, found, values)
+        columns = [*found.values(), *alpaca_input]
+        for number, record in itertools.chain(sample, rows):
+            by_key = record if all(column in record for column in columns) else _respelt(record, columns)
+            cells = [as_text(by_key.get(column), source, number, column) for column in columns]
+            if alpaca_input:
+                cells[0] = with_input(cells[0], cells.pop())
+            if OVERFLOW in record:
+                yield Skipped(number, "with more cells than the header")
+            elif not all(cell.strip() for cell in cells):
+                yield Skipped(number, f"without {' or '.join(found.values())}")
+            else:
+                yield tuple(cells)
+
+    def _names(self, source: Source) -> dict[str, tuple[str, ...]]:
+        """What each column that must be there may be called."""
+        usual = dict(_USUAL_NAMES)
+        if self._translating:
+            usual["text"] = ("instruction",) * (not first_release.active()) + usual["text"] + _SOURCE_NAMES
+        chosen = {role: getattr(source.data, f"{role}_column") for role in self.roles}
+        return {
+            role: (column_key(name),) if name else usual[role] for role, name in chosen.items() if name or role in usual
+        }
+
+    def _is_header(self, source: Source, cells: list[str]) -> bool:
+        keys, names = {column_key(cell) for cell in cells} - {""}, self._names(source)
+        found = [role for role in names if any(name in keys and not name.isdigit() for name in names[role])]
+        if self._seeks_pair(source) and any(keys.issuperset(pair) for pair in _USUAL_PAIRS):
+            return True
+        # "review" or "class" may well be a label in a row of data, but then the row holds a sentence too.
+        short = all(len(cell.split()) <= 2 for cell in cells)
+        return len(keys) >= len(names) and (len(found) == len(names) or (bool(found) and short))
+
+    def _seeks_pair(self, source: Source) -> bool:
+        return "pair" in self.roles and source.data.pair_column is None and not first_release.active()
+
+    def _alpaca_input(self, source: Source, found: dict[str, str], values: Values) -> list[str]:
+        """The column that completes a source which is an instruction."""
+        if not self._translating or source.data.text_column or column_key(found["text"]) != "instruction":
+            return []
+        return [] if first_release.active() else [n for n in values if column_key(n) in ("input", "context")][:1]
+
+    def _find(self, source: Source, values: Values, count: int) -> dict[str, str]:
+        by_key, names = {column_key(name): name for name in reversed(values)}, self._names(source)
+        found = _usual_pair(source, by_key) if self._seeks_pair(source) else {}
+        for role in [role for role in names if role not in found]:
+            matches = [by_key[name] for name in names[role] if name in by_key and by_key[name] not in found.values()]
+            if matches:
+                found[role] = matches[0]
+            if len(matches) > 1 and column_key(matches[0]) != "instruction":
+                source.warn(f"taking {matches[0]}, not {matches[1]}, as the {role}. Set data.{role}_column if wrong.")
+        spare = [name for name, cells in values.items() if cells and name not in found.values()]
+        spare = [name for name in spare if column_key(name) not in _ROW_NUMBERS and not _counts_rows(values[name])]
+        if seeks_label := "label" in names and "label" not in found:  # it is taken to be the last, the least varied
+            spare.sort(key=lambda name: (len(set(values[name])), sum(map(len, values[name]))), reverse=True)
+        prose = [name for name in values if name in spare[: len(spare) - seeks_label] and _is_prose(name, values[name])]
+        guesses = {}
+        if self._seeks_pair(source) and "pair" not in found and not source.data.text_column:
+            texts = [role for role in ("text", "pair") if role not in found]
+            guesses = dict(zip(texts, prose, strict=False)) if len(prose) <= len(texts) else {}
+        missing = [role for role in names if role not in found | guesses]
+        guesses |= _guess(source, values, missing, [name for name in spare if name not in guesses.values()], count)
+        for role, name in guesses.items():
+            other_way = ", or to '' for none" * (role == "pair")
+            source.warn(f"taking column {name} as the {role}. Set data.{role}_column if that is wrong{other_way}.")
+        found |= guesses
+        unused = [name for name in prose if name not in [*found.values(), *self._alpaca_input(source, found, values)]]
+        if unused and self.roles != ("text",):
+            source.warn(f"reading {', '.join(found.values())}, and not the text in {', '.join(unused)}.")
+        return {role: found[role] for role in self.roles if role in found}
+
+
+def _usual_pair(source: Source, by_key: dict[str, str]) -> dict[str, str]:
+    chosen = source.data.text_column
+    for first, second in _USUAL_PAIRS:
+        if first in by_key and second in by_key and (not chosen or column_key(chosen) == first):
+            return {"text": by_key[first], "pair": by_key[second]}
+    return {}
+
+
+def _guess(source: Source, values: Values, missing: list[str], spare: list[str], count: int) -> dict[str, str]:
+    """A column for each missing role, if there are just as many to spare and they look the part."""
+    if not missing:
+        return {}
+    chosen = {role: getattr(source.data, f"{role}_column") for role in missing}
+    guesses = dict(zip(missing, spare, strict=False))
+    is_settings = count == 1 and source.ending == ".json" and not first_release.active()  # such as a manifest
+    is_settings &= not (len(spare) == 1 and _is_prose(spare[0], values[spare[0]]))
+    if len(spare) == len(missing) and not any(chosen.values()) and _fit(guesses, values) and not is_settings:
+        return guesses
+    role = next((role for role in missing if chosen[role]), missing[-1])
+    problem = f"has no column {chosen[role]}" if chosen[role] else f"has no obvious {role} column"
+    raise (Unreadable if is_settings else InputError)(
+        f"{source.path} {problem}; it has {', '.join(list(values)[:20])}. Set data.{role}_column to one of them."
+    )
+
+
+def with_input(instruction: str, given: str) -> str:
+    """Alpaca's instruction and input as one text."""
+    return f"{instruction}\n\n{given}" if given.strip() else instruction
+
+
+def column_names(source: Source, name: str) -> list[str]:
+    """The keys of a table's columns, if one of them is `name`."""
+    rows = records(source, lambda cells: column_key(name) in map(column_key, cells))
+    return list(map(column_key, next(rows, (0, {}))[1]))
+
+
+def as_text(cell: Any, source: Source, number: int, column: str) -> str:
+    """A cell that has to be text, a number or empty."""
+    if isinstance(cell, str):
+        # JSON can spell half of a surrogate pair, which no tokenizer can encode.
+        return cell if cell.isascii() else cell.encode("utf-8", "replace").decode()
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, bool | int | float):
+        return json.dumps(cell)
+    raise InputError(f"{source.path}, line {number}: {column} holds a {type(cell).__name__}, where text is needed.")
+
+
+def _values(sample: list[Record]) -> Values:
+    values: Values = collections.defaultdict(list)
+    for _, record in sample:
+        for name, cell in record.items():
+            if name != OVERFLOW:
+                values[name] += [str(cell)] if cell is not None and str(cell).strip() else []
+    return values
+
+
+def _respelt(record: dict[str, Any], columns: list[str]) -> dict[str, Any]:
+    by_key = {column_key(name): value for name, value in record.items()}
+    return {column: by_key.get(column_key(column)) for column in columns}
+
+
+def _counts_rows(cells: list[str]) -> bool:
+    return len(cells) > 3 and all(cell.strip().isdigit() for cell in cells) and len(set(cells)) == len(cells)
+
+
+def _is_prose(name: str, cells: list[str]) -> bool:
+    """Whether a column holds texts, as opposed to names, numbers, lists or a label's description."""
+
+    def words(cell: str) -> float:
+        letters = "".join(filter(str.isalpha, cell))
+        spaced = sum(any(map(str.isalpha, word)) for word in cell.split())
+        return 0 if cell.startswith(("[", "{")) else max(spaced, sum(letter >= "\u0e00" for letter in letters) / 2)
+
+    varied = len(set(cells)) > min(len(cells) / 4, 50)
+    return "label" not in column_key(name) and varied and statistics.median(map(words, cells[:100])) >= 3
+
+
+def _fit(guesses: dict[str, str], values: Values) -> bool:
+    """Whether guessed columns look the part: labels repeat, and text is not all numbers."""
+    for role, name in guesses.items():
+        cells = values[name]
+        if role == "label" and len(set(map(label_key, cells))) > max(2, len(cells) // 2):
+            return False
+        if role != "label" and all(isinstance(label_key(cell)[1], float) for cell in cells):
+            return False
+    return True

@@ -1,0 +1,191 @@
+"""Grids of cells, from CSV, TSV or a workbook: their delimiter, quoting, title, header and totals."""
+
+import collections
+import csv
+import io
+import json
+import statistics
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from jaxformer.data import first_release
+from jaxformer.data.reading import MAX_LINE, unpacked
+from jaxformer.data.sources import Source
+from jaxformer.errors import InputError
+
+Record = tuple[int, dict[str, Any]]
+Row = tuple[int, list[str]]
+HeaderTest = Callable[[list[str]], bool]
+OVERFLOW = "\0overflow"  # the key of cells beyond the last column
+_DELIMITERS = {"\t": "tab", ";": "semicolon", ",": "comma"}
+_CARRIAGE_RETURN = "\udc0d"  # decoding never yields a lone surrogate, so this can stand in while csv parses
+_TOTALS = ("total", "totals", "grand_total", "sum")
+
+
+def column_key(name: str) -> str:
+    """Names that differ only in case, spaces, hyphens or underscores are the same name."""
+    return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
+
+
+def delimited_rows(source: Source, is_header: HeaderTest) -> list[Row]:
+    """The rows of a text file that are not empty."""
+    lines = list(source.text.lines())
+    return _rows(source, lines, _delimiter(source, lines[:200], is_header))
+
+
+def workbook_rows(source: Source, is_header: HeaderTest) -> list[Row]:
+    """Those of the first visible sheet that has the header, or else anything at all."""
+    try:
+        import openpyxl
+    except ImportError:
+        raise InputError(f"{source.path} is an Excel workbook; install jaxformer's `excel` extra.") from None
+    with unpacked(source.path) as file:
+        content = io.BytesIO(file.read())
+    sheets = {}
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions
+            for sheet in openpyxl.load_workbook(content, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # some programs store wrong ones
+                rows = [(n, list(map(_cell_text, cells))) for n, cells in enumerate(sheet.values, 1)]
+                if sheet.sheet_state == "visible" and (rows := [row for row in rows if any(map(_filled, row[1]))]):
+                    sheets[sheet.title] = rows
+    except Exception as error:  # those of zipfile, of the XML parser and of openpyxl
+        raise InputError(f"cannot read {source.path} as an Excel workbook: {error!r}") from error
+    headed = [name for name, rows in sheets.items() if any(is_header(cells) for _, cells in rows[:20])]
+    chosen = next(iter(headed or sheets), "")
+    if others := [name for name in sheets if name != chosen]:
+        source.warn(f"reading the sheet {chosen}, and not {', '.join(others)}. Save each as a file to read them all.")
+    return sheets.get(chosen, [])
+
+
+def _cell_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def grid_records(source: Source, rows: list[Row], is_header: HeaderTest) -> Iterator[Record]:
+    """The rows below the header. Without one, columns are named "1", "2" and so on."""
+    if not rows:
+        return
+    start, header = _find_header(source, rows, is_header)
+    if start:
+        source.warn(f"skipping what stands above line {rows[start][0]} as a title.")
+    rows = rows[start:]
+    names = rows.pop(0)[1] if header else [""] * statistics.mode(len(cells) for _, cells in rows)
+    names = [name.strip() or str(number) for number, name in enumerate(names, 1)]
+    names = [name if names.index(name) == index else f"{name} ({index + 1})" for index, name in enumerate(names)]
+    if len(names) > 1 and _ends_in_totals(rows) and not first_release.active():
+        number, cells = rows.pop()
+        source.warn(f"skipping line {number}, {next(filter(_filled, cells)).strip()}, as a row of totals.")
+    for number, cells in rows:
+        record = dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False))
+        yield number, record | ({OVERFLOW: True} if any(map(_filled, cells[len(names) :])) else {})
+
+
+def _find_header(source: Source, rows: list[Row], is_header: HeaderTest) -> tuple[int, bool]:
+    """The table's first row, and whether that is a header."""
+    given = source.data.header
+    start = next((index for index, (_, cells) in enumerate(rows[:20]) if is_header(cells)), None)
+    if start is not None and given is not False:
+        return start, True
+    # A title has one cell, whereas the table has as many as most of its rows.
+    wide = statistics.median_low(sum(map(_filled, cells)) for _, cells in rows) > 1
+    start = next((i for i, (_, cells) in enumerate(rows) if sum(map(_filled, cells)) > 1), 0) if wide else 0
+    if given is not None:
+        return start, given
+    header = _looks_like_header([cells for _, cells in rows[start : start + 1000]])
+    header |= not wide and column_key(rows[start][1][0]) in ("text", "sentence")
+    verdict = "a header" if header else "data, not a header"
+    source.warn(f"taking line {rows[start][0]} as {verdict}. Set data.header if that is wrong.")
+    return start, header
+
+
+def _ends_in_totals(rows: list[Row]) -> bool:
+    """Whether the last row has no word but "Total" or the like, which no other row has."""
+    words = [cell for cell in rows[-1][1] if any(map(str.isalpha, cell))] if len(rows) > 2 else []
+    if len(words) != 1 or column_key(words[0]).rstrip(":") not in _TOTALS:
+        return False
+    return not any(words[0] in cells for _, cells in rows[:-1])
+
+
+def _filled(cell: str) -> bool:
+    return bool(cell.strip())
+
+
+def _split(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[Row]:
+    """Rows by the quoting rules of RFC 4180, each with the number of its first line."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    protected = (line.replace("\r", _CARRIAGE_RETURN) + "\n" for line in lines)
+    reader = csv.reader(protected, delimiter=delimiter, strict=strict, skipinitialspace=delimiter != "\t")
+    number = 1
+    try:
+        for cells in reader:
+            yield number, [cell.replace(_CARRIAGE_RETURN, "\r") for cell in cells]
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(number) from error
+
+
+def _delimiter(source: Source, sample: list[str], is_header: HeaderTest) -> str:
+    if (chosen := source.data.delimiter) is not None:
+        chosen = {name: mark for mark, name in _DELIMITERS.items()}.get(chosen, chosen.replace("\\t", "\t"))
+        if len(chosen) != 1 or chosen in '"\r\n':
+            raise InputError(f"data.delimiter={chosen!r} is not allowed; use comma, semicolon, tab or one character.")
+        return chosen
+    usual = "\t" if source.ending == ".tsv" else ","
+
+    def evidence(delimiter: str) -> tuple[bool, float, bool]:
+        rows = [cells for _, cells in _split(sample, delimiter, strict=False) if any(map(_filled, cells))]
+        widths = collections.Counter(len(cells) for cells in rows if len(cells) > 1)
+        share = max(widths.values(), default=0) / max(len(rows), 1)
+        headers = [cells for cells in rows[:20] if is_header(cells)]
+        if headers and len(headers[0]) == 1:  # a single column: a comma in its text separates nothing
+            return True, 1 - sum(widths.values()) / len(rows), delimiter == usual
+        return bool(headers), share, delimiter == usual
+
+    best = max(_DELIMITERS, key=evidence)
+    if best != usual and any(best in line for line in sample):
+        source.warn(f"taking the {_DELIMITERS[best]} as the delimiter. Set data.delimiter if that is wrong.")
+    return best
+
+
+def _rows(source: Source, lines: list[str], delimiter: str) -> list[Row]:
+    """Quotes are either quoting or plain characters throughout a file. Programs that write TSV rarely quote."""
+    plain = [(number, line.split(delimiter)) for number, line in enumerate(lines, 1) if line.strip(delimiter + " ")]
+    widths = [len(cells) for _, cells in plain]
+    first_wide = next((index for index, width in enumerate(widths) if width > 1), 0)
+    regular = len(set(widths[first_wide:])) == 1 and widths[-1] > 1
+    try:
+        quoted = [row for row in _split(lines, delimiter, strict=True) if any(map(_filled, row[1]))]
+    except csv.Error as error:
+        if regular or delimiter == "\t":
+            return plain
+        raise InputError(
+            f"{source.path}, line {error}, has a quote that is not closed or not doubled; repair it."
+        ) from None
+    # Two bare quotes on different lines can pass for one quoted cell that swallows the rows between them.
+    swallowed = any("\n" in cell and delimiter in cell for _, cells in quoted for cell in cells)
+    if not (swallowed and regular and delimiter == "\t"):
+        return quoted
+    inner = next((cell for _, cells in quoted for cell in cells if '"' in cell), "")
+    if inner and not first_release.active() and '"{}"'.format(inner.replace('"', '""')) in "\n".join(lines):
+        return quoted  # only a program that quotes would have doubled it
+    source.warn("taking its quotes as text, and each line as a row. If cells hold line breaks, save it as CSV.")
+    return plain
+
+
+def _looks_like_header(rows: list[list[str]]) -> bool:
+    """Whether the first row is unlike the rest: short names above sentences, or a new value in a column of labels."""
+    first, *rest = rows
+    votes = []
+    for index, name in enumerate(first):
+        cells = [column_key(row[index]) for row in rest if index < len(row) and _filled(row[index])]
+        if column_key(name) in cells:
+            return False
+        if len(set(cells)) < len(cells) and len(set(cells)) <= max(2, len(cells) // 10):
+            votes.append(len(name.split()) <= 3 and not name.strip().replace(".", "").isdigit())
+        elif cells and statistics.median(cell.count("_") for cell in cells) >= 2:
+            votes.append(len(name.split()) == 1 and name.strip()[-1] not in ".!?")
+    return bool(votes) and all(votes)

@@ -1,0 +1,202 @@
+"""Instruction data in the forms that the field writes: prompt and completion, Alpaca, ShareGPT and OpenAI's."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jaxformer.config import DataConfig
+from jaxformer.data import first_release
+from jaxformer.data.columns import as_text, with_input
+from jaxformer.data.datasets import DATA_SETS, STDLIB
+from jaxformer.data.grids import OVERFLOW, column_key
+from jaxformer.data.reader import Reader, Skipped
+from jaxformer.data.reading import Unreadable
+from jaxformer.data.records import records
+from jaxformer.data.sources import ARROW, JSON, Source
+from jaxformer.errors import InputError
+
+Message = dict[str, Any]
+_FIELDS = {"response": "completion", "output": "completion", "context": "input", "functions": "tools"}
+_FIELDS |= {"conversations": "messages", "conversation": "messages"}
+_ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_call": "assistant"}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bard", "bing"), "assistant")
+
+
+class Instruction(NamedTuple):
+    """One record. It has `messages`, a `plain` prompt and completion, or both; a chat template prefers the first."""
+
+    where: str
+    messages: list[Message] | None = None
+    plain: tuple[str, str] | None = None
+    tools: list[Any] | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        """What a tokenizer is learned from."""
+        return list(self.plain or [message["content"] for message in self.messages or ()])
+
+
+def _fields(record: dict[str, Any]) -> dict[str, Any]:
+    """Under one spelling each. A field that has the name itself comes before one that means the same."""
+    given = {column_key(name): value for name, value in record.items() if value is not None}
+    aliases = {"response": "completion"} if first_release.active() else _FIELDS
+    return {aliases[name]: value for name, value in given.items() if name in aliases} | given
+
+
+def _is_instruction(fields: dict[str, Any]) -> bool:
+    if first_release.active():
+        return "messages" in fields or {"prompt", "completion"} <= set(fields)
+    messages = fields.get("messages")
+    is_chat = isinstance(messages, list) or (isinstance(messages, str) and messages.lstrip().startswith("[{"))
+    return is_chat or ("completion" in fields and not {"prompt", "instruction"}.isdisjoint(fields))
+
+
+def _is_header(cells: Iterable[str]) -> bool:
+    return _is_instruction(_fields(dict.fromkeys(cells, "[{")))
+
+
+def holds_instructions(data: DataConfig) -> bool:
+    """Whether `data.path` is records of one of those forms, rather than running text."""
+    if data.text_column is not None or data.path in (STDLIB, *DATA_SETS):
+        return False
+    reader = Reader(data.path, data, quiet=True)
+    if first_release.active() and not all(source.ending in JSON + ARROW for source in reader.sources):
+        return False
+    tables = [source for source in reader.tables_only().kept if source.path.is_file()] if reader.of_tables else []
+    for source in tables[:3]:  # a manifest may come first
+        with contextlib.suppress(InputError):  # whichever reading follows will tell
+            if _is_instruction(_fields(next(records(source, _is_header), (0, {}))[1])):
+                return True
+    return False
+
+
+def read_instructions(name: str, data: DataConfig) -> list[Instruction]:
+    """Every record that has a reply."""
+    if not (rows := list(Reader(name, data).tables_only().read(_instructions))):
+        raise InputError(f"{name} holds no records.")
+    return rows
+
+
+def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
+    for index, (number, record) in enumerate(records(source, _is_header)):
+        where, fields = f"{source.path}, line {number}", _fields(record)
+        if not _is_instruction(fields) and {"prompt", "instruction", "completion"}.isdisjoint(fields):
+            raise (Unreadable if index == 0 and source.ending == ".json" else InputError)(
+                f"{where}, needs messages, conversations, prompt and completion, or instruction and output."
+            )
+        if OVERFLOW in record:
+            yield Skipped(number, "with more cells than the header")
+        elif first_release.active():
+            plain = fields.get("prompt"), fields.get("completion")
+            is_plain = all(isinstance(text, str) for text in plain)
+            yield Instruction(where, plain=plain) if is_plain else Instruction(where, fields["messages"])  # type: ignore[arg-type]
+        else:
+            yield _instruction(where, fields, source, number) or Skipped(number, "without a reply")
+
+
+def _instruction(where: str, fields: dict[str, Any], source: Source, number: int) -> Instruction | None:
+    def text(name: str) -> str:
+        return as_text(fields.get(name), source, number, name)
+
+    plain = None
+    if isinstance(fields.get("prompt"), list):  # TRL's form, with messages on both sides
+        reply = fields.get("completion", [])
+        turns = fields["prompt"] + (reply if isinstance(reply, list) else [_turn("assistant", text("completion"))])
+        last = len(fields["prompt"])
+        turns = [turn | {"weight": 0} if i < last and isinstance(turn, dict) else turn for i, turn in enumerate(turns)]
+    elif "messages" in fields and not {"prompt", "completion"} <= set(fields):
+        turns = _as_list(fields["messages"], where, "messages")
+    elif not text("completion"):
+        return None
+    else:
+        history = _as_list(fields.get("history"), where, "history")
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise InputError(f"{where}: history has to be pairs of an instruction and its response.")
+        turns = [_turn(role, said) for pair in history for role, said in zip(("user", "assistant"), pair, strict=True)]
+        if "instruction" not in fields or "prompt" in fields:
+            if text("system").strip() or history:
+                source.warn("a prompt is read as it is written, without the system and history beside it.")
+            return Instruction(where, plain=(text("prompt"), text("completion")))
+        turns += [_turn("user", with_input(text("instruction"), text("input"))), _turn("assistant", text("completion"))]
+        plain = _alpaca_prompt(text("system"), history, text("instruction"), text("input")), text("completion")
+    messages = [_message(turn, where) for turn in turns]
+    if text("system").strip() and messages and messages[0]["role"] != "system":
+        messages.insert(0, _turn("system", text("system")))
+    if not any(map(is_trained, messages[1:])):
+        return None
+    tools = [
+        {"type": "function", "function": tool} if isinstance(tool, dict) and "type" not in tool else tool
+        for tool in _as_list(fields.get("tools"), where, "tools")
+    ]
+    return Instruction(where, messages, plain, tools or None)
+
+
+def _alpaca_prompt(system: str, history: list[list[Any]], instruction: str, given: str) -> str:
+    """Under Alpaca's headings, for a model without a chat template."""
+    sections = [system] if system.strip() else []
+    for asked, answered in history:
+        sections += [f"### Instruction:\n{asked}", f"### Response:\n{answered}"]
+    sections += [f"### Instruction:\n{instruction}", *([f"### Input:\n{given}"] if given.strip() else [])]
+    return "\n\n".join([*sections, "### Response:\n"])
+
+
+def is_trained(message: Message) -> bool:
+    """Whether the loss counts this turn. OpenAI's `weight` of 0 makes a reply mere context."""
+    return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def _turn(role: str, content: Any) -> Message:
+    return {"role": role, "content": content}
+
+
+def _from_json(value: Any) -> Any:
+    """Tables, and OpenAI's arguments, hold JSON as text."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _as_list(value: Any, where: str, name: str) -> list[Any]:
+    if not isinstance(items := _from_json(value or []), list):
+        raise InputError(f"{where}: {name} has to be a list.")
+    return items
+
+
+def _message(turn: Any, where: str) -> Message:
+    """As chat templates take it: text as content, and each tool call's arguments as an object."""
+    message = {name: value for name, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
+    role, content = message.pop("role", message.pop("from", None)), message.pop("content", message.pop("value", None))
+    calls = [*_as_list(message.pop("tool_calls", None), where, "tool_calls")]
+    if "function_call" in message:
+        calls.append(message.pop("function_call"))
+    if role == "function_call":  # ShareGPT's role for a turn that is one call, or a list of them
+        parsed, content = _from_json(content), ""
+        calls += parsed if isinstance(parsed, list) else [parsed]
+    if isinstance(content, list):
+        content = "".join(_part_text(part, where) for part in content)
+    elif content is None:
+        content = message.get("refusal", "" if calls else None)
+    if not (isinstance(role, str) and isinstance(content, str)):
+        raise InputError(f"{where}, has a message without the texts role and content (or from and value).")
+    role = _ROLES.get(role.strip().lower(), role.strip().lower())
+    message |= _turn(role, content.encode("utf-8", "replace").decode())
+    return message | ({"tool_calls": [_tool_call(call, where) for call in calls]} if calls else {})
+
+
+def _part_text(part: Any, where: str) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    text = part.get("refusal" if kind == "refusal" else "text") if kind else part
+    if not isinstance(text, str):
+        raise InputError(f"{where}, has content of the type {kind}; only text is read.")
+    return text
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    call = {"function": call} if isinstance(call, dict) and "function" not in call else call
+    function = call["function"] if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise InputError(f"{where}, has a tool call without a function's name.")
+    return (
+        {"type": "function"} | call | {"function": function | {"arguments": _from_json(function.get("arguments", {}))}}
+    )

@@ -1,0 +1,129 @@
+"""The one reader: every task and command gets its data from here, with an account of what was read and skipped."""
+
+import collections
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+from jaxformer.config import DataConfig
+from jaxformer.data import first_release
+from jaxformer.data.reading import Unreadable
+from jaxformer.data.sources import TABLES, Source, files_at
+from jaxformer.errors import InputError
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val|valid|validation)(?![a-z])")
+
+
+class Skipped(NamedTuple):
+    """Stands in for a record that cannot be used. `why` follows "skipped 3 rows"."""
+
+    number: int
+    why: str
+
+
+class Reader:
+    """The files at `name`, which can be read many times. The first whole reading is logged.
+
+    Attributes:
+        of_tables: whether the data is mostly tables, by size. Its notes are then left out.
+    """
+
+    def __init__(self, name: str, data: DataConfig, running_text: bool = False, quiet: bool = False) -> None:
+        self.name, files, warned = name, files_at(name), set[str]()
+        self._alone, self._reported, self._running_text = len(files) == 1, False, running_text
+        self._skipped: dict[Source, str] = {}
+        self.sources = [Source(file, data, None if quiet else warned) for file in files]
+        if first_release.active():
+            for source in self.sources:
+                source.ending = first_release.ending(source.path, running_text and not self._alone)
+        size = collections.Counter[bool]()
+        for source in self.sources:
+            size[source.is_table] += 0 if source.is_note and not self._alone else source.path.stat().st_size
+        self.of_tables = size[True] > size[False]
+        if self.of_tables and not self._alone and not first_release.active():
+            self._skipped = {
+                source: f"{source.path} is a note on the data." for source in self.sources if source.is_note
+            }
+
+    @property
+    def kept(self) -> list[Source]:
+        """The files that have not been skipped."""
+        return [source for source in self.sources if source not in self._skipped]
+
+    def tables_only(self) -> "Reader":
+        """Leave out the files that are not tables by their ending. A single file is taken for one."""
+        if self.sources and not self._alone:
+            others = [source for source in self.sources if not source.is_table]
+            if len(others) == len(self.sources):
+                if len({source.ending for source in others if not source.is_note}) == 1:  # as in shards/*.txt
+                    others = [source for source in others if source.is_note]
+                else:
+                    raise InputError(f"{self.name} holds no table; the endings read are {', '.join(TABLES)}.")
+            self._skipped = {source: f"{source.path} is not a table." for source in others} | self._skipped
+        return self
+
+    def read(self, items_of: Callable[[Source], Iterator[Item | Skipped]]) -> Iterator[Item]:
+        """What `items_of` gives for each file in turn."""
+        return (item for item in self.read_all(items_of) if not isinstance(item, Skipped))
+
+    def read_all(self, items_of: Callable[[Source], Iterator[Item | Skipped]]) -> Iterator[Item | Skipped]:
+        """The same with the skipped records in their places."""
+        counts = collections.Counter[Source]()
+        skipped: dict[str, list[tuple[Source, int]]] = collections.defaultdict(list)
+        for source in self.kept:
+            try:
+                for item in items_of(source):
+                    if isinstance(item, Skipped):
+                        skipped[item.why].append((source, item.number))
+                    else:
+                        counts[source] += 1
+                    yield item
+            except InputError as error:
+                # A table among texts, such as the settings of a source tree, need not be one of texts.
+                stray = self._running_text and source.is_table and not self.of_tables
+                if self._alone or counts[source] or not (stray or isinstance(error, Unreadable)):
+                    raise
+                self._skipped[source] = str(error)
+        if not self._reported:
+            self._require_data(counts, skipped)
+            self._report(counts, skipped)
+            self._reported = True
+
+    def _require_data(self, counts: dict[Source, int], skipped: dict[str, list[tuple[Source, int]]]) -> None:
+        reasons = [why for source, why in self._skipped.items() if not source.is_note]
+        if reasons and all(source.is_note for source in counts) and not (counts and first_release.active()):
+            raise InputError(f"{self.name} holds no data that can be read: {reasons[0]}")
+        if skipped and not counts:
+            why, ((source, number), *_) = next(iter(skipped.items()))
+            raise InputError(f"{source.path} has only rows {why}, from line {number} on.")
+
+    def _report(self, counts: dict[Source, int], skipped: dict[str, list[tuple[Source, int]]]) -> None:
+        if counts:
+            log.info(f"{self.name}: read {_some(sum(counts.values()), 'record')} from {_some(len(counts), 'file')}.")
+        if counts and (empty := [source for source in self.kept if source not in counts]):
+            log.info(f"{self.name}: nothing came of {_some(len(empty), 'file')}, such as {empty[0].path}.")
+        if reasons := list(self._skipped.values()):
+            more = f" And {len(reasons) - 5:,} more." if len(reasons) > 5 else ""
+            log.warning(f"{self.name}: skipped {_some(len(reasons), 'file')}. {' '.join(reasons[:5])}{more}")
+        for why, places in skipped.items():
+            first = places[0][0]
+            lines = [str(number) for source, number in places[:5] if source is first]
+            where = ", ".join(lines + ["..."] * (len(lines) < len(places))) + (
+                "" if self._alone else f" of {first.path}"
+            )
+            log.warning(f"{self.name}: skipped {_some(len(places), 'row')} {why} (lines {where}).")
+        names = {"/".join(source.path.parts[-2:]).lower() for source in counts if source.is_table}
+        splits = {found[-1] for name in names if (found := _SPLIT.findall(name))}
+        if "train" in splits and len(splits) > 1:
+            log.warning(
+                f"{self.name} holds the splits {', '.join(sorted(splits))}, and all are read as one. "
+                f"Name one split's files with a glob, such as '{self.name}/*train*'."
+            )
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,104 @@
+"""Files of token ids, bare or with llm.c's header, and any number of them as one array that stays on disk."""
+
+import functools
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxformer.data.sources import files_at, is_glob
+from jaxformer.errors import InputError
+from jaxformer.util.files import user_path
+
+log = logging.getLogger(__name__)
+
+HEADER = 1024  # 256 int32: the magic number, the version, the count of tokens, and zeros
+_WIDTHS = {(20240520, 1): "uint16", (20240801, 7): "uint32"}  # llm.c's for GPT-2 and for Llama 3
+
+
+class Shard(NamedTuple):
+    """`length` ids of `dtype`, from the byte `offset` on."""
+
+    path: Path
+    dtype: np.dtype
+    offset: int
+    length: int
+
+    def mapped(self) -> np.ndarray:
+        """The ids, read as they are used."""
+        return np.memmap(self.path, self.dtype, "r", self.offset, self.length).view(np.ndarray)
+
+
+def read_header(path: Path) -> tuple[str, int] | None:
+    """The width and the count that llm.c's header gives, if the file has one."""
+    magic, version, count = [*np.fromfile(path, "<i4", 3).tolist(), 0, 0, 0][:3]
+    if not any(magic == known for known, _ in _WIDTHS):
+        return None
+    if (magic, version) not in _WIDTHS:
+        raise InputError(f"{path} is a token shard of llm.c's version {version}, which is not read.")
+    return _WIDTHS[magic, version], count
+
+
+def token_files(name: str | Path) -> list[Path]:
+    """The token files that `name` stands for. There are none if it stands for text."""
+    path = user_path(name)
+    if (path / "train.bin").is_file():
+        partners = [file for partner in ("val.bin", "valid.bin") if (file := path / partner).is_file()]
+        return [path / "train.bin", *partners[:1]]
+    if path.is_file():
+        return [path] if path.suffix == ".bin" else []
+    files = files_at(str(name)) if path.is_dir() or is_glob(str(name)) else []
+    found = [file for file in files if file.suffix == ".bin"]
+    return found if found and (len(found) == len(files) or read_header(found[0])) else []
+
+
+def by_split(files: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The files for training and those for validation, by their names. Those named as a test set are neither."""
+
+    def split(file: Path) -> str:
+        words = re.findall(r"(?<![a-z])(train|val|valid|validation|test)(?![a-z])", f"{file.parent.name}/{file.name}")
+        return words[-1][:3] if words else "tra"
+
+    train, valid, test = ([file for file in files if split(file) == name] for name in ("tra", "val", "tes"))
+    if not train:
+        return valid or test, []
+    if test:
+        log.warning(f"leaving out {len(test):,} token files that are named as a test set, such as {test[0]}.")
+    return train, valid
+
+
+class Shards:
+    """Shards end to end. A slice is again `Shards`; an array of places gives the ids there."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards = [shard for shard in shards if shard.length]
+        self._starts = np.cumsum([0, *(shard.length for shard in self._shards)])
+        self._mapped = functools.lru_cache(maxsize=128)(Shard.mapped)  # each map holds a file open
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, places: Any) -> Any:
+        if isinstance(places, slice):
+            start, stop, step = places.indices(len(self))
+            return self._between(start, stop) if step == 1 else self[np.arange(start, stop, step)]
+        places = np.asarray(places)
+        places = np.where(places < 0, places + len(self), places)
+        owners, ids = np.searchsorted(self._starts, places, "right") - 1, np.empty(places.shape, np.int32)
+        for owner in np.unique(owners):
+            ids[owners == owner] = self._mapped(self._shards[owner])[places[owners == owner] - self._starts[owner]]
+        return ids[()]
+
+    def _between(self, start: int, stop: int) -> "Shards":
+        parts = []
+        for shard, first in zip(self._shards, self._starts.tolist(), strict=False):
+            skipped, end = max(start - first, 0), min(stop - first, shard.length)
+            offset = shard.offset + skipped * shard.dtype.itemsize
+            parts.append(shard._replace(offset=offset, length=max(end - skipped, 0)))
+        return Shards(parts)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[np.arange(len(self))], dtype)

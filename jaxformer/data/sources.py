@@ -1,0 +1,128 @@
+"""From a name to files: a file, a folder, a glob or a data set; and what each file holds, going by its name."""
+
+import contextlib
+import functools
+import glob
+import json
+import logging
+import os
+import re
+import sysconfig
+from pathlib import Path
+
+from jaxformer.config import DataConfig
+from jaxformer.data import first_release
+from jaxformer.data.datasets import STDLIB, locate
+from jaxformer.data.reading import TextFile, Unreadable, suffix
+from jaxformer.errors import InputError
+from jaxformer.util.files import user_path
+
+log = logging.getLogger(__name__)
+
+JSON = (".jsonl", ".ndjson", ".json")
+ARROW = (".parquet", ".arrow", ".feather")
+WORKBOOKS = (".xlsx", ".xlsm")
+TABLES = (*JSON, *ARROW, *WORKBOOKS, ".csv", ".tsv")
+# Formats that can pass for text, or for which there is better advice than to name an encoding.
+_NOT_TEXT = {
+    "a spreadsheet of a kind that is not read; save it as .xlsx or CSV": (".xls", ".xlsb", ".ods", ".numbers"),
+    "an archive; unpack it": (".tar", ".tgz", ".zip", ".7z", ".rar"),
+    "a document; convert it to text": (".pdf", ".doc", ".docx", ".odt", ".epub"),
+    "binary": (".bin", ".npy", ".npz", ".pkl", ".pickle", ".pt", ".safetensors", ".pyc", ".sqlite", ".db"),
+}
+_NOTES = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.(md|txt|rst|cff))?|(md5|sha\d*)sums(\.txt)?"
+    r"|.*\.(md5|sha\d*)|(dataset_(info|infos|dict)|state)\.json|_success"
+)
+
+
+class Source:
+    """One file of the data. `warned` holds the warnings that its fellows have had, so that shards share one.
+
+    Without it, nothing is reported.
+    """
+
+    def __init__(self, path: Path, data: DataConfig, warned: set[str] | None) -> None:
+        self.path, self.data, self._warned, self.ending = path, data, warned, suffix(path)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it holds records, and not one text."""
+        return self.ending in TABLES
+
+    @property
+    def is_note(self) -> bool:
+        """Whether it is named as what comes with a data set, such as a README."""
+        return bool(_NOTES.fullmatch(self.path.name.lower()))
+
+    @functools.cached_property
+    def text(self) -> TextFile:
+        """The file as text."""
+        for what, endings in _NOT_TEXT.items():
+            if self.ending in endings and not self.data.encoding:
+                raise Unreadable(f"{self.path} is not text, but {what}.")
+        file = TextFile(self.path, self.data.encoding)
+        if not self.data.encoding and file.encoding not in ("utf-8", "utf-16", "utf-32"):
+            self.warn(f"it is not UTF-8; reading it as {file.encoding}. Set data.encoding if that is wrong.")
+        return file
+
+    def warn(self, message: str) -> None:
+        """Report a guess, once."""
+        if self._warned is not None and message not in self._warned:
+            self._warned.add(message)
+            log.warning(f"{self.path}: {message}")
+
+
+def files_at(name: str) -> list[Path]:
+    """The files that `name` stands for, in sorted order. A folder gives neither hidden files nor any run's."""
+    if name == STDLIB:
+        left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+        return [file for file in _walk(Path(sysconfig.get_path("stdlib")), left_out) if file.suffix == ".py"]
+    if not is_glob(name):
+        path = locate(name)
+        return _walk(path) if path.is_dir() else [path]
+    found = [Path(match) for match in glob.glob(os.path.expanduser(name), recursive=True)]
+    in_run = functools.cache(_belongs_to_a_run)
+    files = {file for path in found for file in (_walk(path) if path.is_dir() else [path])}
+    root = Path(os.path.expanduser(re.split(r"[*?\[]", name)[0] + "_")).parent
+    files = {file for file in files if not any(in_run(folder) for folder in file.parents[: -len(root.parents) - 1])}
+    if not files:
+        raise InputError(f"{name} matches no file.")
+    return sorted(files, key=lambda file: file.parts)
+
+
+def is_glob(name: str) -> bool:
+    """Whether `name` is a pattern. A file may have such characters in its name too."""
+    return glob.has_magic(name) and not user_path(name).exists()
+
+
+def _walk(root: Path, left_out: set[str] | frozenset[str] = frozenset()) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        if not first_release.active():
+            raise InputError(f"cannot read {error.filename}: {error.strerror}.")
+
+    files, inside = [], root.resolve()
+    seen = {inside}
+    for parent, folders, names in os.walk(root, onerror=refuse, followlinks=not first_release.active()):
+        folder, place = Path(parent), Path(parent).resolve()
+        # A link that leads back into the tree, or to where another has led, would give its files twice.
+        again = folder.is_symlink() and (place.is_relative_to(inside) or inside.is_relative_to(place))
+        if folder != root and (again or place in seen or _belongs_to_a_run(folder)):
+            folders.clear()
+            continue
+        seen.add(place)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in left_out)
+        files += [folder / name for name in names if not name.startswith(".")]
+    if not first_release.active() and (broken := next((file for file in files if not file.exists()), None)):
+        log.warning(f"{root}: leaving out links that lead nowhere, such as {broken}.")
+    return sorted((file for file in files if file.is_file()), key=lambda file: file.parts)
+
+
+def _belongs_to_a_run(folder: Path) -> bool:
+    """Whether it is a run folder, or a place for a run's checkpoints. Either changes while the run trains."""
+    for mark in () if first_release.runs_are_data() else ("config.json", "owner.json"):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            keys = set(json.loads((folder / mark).read_bytes()))
+            if {"format_version", "run"} <= keys or keys == {"id", "run"}:
+                return True
+    return False

@@ -1,0 +1,58 @@
+"""Reading new data for a model as its training data was read."""
+
+import dataclasses
+from typing import Any
+
+from jaxformer.config import DataConfig
+from jaxformer.data.columns import Columns, column_names
+from jaxformer.data.examples import Rows, read_inputs
+from jaxformer.data.grids import column_key
+from jaxformer.data.reader import Reader
+from jaxformer.errors import InputError
+from jaxformer.nn.models import Classifier, EncoderDecoder
+from jaxformer.storage.loading import Loaded
+
+
+def as_in_training(loaded: Loaded, data: DataConfig) -> DataConfig:
+    """With a run's special tokens and masking, and its columns where the data has them."""
+    if (record := loaded.provenance.record) is None:
+        return data
+    trained, reader = record.config.data, Reader(data.path, data, quiet=True)
+    tables = [source for source in reader.kept if source.is_table and source.path.is_file()]
+    changes: dict[str, Any] = {"pair_column": ""} if data.pair_column is None and not _takes_pairs(loaded) else {}
+    for role in "text", "pair", "label", "target":
+        name = getattr(trained, field := f"{role}_column") or record.columns.get(role, "")
+        # Numbers say nothing of another file, and an instruction that is named would lose its input.
+        guessed_again = not getattr(trained, field) and (name.isdigit() or column_key(name) == "instruction")
+        if name and tables and getattr(data, field) is None and not guessed_again:
+            changes |= {field: name} if column_key(name) in column_names(tables[0], name) else {}
+    rate = trained.mask_rate if data.mask_rate == DataConfig.mask_rate else data.mask_rate
+    return dataclasses.replace(
+        data, parse_special=data.parse_special or trained.parse_special, mask_rate=rate, **changes
+    )
+
+
+def _takes_pairs(loaded: Loaded) -> bool:
+    return loaded.provenance.record is not None and "pair" in loaded.provenance.record.columns
+
+
+def require_pairs(loaded: Loaded, texts: Rows, name: str) -> None:
+    """A model that has learned from pairs makes nothing of one text."""
+    if _takes_pairs(loaded) and (single := [n for n, row in enumerate(texts, 1) if len(row) < 2 and row[0].strip()]):
+        raise InputError(
+            f"{loaded.name} was trained on pairs, but row {single[0]} of {name} has one text; "
+            "give a table and --pair-column, or lines with a tab between the texts."
+        )
+
+
+def read_for(loaded: Loaded, data: DataConfig) -> Rows:
+    """What `predict` and `translate` answer: a text, or a pair, for each line or record."""
+    roles = ("text", "pair") if isinstance(loaded.model, Classifier) else ("text",)
+    columns = Columns(*roles, translating=isinstance(loaded.model, EncoderDecoder))
+    rows = read_inputs(data.path, columns, as_in_training(loaded, data))
+    if _takes_pairs(loaded) and not columns.found:
+        rows = [tuple(line.split("\t", 1)) for (line,) in rows]
+    require_pairs(loaded, rows, data.path)
+    if len({len(row) for row in rows if row[0].strip()}) > 1:
+        raise InputError(f"{data.path} holds both single texts and pairs; give them apart.")
+    return rows

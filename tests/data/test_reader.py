@@ -1,0 +1,176 @@
+"""A file means the same alone, in a folder, in a glob and compressed, and nothing is dropped without a word."""
+
+import contextlib
+import io
+import itertools
+import json
+import random
+import tarfile
+
+import numpy as np
+import pytest
+
+import jaxformer as jf
+from jaxformer.data import reading
+from jaxformer.data.columns import Columns
+from jaxformer.data.corpus import Corpus
+from jaxformer.data.examples import read_inputs, read_table
+from jaxformer.data.instructions import holds_instructions, read_instructions
+from tests.data.samples import FORMATS, PACKINGS, delimited, jsonl, write
+
+DATA = jf.DataConfig()
+TEXTS = [f"Ship {number} lies in the harbour." for number in range(6)]
+RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+
+
+def documents(name):
+    text = "".join("\0" if chunk is None else chunk for chunk in Corpus(str(name), DATA).stream())
+    return text.removesuffix("\0").split("\0")
+
+
+def random_shards(rng, folder, records):
+    """The records in up to three files of any format and compression, and a name that stands for them."""
+    cuts = sorted({0, len(records), *rng.sample(range(2, len(records), 2), rng.randint(0, 2))})
+    for number, (start, end) in enumerate(itertools.pairwise(cuts)):
+        form = rng.choice(list(FORMATS))
+        path = write(folder / f"part-{number}.{form}{rng.choice(PACKINGS)}", FORMATS[form](records[start:end]))
+    write(folder / "README.md", "# A data set\n")
+    return str(rng.choice([folder, folder / "part-*", folder / "**", *[path] * (len(cuts) == 2)]))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_records_are_read_back_from_any_format_compression_and_place(tmp_path, seed):
+    rng = random.Random(seed)
+    parts = ["word", " ", ",", ";", "\t", '"', "\n", "é", "港", "😀", "'", "\\", "{", "label"]
+
+    def text():
+        return f"<{''.join(rng.choices(parts, k=rng.randint(0, 8)))}>"
+
+    rows = [(text(), text(), rng.choice(["1.1", "1.10", "Co"])) for _ in range(8)]
+    name = random_shards(rng, tmp_path / "a", [{"text": a, "text_pair": b, "label": c} for a, b, c in rows])
+    assert documents(name) == [row[0] for row in rows]
+    assert read_table(name, Columns("text", "pair", "label"), DATA) == rows
+    assert read_inputs(name, Columns("text", "pair"), DATA) == [row[:2] for row in rows]
+    assert not holds_instructions(jf.DataConfig(path=name))
+    name = random_shards(rng, tmp_path / "b", [{"prompt": a, "completion": b} for a, b, _ in rows])
+    assert holds_instructions(jf.DataConfig(path=name))
+    assert [row.plain for row in read_instructions(name, DATA)] == [row[:2] for row in rows]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_a_damaged_file_is_read_or_refused_and_never_a_traceback(tmp_path, seed):
+    rng = random.Random(seed)
+    form = rng.choice(list(FORMATS))
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "tool_calls": None}]
+    records = [record | {"label": 1, "messages": chat if "json" in form else json.dumps(chat)} for record in RECORDS]
+    path = write(tmp_path / f"a.{form}{rng.choice(['', *PACKINGS])}", FORMATS[form](records))
+    content = bytearray(path.read_bytes())
+    for _ in range(rng.randint(1, 3)):
+        start = rng.randrange(len(content) + 1)
+        content[start : start + rng.choice([1, 9, 10**6])] = rng.choice([b"", b"\0", b'"', b"[", b"\xff", b"null"])
+    path.write_bytes(content)
+    for read in documents, lambda name: read_table(name, Columns("text", "pair", "label"), DATA):
+        with contextlib.suppress(jf.InputError):
+            assert read(str(path))
+    with contextlib.suppress(jf.InputError):
+        assert all(row.messages for row in read_instructions(str(path), DATA))
+
+
+@pytest.mark.parametrize("packing", PACKINGS[1:])
+def test_a_compressed_file_is_read_to_its_last_member_and_refused_if_cut(tmp_path, packing):
+    content = write(path := tmp_path / f"a.txt{packing}", "one, " * 99).read_bytes()
+    path.write_bytes(content * 2)
+    assert documents(path) == ["one, " * 198]
+    path.write_bytes((content * 2)[:-9])
+    with pytest.raises(jf.InputError, match="cannot read"):
+        documents(path)
+
+
+def tar():
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("a.tar.gz", tar(), "an archive"),
+        ("a.pdf", b"%PDF-1.5\n" * 50, "a document"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "save it as .xlsx"),
+        ("blob", np.random.default_rng(0).bytes(3000), "not text in a known encoding"),
+        ("manifest.json", '{"name": "ships", "rows": 6}', "no obvious text column"),
+    ],
+    ids=range(5),
+)
+def test_what_is_not_data_is_refused_alone_and_reported_among_data(tmp_path, messages, name, content, reason):
+    write(tmp_path / "README.md", "# Ships\n")
+    for path in write(tmp_path / name, content), tmp_path:  # the README does not take the data's place
+        with pytest.raises(jf.InputError, match=reason):
+            documents(path)
+    write(tmp_path / "part.jsonl", jsonl(RECORDS * 20))
+    assert documents(tmp_path) == TEXTS * 20
+    assert messages[-2].endswith("read 120 records from 1 file.")
+    assert "skipped 2 files" in messages[-1] and reason in messages[-1] and "README.md is a note" in messages[-1]
+
+
+def test_a_table_without_texts_is_skipped_in_a_source_tree_and_refused_among_shards(tmp_path, messages):
+    write(tmp_path / "prices.csv", "low,high\n1,2\n3,4\n")
+    write(tmp_path / "README.md", "About the code.")
+    write(code := tmp_path / "main.py", "print('ships')\n" * 9)
+    assert documents(tmp_path) == ["About the code.", code.read_text()] and "prices.csv has no" in messages[-1]
+    code.unlink()
+    write(tmp_path / "part.csv", delimited(RECORDS))
+    with pytest.raises(jf.InputError, match=r"prices\.csv has no obvious text column"):
+        documents(tmp_path)
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    write(tmp_path / "data/a.txt", "inside")
+    write(tmp_path / "elsewhere/b.txt", "outside")
+    for name, target in {"first": "elsewhere", "second": "elsewhere", "loop": "data", "up": "."}.items():
+        (tmp_path / "data" / name).symlink_to(tmp_path / target)
+    assert documents(tmp_path / "data") == ["inside", "outside"]
+
+
+def test_a_glob_leaves_runs_out_and_a_name_with_brackets_is_a_name(tmp_path):
+    write(tmp_path / "a[1].txt", "data")
+    write(tmp_path / "runs/a/config.json", '{"format_version": 1, "run": {}}')
+    write(tmp_path / "runs/a/log.txt", "a run's own")
+    assert documents(tmp_path / "**/*.txt") == documents(tmp_path / "a[1].txt") == ["data"]
+    with pytest.raises(jf.InputError, match="matches no file"):
+        documents(tmp_path / "*.jsonl")
+
+
+def test_splits_are_not_mixed_without_a_word(tmp_path, messages):
+    for split in "train", "test":
+        write(tmp_path / f"shards/{split}-00000.jsonl", jsonl(RECORDS))
+    assert documents(tmp_path / "shards") == TEXTS * 2 and "holds the splits test, train" in messages[-1]
+    with pytest.raises(jf.InputError, match="several lists of records, train, val"):
+        documents(write(tmp_path / "all.json", json.dumps({"train": RECORDS, "val": RECORDS}, indent=1)))
+
+
+def test_shards_share_one_warning_about_a_guess(tmp_path, messages):
+    for number in range(5):
+        write(tmp_path / f"{number}.jsonl", jsonl({"story": text} for text in TEXTS))
+    assert documents(tmp_path) == TEXTS * 5 and sum("taking column story" in line for line in messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1252", "It\u2019s a film that isn\u2019t dull, and we\u2019re glad of it.\n"),
+        ("cp1252", "Die Größe der Bäume überrascht uns.\n"),
+        ("cp1251", "Корабли идут домой, и гавань их ждёт.\n"),
+        ("koi8_r", "Корабли идут домой, и гавань их ждёт.\n"),
+        ("cp932", "今日は良い天気ですね。\n"),
+        ("gb18030", "今天天气很好。我们去公园散步。\n"),
+        ("cp949", "조용한 항구가 배를 기다립니다.\n"),
+        ("utf-8", "25°C ± 3 ┌──┐ αβ≤γ²\n"),
+        ("utf-8", "港口很安静。"),
+    ],
+)
+@pytest.mark.parametrize(("lead", "times"), [(0, 20), (reading.BLOCK + 1, 3000)])
+def test_an_encoding_is_told_wherever_the_file_first_departs_from_ascii(tmp_path, encoding, line, lead, times):
+    text = ("plain words\n" * lead)[:lead] + line * times
+    assert documents(write(tmp_path / "a.txt", text.encode(encoding))) == [text]
