@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import common
@@ -107,7 +108,8 @@ def read(cache: str, fields: Fields) -> None:
 
 def row(kind: Callable[[Path, int], Fields], size: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
-        command = [__file__, cache, json.dumps(kind(Path(folder), size))]
+        with ProcessPoolExecutor(1) as pool:  # a worker would inherit this process's peak memory
+            command = [__file__, cache, json.dumps(pool.submit(kind, Path(folder), size).result())]
         megabytes = sum(path.stat().st_size for path in Path(folder).iterdir()) / 1e6
         (seconds,), peak = common.take_turns({"read": (command, False)}, 1)["read"]
         return [kind.__name__.replace("_", " "), f"{megabytes:.0f}", f"{seconds:.1f}", f"{peak / 1e6:,.0f}"]

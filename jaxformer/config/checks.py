@@ -24,6 +24,8 @@ class Range:
 
 
 Count = Annotated[int, Range(lambda x: x >= 1, "of at least 1")]
+Size = Annotated[int, Range(lambda x: 1 <= x < 2**31, "of at least 1 and below 2**31")]  # of an array's axis
+Depth = Annotated[int, Range(lambda x: 1 <= x <= 2**16, "of at least 1 and at most 65,536")]
 Index = Annotated[int, Range(lambda x: 0 <= x < 2**31, "from 0 to 2**31 - 1")]
 Positive = Annotated[float, Range(lambda x: x > 0, "above 0")]
 NonNegative = Annotated[float, Range(lambda x: x >= 0, "of at least 0")]

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import ClassVar, Literal
 
-from jaxformer.config.checks import Checked, Count, Index, Positive, Rate
+from jaxformer.config.checks import Checked, Count, Depth, Index, Positive, Rate, Size
 from jaxformer.errors import InputError
 
 DropoutSite = Literal["embedding", "attention", "hidden", "residual"]
@@ -15,18 +15,18 @@ class ModelConfig(Checked):
 
     prefix: ClassVar[str] = "model."
 
-    vocab_size: Count | None = None
-    d_model: Count = 256
-    num_heads: Count = 4
-    num_layers: Count = 4
+    vocab_size: Size | None = None
+    d_model: Size = 256
+    num_heads: Size = 4
+    num_layers: Depth = 4
     max_length: Count = 256
-    d_ff: Count | None = None
-    head_dim: Count | None = None
-    value_dim: Count | None = None
-    num_kv_heads: Count | None = None
-    num_decoder_layers: Count | None = None
-    num_classes: Count | None = None
-    num_token_types: Count | None = None
+    d_ff: Size | None = None
+    head_dim: Size | None = None
+    value_dim: Size | None = None
+    num_kv_heads: Size | None = None
+    num_decoder_layers: Depth | None = None
+    num_classes: Size | None = None
+    num_token_types: Size | None = None
     share_layers: bool = False
 
     positions: Literal["learned", "sinusoidal", "rotary", "sinusoidal+rotary", "relative", "none"] = "learned"
@@ -34,7 +34,7 @@ class ModelConfig(Checked):
     rotary_stretch: Positive = 1.0
     rotary_keep_below: Positive | None = None
     rotary_stretch_above: Positive | None = None
-    relative_buckets: Count = 32
+    relative_buckets: Size = 32
     relative_max_distance: Count = 128
 
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"

@@ -1,9 +1,9 @@
 """What to train on and how. docs/config.md describes each field."""
 
 import dataclasses
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from jaxformer.config.checks import Checked, Count, Fraction, Index, NonNegative, Positive, Rate
+from jaxformer.config.checks import Checked, Count, Fraction, Index, NonNegative, Positive, Range, Rate, Size
 from jaxformer.config.model import ModelConfig
 from jaxformer.errors import InputError
 
@@ -27,7 +27,7 @@ class DataConfig(Checked):
     header: bool | None = None
     parse_special: bool = False
     tokenizer: str = "bpe"
-    bpe_vocab_size: Count = 4096
+    bpe_vocab_size: Size = 4096
     length_buckets: Count = 4
     mask_rate: Fraction = 0.15
 
@@ -44,7 +44,7 @@ class TrainConfig(Checked):
     sequence_length: Count | None = None
     label_smoothing: Rate = 0.0
     freeze: str | None = None
-    lora_rank: Count | None = None
+    lora_rank: Size | None = None
     lora_alpha: Positive | None = None
     lora_targets: str = "*attention/*,*feed_forward/*"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -87,7 +87,7 @@ class OptimizerConfig(Checked):
     final_rate_scale: Fraction = 0.1
     beta1: Rate = 0.9
     beta2: Rate = 0.95
-    epsilon: Positive = 1e-8
+    epsilon: Annotated[float, Range(lambda x: x >= 1.2e-38, "of at least 1.2e-38, the least in float32")] = 1e-8
     momentum: Rate = 0.9
     weight_decay: NonNegative = 0.1
     decay_embeddings: bool = True

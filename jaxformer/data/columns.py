@@ -157,7 +157,7 @@ def _guess(source: Source, values: Values, missing: list[str], spare: list[str],
 
 def with_input(instruction: str, given: str) -> str:
     """Alpaca's instruction and input as one text."""
-    return f"{instruction}\n\n{given}" if given.strip() else instruction
+    return "\n\n".join(filter(str.strip, (instruction, given)))
 
 
 def column_names(source: Source, name: str) -> list[str]:

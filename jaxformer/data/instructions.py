@@ -1,6 +1,7 @@
 """Instruction data in the forms that the field writes: prompt and completion, Alpaca, ShareGPT and OpenAI's."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ _FIELDS = {"response": "completion", "output": "completion", "context": "input",
 _FIELDS |= {"conversations": "messages", "conversation": "messages"}
 _ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_call": "assistant"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bard", "bing"), "assistant")
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 
 
 class Instruction(NamedTuple):
@@ -42,6 +44,13 @@ def _fields(record: dict[str, Any]) -> dict[str, Any]:
     given = {column_key(name): value for name, value in record.items() if value is not None}
     aliases = {"response": "completion"} if first_release.active() else _FIELDS
     return {aliases[name]: value for name, value in given.items() if name in aliases} | given
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_instruction(fields: dict[str, Any]) -> bool:
@@ -66,7 +75,8 @@ def holds_instructions(data: DataConfig) -> bool:
     tables = [source for source in reader.tables_only().kept if source.path.is_file()] if reader.of_tables else []
     for source in tables[:3]:  # a manifest may come first
         with contextlib.suppress(InputError):  # whichever reading follows will tell
-            if _is_instruction(_fields(next(records(source, _is_header), (0, {}))[1])):
+            first = itertools.islice(records(source, _is_header), 1 if first_release.active() else 10)
+            if any(_is_instruction(_fields(record)) for _, record in first):
                 return True
     return False
 
@@ -81,6 +91,8 @@ def read_instructions(name: str, data: DataConfig) -> list[Instruction]:
 def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
     for index, (number, record) in enumerate(records(source, _is_header)):
         where, fields = f"{source.path}, line {number}", _fields(record)
+        if source.ending in ARROW and not first_release.active():
+            fields = _without_nulls(fields)
         if not _is_instruction(fields) and {"prompt", "instruction", "completion"}.isdisjoint(fields):
             raise (Unreadable if index == 0 and source.ending == ".json" else InputError)(
                 f"{where}, needs messages, conversations, prompt and completion, or instruction and output."
@@ -92,7 +104,7 @@ def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
             is_plain = all(isinstance(text, str) for text in plain)
             yield Instruction(where, plain=plain) if is_plain else Instruction(where, fields["messages"])  # type: ignore[arg-type]
         else:
-            yield _instruction(where, fields, source, number) or Skipped(number, "without a reply")
+            yield _instruction(where, fields, source, number) or Skipped(number, "without a prompt or a reply")
 
 
 def _instruction(where: str, fields: dict[str, Any], source: Source, number: int) -> Instruction | None:
@@ -107,7 +119,7 @@ def _instruction(where: str, fields: dict[str, Any], source: Source, number: int
         turns = [turn | {"weight": 0} if i < last and isinstance(turn, dict) else turn for i, turn in enumerate(turns)]
     elif "messages" in fields and not {"prompt", "completion"} <= set(fields):
         turns = _as_list(fields["messages"], where, "messages")
-    elif not text("completion"):
+    elif not text("completion") or {"prompt", "instruction"}.isdisjoint(fields):
         return None
     else:
         history = _as_list(fields.get("history"), where, "history")
@@ -118,9 +130,14 @@ def _instruction(where: str, fields: dict[str, Any], source: Source, number: int
             if text("system").strip() or history:
                 source.warn("a prompt is read as it is written, without the system and history beside it.")
             return Instruction(where, plain=(text("prompt"), text("completion")))
-        turns += [_turn("user", with_input(text("instruction"), text("input"))), _turn("assistant", text("completion"))]
-        plain = _alpaca_prompt(text("system"), history, text("instruction"), text("input")), text("completion")
+        asked, given, answer = text("instruction").strip(), text("input").strip("\n"), text("completion")
+        if not with_input(asked, given):
+            return None
+        turns += [_turn("user", with_input(asked, given)), _turn("assistant", answer)]
+        plain = _alpaca_prompt(text("system"), history, asked, given), answer
     messages = [_message(turn, where) for turn in turns]
+    for role in sorted({message["role"] for message in messages} - _USUAL_ROLES):
+        source.warn(f"the role {role!r} goes to the chat template as it is, and its turns are not trained on.")
     if text("system").strip() and messages and messages[0]["role"] != "system":
         messages.insert(0, _turn("system", text("system")))
     if not any(map(is_trained, messages[1:])):

@@ -10,6 +10,7 @@ from jaxformer.data.reading import require_small, unpacked
 from jaxformer.data.sources import ARROW, JSON, WORKBOOKS, Source
 from jaxformer.errors import InputError
 
+_DECODER = json.JSONDecoder(strict=False)
 # An object with one of these is a record itself, whatever lists it holds.
 _OWN_FIELDS = {"text", "messages", "conversations", "conversation", "prompt", "instruction"}
 
@@ -64,7 +65,7 @@ def _arrow(source: Source) -> Iterator[dict[str, Any]]:
 def _json(source: Source) -> Iterator[tuple[int, Any]]:
     """A value on each line, or one value over the whole file."""
     start = "".join(itertools.islice(filter(str.strip, source.text.chunks()), 1)).lstrip()
-    first_line, more, _ = start.partition("\n")
+    first_line, more, _ = start.replace("\r", "\n").partition("\n")
     is_spread = source.ending == ".json" and bool(more) and not _is_json(first_line)
     if start.startswith("[") or is_spread:
         require_small(source.path)
@@ -80,7 +81,7 @@ def _json(source: Source) -> Iterator[tuple[int, Any]]:
 
 def _is_json(text: str) -> bool:
     try:
-        json.loads(text, strict=False)
+        _DECODER.decode(text)
     except (RecursionError, ValueError):
         return False
     return True
@@ -88,7 +89,7 @@ def _is_json(text: str) -> bool:
 
 def _parse(source: Source, text: str, first_line: int) -> Any:
     try:
-        return json.loads(text, strict=False)
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise InputError(f"{source.path}, line {line}, is not valid JSON: {error.msg}.") from None

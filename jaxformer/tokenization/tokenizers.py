@@ -115,12 +115,12 @@ class Tokenizer(abc.ABC):
 
     def encode_input(self, text: str, pair: str | None = None) -> Joined:
         """A text, or a pair, with the special tokens that the model expects. Here the end token parts a pair."""
-        parts = [(self.encode_array(text, add_special=True), 0, 0)]
-        if pair is not None:
-            parts += [(np.array([self.eos_id] * (self.eos_id is not None)), 0, -1), (self.encode_array(pair), 1, 1)]
-        ids, types, owners = zip(*parts, strict=True)
-        lengths = list(map(len, ids))
-        return Joined(np.concatenate(ids).astype(np.int32), np.repeat(types, lengths), np.repeat(owners, lengths))
+        first = self.encode_array(text, add_special=True)
+        if pair is None:
+            return Joined(first, zeros := np.zeros(len(first), np.int32), zeros)
+        parts = first, [] if self.eos_id is None else [self.eos_id], self.encode_array(pair)
+        types, owners = (np.repeat(marks, list(map(len, parts))) for marks in ([0, 0, 1], [0, -1, 1]))
+        return Joined(np.concatenate(parts).astype(np.int32), types, owners)
 
     @property
     def bos_id(self) -> int | None:

@@ -10,6 +10,7 @@ from jaxformer.config import OptimizerConfig
 
 # Each time that train.steps was raised: the updates made by then, and the total before.
 Extensions = Sequence[Sequence[int]]
+LAST_STEP = 2**31 - 1  # that the optimiser's counter holds; a larger total means no end
 
 
 def schedule(config: OptimizerConfig, steps: int, extensions: Extensions = ()) -> optax.Schedule:
@@ -19,7 +20,7 @@ def schedule(config: OptimizerConfig, steps: int, extensions: Extensions = ()) -
     towards its final rate where the rate would otherwise rise again.
     """
     totals = [*(total for _, total in extensions), steps]
-    warmup = round(config.warmup * totals[0])
+    warmup = min(round(config.warmup * totals[0]), LAST_STEP)
     floor = 0.0 if config.schedule == "inverse_sqrt" else config.learning_rate * config.final_rate_scale
     rate = _curve(config, totals[0], warmup)
     for (updates, _), total in zip(extensions, totals[1:], strict=True):
@@ -38,8 +39,10 @@ def _curve(config: OptimizerConfig, steps: int, warmup: int) -> optax.Schedule:
     if config.schedule == "cosine":
         fall = optax.cosine_decay_schedule(peak, falling, alpha=config.final_rate_scale)
     else:
-        fall = optax.linear_schedule(peak, peak * config.final_rate_scale, falling)
-    return optax.join_schedules([rise, optax.constant_schedule(peak), fall], [warmup, max(steps - falling, warmup)])
+        fall = optax.linear_schedule(peak, peak * config.final_rate_scale, min(falling, LAST_STEP))
+    return optax.join_schedules(
+        [rise, optax.constant_schedule(peak), fall], [warmup, min(max(steps - falling, warmup), LAST_STEP)]
+    )
 
 
 def _continued(

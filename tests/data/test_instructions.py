@@ -82,6 +82,13 @@ def test_alpaca_records_get_its_headings_where_there_is_no_template(tmp_path, fo
     assert found == "<s> ### Instruction:\nAdd.\n\n### Input:\n1, 2\n\n### Response:\n«3</s>»"
 
 
+def test_a_first_record_with_a_gap_and_an_unknown_role_are_reported(tmp_path, messages):
+    records = [{"instruction": None, "output": "a"}, {"messages": [*chat(*"ab"), {"role": "Bot", "content": "c"}]}]
+    data = jf.DataConfig(path=write(tmp_path / "a.jsonl", jsonl(records)))
+    assert holds_instructions(data) and len(read_instructions(data.path, data)) == 1
+    assert "the role 'bot'" in messages[0] and "skipped 1 row" in messages[-1]
+
+
 def test_parquets_empty_fields_are_absent_ones(tmp_path):
     messages = [ASK | {"tool_calls": None}, {"role": "assistant", "content": None, "tool_calls": [SPELT_CALL]}, *ANSWER]
     assert seen(tmp_path, {"messages": messages}, form="parquet") == WITH_TOOL.replace("[look]", "")
@@ -129,7 +136,7 @@ def test_replies_are_found_under_any_template(tmp_path, template, expected):
         ({"messages": [ASK, {"role": "assistant", "tool_calls": [CALL]}]}, "{{ messages }}", "it has tool_calls"),
         ({"messages": chat([{"type": "image_url"}], "b")}, TEMPLATE, "content of the type image_url"),
         ({"messages": chat(*"abcd")}, "{{ messages[-1].content }}", "line 1: the chat template .* rewrites earlier"),
-        ({"messages": chat("a")}, TEMPLATE, "only rows without a reply"),
+        ({"messages": chat("a")}, TEMPLATE, "only rows without a prompt or a reply"),
     ],
 )
 def test_what_would_be_lost_is_refused(tmp_path, record, template, message):
@@ -150,7 +157,7 @@ def test_the_log_counts_what_was_skipped_and_shows_the_first_example(tmp_path, m
     config = tiny_config("lm", tmp_path, data__tokenizer=sentencepiece_like(tmp_path / "t", "\x1b"), **fields)
     jf.LanguageModeling().setup(config, None)
     assert messages[0].endswith("read 2 records from 1 file.")
-    assert messages[1].endswith("skipped 1 row without a reply (lines 2).")
+    assert messages[1].endswith("skipped 1 row without a prompt or a reply (lines 2).")
     assert messages[-2].endswith(r"«»: <s>user:a\x1b</s>assistant:«b</s>»")
 
 
