@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
+from jaxformer.cli import process
 from jaxformer.config import Config, DataConfig, load_config, override
 from jaxformer.errors import InputError
 from jaxformer.util.files import user_path
@@ -43,6 +44,18 @@ class UsesModel:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class RunsModel(UsesModel):
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """auto is bfloat16 on a GPU or TPU that has the instructions, and otherwise float32."""
+
+    def load(self) -> Any:
+        from jaxformer.storage.loading import open_for_inference
+
+        process.cache_compilations()
+        return open_for_inference(self.model, self.checkpoint, self.precision, self.base)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadsFiles:
     """A command whose flags include fields of `DataConfig`."""
 
@@ -73,7 +86,7 @@ class ReadsPairs(ReadsFiles):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Answers(ReadsFiles, UsesModel):
+class Answers(ReadsFiles, RunsModel):
     input: str
     """One text a line, or a table; a folder or glob of those; - is standard input."""
 
@@ -84,7 +97,7 @@ class Answers(ReadsFiles, UsesModel):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Generate(UsesModel):
+class Generate(RunsModel):
     """Print a prompt and a language model's continuation of it."""
 
     prompt: str = ""
@@ -173,7 +186,7 @@ class Predict(ReadsPairs, Answers):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Eval(ReadsPairs, ReadsRunningText, UsesModel):
+class Eval(ReadsPairs, ReadsRunningText, RunsModel):
     """Score a model on a data set."""
 
     metric: Literal["perplexity", "lambada", "bleu", "accuracy"]

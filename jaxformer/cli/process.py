@@ -13,14 +13,17 @@ import threading
 from typing import Any, NoReturn, TextIO
 
 from jaxformer.errors import Interrupted
+from jaxformer.util.files import cache_folder
 from jaxformer.util.signals import stop_signals
 
 HUGE_PAGES = "glibc.malloc.hugetlb=1"
+_own_process = threading.Event()  # not set where another program has called `main`
 
 
 def tune() -> None:
     """Ask the allocator for huge pages, spare the garbage collector, and let a signal end the process in good order."""
     _restart_with_huge_pages()
+    _own_process.set()
     gc.set_threshold(100_000)  # importing and tracing make millions of objects, and next to no garbage
     atexit.register(gc.freeze)  # or Python would search them all again before it exits
     for number in set(stop_signals()) - {signal.SIGINT}:
@@ -31,6 +34,14 @@ def tune() -> None:
     logging.getLogger("absl").disabled = logging.getLogger("asyncio").disabled = True
     threading.excepthook = lambda _: None
     sys.unraisablehook = lambda _: None
+
+
+def cache_compilations() -> None:
+    """Keep compiled programs for later runs, unless the user has given JAX's cache a place or turned it off."""
+    if _own_process.is_set() and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        from jaxformer.cli import compilation_cache
+
+        compilation_cache.enable(cache_folder() / "compiled")
 
 
 def silence(stream: TextIO) -> None:

@@ -28,6 +28,7 @@ class Trains(TakesConfig, JoinsCluster):
         with self.joined():
             from jaxformer.training import train
 
+            process.cache_compilations()
             result = train(config, workdir, checkpoint_dir=self.checkpoint_dir, profile=self.profile)
         if result.sample is not None:
             try:

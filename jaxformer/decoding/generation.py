@@ -17,7 +17,8 @@ from jaxformer.decoding.steppers import State, Stepper
 from jaxformer.errors import InputError
 from jaxformer.nn.inputs import check_length, checked_ids, checked_mask
 from jaxformer.nn.models import GPT, EncoderDecoder, Transformer
-from jaxformer.ops.compiler import ModelProgram, concrete
+from jaxformer.ops.compiler import ModelProgram, compute_of, concrete
+from jaxformer.ops.narrowing import narrow_weights
 
 # Far beyond any use. Larger arrays overflow XLA's 32-bit indices, or have the process killed.
 MOST_TOKENS, MOST_BEAMS = 2**24, 2**16
@@ -69,7 +70,7 @@ def generate(
     settings = _sampling_options(model, key, temperature, top_k, top_p, min_p, repetition_penalty, banned_ids, eos_id)
     if max_new_tokens == 0:
         return jnp.zeros((*prompts.shape[:-1], 0), jnp.int32)
-    flat = [x.reshape(-1, x.shape[-1]) for x in (prompts, mask)]
+    flat = _bucketed(model, max_new_tokens, *(x.reshape(-1, x.shape[-1]) for x in (prompts, mask)))
     if early_stopping is None:  # up to 1, what a search to the end finds is mostly a repetition tacked on to the answer
         early_stopping = length_penalty <= 1
     static = max_new_tokens, cache, beams, bool(early_stopping)
@@ -93,10 +94,15 @@ def stream(
     _require(_whole(max_new_tokens, 0, MOST_TOKENS), "max_new_tokens", max_new_tokens, f"0 to {MOST_TOKENS:,}")
     settings = _sampling_options(model, key, **options)
 
+    variables, rows = (
+        narrow_weights(variables, compute_of(model)),
+        _bucketed(model, max_new_tokens, prompt[None], mask[None]),
+    )
+
     def tokens() -> Iterator[int]:
         for count in range(max_new_tokens):
             if count == 0:
-                sample = _begin(model, max_new_tokens, cache, variables, prompt[None], mask[None], settings, key)
+                sample = _begin(model, max_new_tokens, cache, variables, *rows, settings, key)
             else:
                 sample = _advance(model, max_new_tokens, cache, variables, sample, count + 1, settings, key)
             if np.array(sample.done)[0]:
@@ -104,6 +110,20 @@ def stream(
             yield int(np.array(sample.tokens)[0, count])
 
     return tokens()
+
+
+def _bucketed(model: Any, new_tokens: int, prompts: Array, mask: Array) -> list[Any]:
+    """Padded to one of a few lengths, so that a prompt of a new length seldom compiles anything.
+
+    A researcher's parts may not heed the mask, and padding that would overfill the KV cache is left off.
+    """
+    is_stock = type(model) in (GPT, EncoderDecoder) and not model.custom_parts()
+    if not (is_stock and concrete(prompts, mask)):
+        return [prompts, mask]
+    length = prompts.shape[-1]
+    wanted = max(1 << (length - 1).bit_length(), 16) if length <= 128 else length + -length % 128
+    most = model.config.max_length - (new_tokens - 1 if isinstance(model, GPT) else 0)
+    return [np.pad(x, [(0, 0), (max(min(wanted, most) - length, 0), 0)]) for x in (prompts, mask)]
 
 
 def _start(
@@ -162,7 +182,7 @@ def _generate(
     key: Any,
     length_penalty: float,
 ) -> Array:
-    stepper = Stepper(model, variables, length, cache)
+    stepper = Stepper(model, narrow_weights(variables, compute_of(model)), length, cache)
     start = _start(stepper, prompts, mask, settings)
     if beams is not None:
         return beam_search(stepper, *start, length, settings, beams, length_penalty, early_stopping)

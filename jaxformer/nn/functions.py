@@ -56,4 +56,4 @@ def layer_norm(x: Features, epsilon: float = 1e-5, compute: Compute = Compute())
 
 def dropout(x: Float[Array, "*shape"], rate: float, key: PRNGKeyArray) -> Float[Array, "*shape"]:
     """Zero each entry with probability `rate` and scale the rest to keep the mean (Srivastava et al., 2014)."""
-    return jnp.where(ops.keep_mask(key, rate, x.shape), x / (1 - rate), 0)
+    return jnp.where(ops.keep_mask(key, rate, x.shape), widen(x) / (1 - rate), 0).astype(jnp.result_type(x, 1.0))

@@ -1,5 +1,7 @@
 """The layers that act on each token alone."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -25,6 +27,13 @@ class Layer(DeclaresRoles):
         return Dense(self.config, self.compute, features, bias, place, name=name)(x)
 
     @nn.nowrap
+    def dense_each(self, features: dict[str, int], x: Array, bias: bool) -> list[Array]:
+        """`dense` under each name, which a device may compute as one matmul."""
+        stored: list[Any] = [self.get_variable("params", name) for name in features]
+        together = ops.linear_together(x, stored, self.compute) if type(self).dense is Layer.dense else None
+        return together or [self.dense(name, x, size, bias) for name, size in features.items()]
+
+    @nn.nowrap
     def drop(self, x: Array, site: DropoutSite, train: bool) -> Array:
         """Dropout at the rate that the config gives for `site`, if training."""
         rate = self.config.dropout_at(site)
@@ -44,8 +53,8 @@ class Dense(DeclaresRoles):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
         role: Role = "head" if self.place == "head" else "matrix"
         kernel = self.param("kernel", initializer(self.config, self.place), (x.shape[-1], self.features), role=role)
-        y = ops.linear(x, kernel, self.compute, stored=self.variables["params"])
-        return y + self.param("bias", nn.initializers.zeros, (self.features,), role="vector") if self.use_bias else y
+        bias = self.param("bias", nn.initializers.zeros, (self.features,), role="vector") if self.use_bias else None
+        return ops.linear(x, kernel, bias, self.compute, stored=self.variables["params"])
 
 
 class Embedding(DeclaresRoles):
@@ -72,14 +81,17 @@ class Norm(Layer):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
-        centred = (self.kind or self.config.norm) == "layernorm"
-        x = (layer_norm if centred else rms_norm)(x, self.config.norm_epsilon, self.compute)
-        if self.config.norm_gain:
+        config, compute, gain, bias = self.config, self.compute, None, None
+        centred = (self.kind or config.norm) == "layernorm"
+        if config.norm_gain:
             gain = self.param("gain", nn.initializers.ones, x.shape[-1:], role="vector")
-            x = x * ops.broadcast(gain, x.shape, self.compute)
-        if centred and self.config.norm_bias:
-            x = x + self.param("bias", nn.initializers.zeros, x.shape[-1:], role="vector")
-        return x
+        if centred and config.norm_bias:
+            bias = self.param("bias", nn.initializers.zeros, x.shape[-1:], role="vector")
+        if compute.narrows:
+            return ops.narrow_norm(x, gain, bias, config.norm_epsilon, centred)
+        x = (layer_norm if centred else rms_norm)(x, config.norm_epsilon, compute)
+        x = x if gain is None else x * ops.broadcast(gain, x.shape, compute)
+        return x if bias is None else x + bias
 
 
 class FeedForward(Layer):
@@ -88,7 +100,7 @@ class FeedForward(Layer):
     @nn.compact
     def __call__(self, x: Float[Array, "*batch d_model"], train: bool = False) -> Float[Array, "*batch d_model"]:
         config = self.config
-        activation, bias = ops.recomputed(ACTIVATIONS[config.activation]), config.feed_forward_bias
+        activation, bias = ops.recomputed(ACTIVATIONS[config.activation], self.compute), config.feed_forward_bias
         hidden = self.dense("hidden", x, config.hidden_size, bias)
         if config.activation.endswith("glu"):
             hidden = hidden * activation(self.dense("gate", x, config.hidden_size, bias))

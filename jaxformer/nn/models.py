@@ -13,6 +13,7 @@ from jaxformer.nn.cache import Cache
 from jaxformer.nn.layers import Dense
 from jaxformer.nn.stack import Hidden
 from jaxformer.nn.transformer import GPT, Logits, Padding, SingleStack, Tokens, Transformer
+from jaxformer.ops import widen
 
 
 class Encoder(SingleStack):
@@ -39,7 +40,7 @@ class Classifier(SingleStack):
         self.classifier = Dense(self.config, self.compute, self.config.num_classes, True, "head")
 
     def __call__(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Float[Array, "*batch classes"]:
-        return self.classifier(self.pool(tokens, mask, **options))
+        return widen(self.classifier(self.pool(tokens, mask, **options)))
 
 
 class Decoder(Transformer):

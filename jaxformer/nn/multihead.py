@@ -64,25 +64,32 @@ class Attention(Layer):
         if context.key_positions is None:
             context = dataclasses.replace(context, key_positions=jnp.arange(source.shape[-2]))
 
-        def project(name: str, inputs: Array, heads: int, size: int) -> Array:
-            y = self.dense(name, inputs, heads * size, config.attention_bias)
-            y = y.reshape(*y.shape[:-1], heads, size)
+        key_size, kv_heads, bias = config.key_size, config.kv_heads, config.attention_bias
+        own = {"query": config.num_heads * key_size}
+        of_source = {"key": kv_heads * key_size, "value": kv_heads * config.value_size}
+        query, *key_value = self.dense_each(own | of_source if memory is None else own, x, bias)
+
+        def split_heads(name: str, y: Array, heads: int) -> Array:
+            y = y.reshape(*y.shape[:-1], heads, -1)
             if name != "value" and config.qk_norm:
                 y = Norm(config, self.compute, kind="rmsnorm", name=f"{name}_norm")(y)
             if name != "value" and "rotary" in config.positions and memory is None:
-                y = rotary(y, context.positions[..., None], config.position_base, rope_scaling(config))
+                y = rotary(y, context.positions[..., None], config.position_base, rope_scaling(config)).astype(y.dtype)
             return y.swapaxes(-2, -3)
 
         def keys_and_values() -> KeyValues:
-            keys = taps.tap("keys", project("key", source, config.kv_heads, config.key_size))
-            return keys, taps.tap("values", project("value", source, config.kv_heads, config.value_size))
+            key, value = key_value or self.dense_each(of_source, source, bias)
+            keys = taps.tap("keys", split_heads("key", key, kv_heads))
+            return keys, taps.tap("values", split_heads("value", value, kv_heads))
 
-        queries = taps.tap("queries", project("query", x, config.num_heads, config.key_size))
+        queries = taps.tap("queries", split_heads("query", query, config.num_heads))
         if cache is None:
             pair = keys_and_values()
         else:
             pair = cache.extend(*keys_and_values()) if memory is None else cache.once(keys_and_values)
-        keys, values = (jnp.repeat(y, config.num_heads // config.kv_heads, axis=-3) for y in pair)
+        # The stock rule takes grouped heads as they are. Any other is promised a key for each head.
+        copies = 1 if type(self).attend is Attention.attend else config.num_heads // kv_heads
+        keys, values = (jnp.repeat(y, copies, axis=-3) for y in pair)
         with parts.expecting_stock_attend(self, context, x.shape[-2]):
             heads = taps.tap("heads", self.attend(queries, keys, values, context))
         joined = heads.swapaxes(-2, -3).reshape(*x.shape[:-1], -1)

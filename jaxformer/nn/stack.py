@@ -106,11 +106,11 @@ class Stack(Composite):
             x = x + sinusoidal_positions(positions, config.d_model, config.position_base)
         if config.embedding_norm:
             x = self.norm_part(config, self.compute, name="embedding_norm")(x)
-        x = self.drop(taps.tap("embedding", x), "embedding", train)
+        x = self.drop(taps.tap("embedding", ops.narrow(x, self.compute)), "embedding", train)
         x, written = self._blocks(x, contexts, cache)
         if config.final_norm:
             x = taps.tap("final_norm", self.norm_part(config, self.compute, name="final_norm")(x))
-        return x, None if cache is None else Cache(jnp.asarray(mask), cache.index + length, written)
+        return ops.widen(x), None if cache is None else Cache(jnp.asarray(mask), cache.index + length, written)
 
     def _blocks(self, x: Hidden, contexts: dict[str, Context], cache: Cache | None) -> tuple[Hidden, dict[str, Any]]:
         """`x` after all blocks, and what their attention layers have put in the KV cache."""

@@ -31,7 +31,7 @@ class Transform(Composite):
     @nn.compact
     def __call__(self, x: Hidden) -> Hidden:
         x = ACTIVATIONS[self.config.activation](self.dense("dense", x, self.config.d_model, bias=True))
-        return self.norm_part(self.config, self.compute, name="norm")(x)
+        return ops.widen(self.norm_part(self.config, self.compute, name="norm")(x))
 
 
 class Transformer(Composite):
@@ -102,7 +102,7 @@ class SingleStack(Transformer):
         pooled = jnp.sum(hidden, axis=-2, where=chosen[..., None]) / jnp.maximum(chosen.sum(-1, keepdims=True), 1)
         if not self.config.pooler:
             return pooled
-        return self.drop(jnp.tanh(self.pooler(pooled)), "residual", options.get("train", False))
+        return self.drop(jnp.tanh(ops.widen(self.pooler(pooled))), "residual", options.get("train", False))
 
 
 class GPT(SingleStack):

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxformer.ops import kernels
@@ -65,6 +66,8 @@ def attention(
 ) -> Heads:
     """What `equation`, which is `nn.attention`, gives, by the fastest path that obeys all the arguments.
 
+    There may be fewer heads of keys and values than of queries, as in GQA.
+
     Args:
         dropout: a function of the weights and `key=`, and the key.
         score_mod: a function of some scores, their queries' `positions` and their keys'.
@@ -76,6 +79,9 @@ def attention(
     if reason is None and compute.attention_kernel:
         _record(Choice(length, key_length, compute.attention_kernel, None))
         return kernels.fused(compute.attention_kernel, queries, keys, values, mask, scale, compute.target)
+
+    if keys.ndim == queries.ndim > 2:
+        keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3] or 1, axis=-3) for x in (keys, values))
 
     def some_queries(start: Any, queries: Heads, keys: Heads, values: Heads, *tables: Any) -> Heads:
         """The queries from `start` on, or all of them if that is None."""

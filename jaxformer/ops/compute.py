@@ -14,8 +14,9 @@ Precision = Literal["float32", "bfloat16"]
 class Compute:
     """Static choices that change speed, never parameters. The default is the plain path.
 
-    With `precision="bfloat16"` the operands of matmuls are rounded to bfloat16. Their sums, and all else (weights,
-    norms, softmax, losses), stay float32. That path has reverse-mode derivatives only.
+    With `precision="bfloat16"` the operands of matmuls are rounded to bfloat16, and on an accelerator so are the
+    activations between layers. Weights, and the insides of sums, norms, softmax and losses, stay float32. That path has
+    reverse-mode derivatives only.
 
     Attributes:
         blockwise_attention: never hold all the scores of a long sequence, and skip most that causality hides.
@@ -37,6 +38,11 @@ class Compute:
             raise InputError(f"precision={self.precision!r} is not allowed; use float32 or bfloat16.")
         if self.attention_kernel not in (None, *typing.get_args(Kernel)):
             raise InputError(f"attention_kernel={self.attention_kernel!r} is not allowed; use cudnn, splash or None.")
+
+    @property
+    def narrows(self) -> bool:
+        """Whether activations are held in bfloat16 too. An accelerator's time goes with the bytes that it moves."""
+        return self.precision == "bfloat16" and not self.target.is_cpu
 
     @property
     def target(self) -> Device:

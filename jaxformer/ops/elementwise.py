@@ -9,11 +9,12 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxformer.ops.barriers import pinned
 from jaxformer.ops.compute import Compute
+from jaxformer.ops.narrowing import in_float32, narrow
 
 
 def add(x: Array, y: Array, compute: Compute) -> Array:
     """x + y, for a sum that many operations read."""
-    return pinned(x + y, compute)
+    return pinned(narrow(x + y, compute), compute)
 
 
 def write(buffer: Array, rows: Array, index: int | Array, compute: Compute) -> Array:
@@ -21,9 +22,9 @@ def write(buffer: Array, rows: Array, index: int | Array, compute: Compute) -> A
     return pinned(jax.lax.dynamic_update_slice_in_dim(buffer, rows, index, axis=-2), compute)
 
 
-def recomputed(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def recomputed(function: Callable[[Array], Array], compute: Compute) -> Callable[[Array], Array]:
     """`function`, whose gradient then keeps only its input and none of the terms within it."""
-    return jax.checkpoint(function)
+    return in_float32(function) if compute.narrows else jax.checkpoint(function)
 
 
 def keep_mask(key: PRNGKeyArray, drop_rate: float, shape: tuple[int, ...]) -> Bool[Array, "..."]:

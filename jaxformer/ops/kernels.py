@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxformer.ops.blockwise import Heads
 from jaxformer.ops.device import Device, Kernel
 from jaxformer.ops.masks import Mask
+from jaxformer.ops.reductions import widen
 
 LENGTH_MULTIPLES: dict[Kernel, int] = {"cudnn": 2, "splash": 128}
 
@@ -33,7 +34,11 @@ def refusal(kernel: Kernel, queries: Heads, keys: Heads, values: Heads, mask: Ma
         return f"{kernel} takes no mask but causality and padding"
     if mask.causal and not (mask.triangular and lengths[0] == lengths[1]):
         return f"{kernel} takes no KV cache"
-    if not queries.shape[:-2] == keys.shape[:-2] == values.shape[:-2]:
+    if (
+        queries.shape[:-3] != keys.shape[:-3]
+        or keys.shape[:-2] != values.shape[:-2]
+        or queries.shape[-3] % keys.shape[-3]
+    ):
         return f"{kernel} does not broadcast"
     if math.prod(_rounded_up(kernel, length) for length in lengths) > 2 * math.prod(lengths):
         return f"padding to multiples of {LENGTH_MULTIPLES[kernel]} for {kernel} would more than double the work"
@@ -51,30 +56,33 @@ def fused(
         widths[axis] = 0, _rounded_up(kernel, x.shape[axis]) - x.shape[axis]
         return jnp.pad(x, widths)
 
-    rows = [padded(x.reshape(-1, *x.shape[-3:]).astype(jnp.bfloat16), -2) for x in (queries * scale, keys, values)]
+    scaled = queries if kernel == "cudnn" else widen(queries) * scale
+    rows = [padded(x.reshape(-1, *x.shape[-3:]).astype(jnp.bfloat16), -2) for x in (scaled, keys, values)]
     real = mask.real_keys
     if real is None and not mask.causal and rows[1].shape[-2] > key_length:  # causality hides the added keys anyway
         real = jnp.ones(key_length, bool)
     if real is not None:
         real = padded(jnp.broadcast_to(real, (*batch, key_length)).reshape(-1, key_length), -1)
-    attend = _cudnn if kernel == "cudnn" else functools.partial(_splash, interpret=device.platform != "tpu")
-    result = attend(rows[0], rows[1], rows[2], mask.causal, real)
+    if kernel == "cudnn":
+        result = _cudnn(rows[0], rows[1], rows[2], mask.causal, real, scale)
+    else:
+        result = _splash(rows[0], rows[1], rows[2], mask.causal, real, interpret=device.platform != "tpu")
     if real is not None:  # for a query that sees no key, the kernels' result is arbitrary
         sees = jnp.cumsum(real, axis=-1) > 0 if mask.causal else real.any(axis=-1, keepdims=True)
         result = jnp.where(sees[:, None, :, None], result, 0)
-    return result[..., :length, :].astype(jnp.float32).reshape(*batch, result.shape[1], length, -1)
+    return result[..., :length, :].astype(values.dtype).reshape(*batch, result.shape[1], length, -1)
 
 
 def _rounded_up(kernel: Kernel, length: int) -> int:
     return length + -length % LENGTH_MULTIPLES[kernel]
 
 
-def _cudnn(queries: Rows, keys: Rows, values: Rows, causal: bool, real: Real | None) -> Rows:
+def _cudnn(queries: Rows, keys: Rows, values: Rows, causal: bool, real: Real | None, scale: float) -> Rows:
     """cuDNN skips padding that it is told of as lengths, whereas a dense mask is a bias that it reads whole.
 
     Lengths describe padding on the right, so the real tokens are moved to the front.
     """
-    attend = functools.partial(jax.nn.dot_product_attention, scale=1.0, is_causal=causal, implementation="cudnn")
+    attend = functools.partial(jax.nn.dot_product_attention, scale=scale, is_causal=causal, implementation="cudnn")
     queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
     if real is None:
         return attend(queries, keys, values).swapaxes(1, 2)

@@ -9,15 +9,19 @@ from jaxtyping import Array, Float, Int
 
 from jaxformer.ops.compute import Compute, Precision
 from jaxformer.ops.matmuls import matmul, rounded
+from jaxformer.ops.narrowing import narrow
 from jaxformer.ops.reductions import widen
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 512, 4096  # tokens; a CPU's chunk should stay near its cache
+TILE = 128  # tensor cores run far slower on a vocabulary that is no multiple of 8, and best on one of this
 
 
-def target_logit(logits: Array, targets: Array, smoothing: float) -> Array:
-    """Σ qz, where q puts `smoothing` of its weight on all classes evenly and the rest on the target."""
+def target_logit(logits: Array, targets: Array, smoothing: float, classes: int | None = None) -> Array:
+    """Σ qz, where q puts `smoothing` of its weight on the first `classes` evenly and the rest on the target."""
     chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="fill", wrap_negative_indices=False)[..., 0]
-    return (1 - smoothing) * chosen + smoothing * logits.mean(axis=-1) if smoothing else chosen
+    if not smoothing:
+        return widen(chosen)
+    return (1 - smoothing) * widen(chosen) + smoothing * widen(logits[..., :classes]).mean(axis=-1)
 
 
 def chunked_cross_entropy(
@@ -48,52 +52,70 @@ def chunked_cross_entropy(
         return x.reshape(chunks, rows, *x.shape[1:])
 
     targets = jnp.where(weights != 0, targets, 0)
-    head = kernel.T if tied else kernel, bias
-    return _chunked(_Options(smoothing, compute, tied), split(hidden), head, split(targets), split(widen(weights)))
+    vocab, head = kernel.shape[-1], (kernel.T if tied else kernel, bias)
+    if compute.narrows and (extra := (0, -vocab % TILE))[1]:
+        widths = [extra, (0, 0)] if tied else [(0, 0), extra]
+        head = jnp.pad(head[0], widths), None if bias is None else jnp.pad(bias, extra)
+    return _chunked(
+        _Options(smoothing, compute, tied, vocab), split(widen(hidden)), head, split(targets), split(widen(weights))
+    )
 
 
 class _Options(NamedTuple):
     smoothing: float
     compute: Compute
     tied: bool
+    vocab: int  # without the padding
 
 
-def _chunk_loss(options: _Options, kernel: Array, bias: Array | None, chunk: Any) -> tuple[Array, Array]:
-    """One chunk's summed loss, and its probabilities."""
+def _chunk_loss(
+    options: _Options, kernel: Array, bias: Array | None, chunk: Any, narrowly: bool = False
+) -> tuple[Array, Array]:
+    """One chunk's summed loss, and its probabilities. `narrowly` holds the logits in bfloat16."""
     hidden, targets, weights = chunk
-    logits = matmul(hidden, kernel, options.compute, options.tied)
-    logits = widen(logits if bias is None else logits + bias)
+    if narrowly:
+        logits = narrow(hidden.astype(kernel.dtype) @ (kernel.T if options.tied else kernel), options.compute)
+    else:
+        logits = matmul(hidden, kernel, options.compute, options.tied)
+    logits = logits if bias is None else logits + bias
+    # Before they are widened, or a float32 copy of them all would be made to pick from.
+    chosen, logits = target_logit(logits, targets, options.smoothing, options.vocab), widen(logits)
+    if logits.shape[-1] > options.vocab:
+        logits = jnp.where(jnp.arange(logits.shape[-1]) < options.vocab, logits, -jnp.inf)
     largest = logits.max(axis=-1, keepdims=True)
     terms = jnp.exp(logits - largest)
     total = terms.sum(axis=-1, keepdims=True)
-    losses = (largest + jnp.log(total))[:, 0] - target_logit(logits, targets, options.smoothing)
-    return jnp.sum(weights * losses), terms * (1 / total)
+    return jnp.sum(weights * ((largest + jnp.log(total))[:, 0] - chosen)), terms * (1 / total)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked(options: _Options, hidden: Array, head: Any, targets: Array, weights: Array) -> Array:
+    """Without a gradient, as in validation, the logits are float32 on any device."""
     kernel, bias = rounded(head[0], options.compute), head[1]
     return jax.lax.map(lambda chunk: _chunk_loss(options, kernel, bias, chunk)[0], (hidden, targets, weights)).sum()
 
 
 def _forward(options: _Options, hidden: Array, head: Any, targets: Array, weights: Array) -> tuple[Array, Any]:
-    smoothing, compute, tied = options
+    smoothing, compute, tied, vocab = options
     kernel, bias = rounded(head[0], compute), head[1]
+    # A CPU adds the kernel's gradient up as [d_model, vocab], so that no chunk of logits is ever transposed.
+    by_column = compute.target.is_cpu or not tied
 
     def visit(head_gradient: Any, chunk: Any) -> Any:
         hidden, targets, weights = chunk
-        loss, probabilities = _chunk_loss(options, kernel, bias, chunk)
-        vocab = probabilities.shape[-1]
-        wanted = (1 - smoothing) * (jnp.arange(vocab) == targets[:, None]) + smoothing / vocab
+        loss, probabilities = _chunk_loss(options, kernel, bias, chunk, compute.narrows)
+        ids = jnp.arange(probabilities.shape[-1])
+        wanted = (1 - smoothing) * (ids == targets[:, None]) + smoothing / vocab  # the padding's gradient is dropped
         to_logits = weights[:, None] * (probabilities - wanted)
-        to_head = matmul(hidden.T, to_logits, compute), None if bias is None else to_logits.sum(axis=0)
+        to_bias = None if bias is None else to_logits.sum(axis=0)
+        to_logits = narrow(to_logits, compute)
+        to_head = matmul(hidden.T, to_logits, compute) if by_column else matmul(to_logits.T, hidden, compute), to_bias
         return jax.tree.map(jnp.add, head_gradient, to_head), (loss, matmul(to_logits, kernel, compute, not tied))
 
-    # The kernel's gradient is added up as [d_model, vocab], so that no chunk of logits is ever transposed.
-    zeros = jax.tree.map(jnp.zeros_like, (head[0].T if tied else head[0], bias))
+    zeros = jax.tree.map(jnp.zeros_like, (head[0].T if tied and by_column else head[0], bias))
     results: Any = jax.lax.scan(visit, zeros, (hidden, targets, weights))
     (to_kernel, to_bias), (losses, to_hidden) = results
-    return losses.sum(), (to_hidden, (to_kernel.T if tied else to_kernel, to_bias))
+    return losses.sum(), (to_hidden, (to_kernel.T if tied and by_column else to_kernel, to_bias))
 
 
 def _backward(options: _Options, gradients: Any, scale: Array) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """The one matmul, in float32 or with bfloat16 operands."""
 
-import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +12,8 @@ from jaxtyping import Array, Float
 
 from jaxformer.ops.barriers import fenced, pinned
 from jaxformer.ops.compute import Compute
+from jaxformer.ops.narrowing import narrow_affine, split_once
+from jaxformer.ops.reductions import widen
 
 FEW_ROWS = 64
 
@@ -28,25 +30,44 @@ def matmul(
     if transpose_b and few_rows and compute.target.is_cpu:  # a CPU first copies the right operand
         return fenced(matmul(b, a, compute, transpose_b=True), compute).mT
     if compute.precision == "bfloat16":
-        return _bfloat16_matmul(a, b, compute, transpose_b)
+        return _bfloat16_matmul(widen(a), widen(b), compute, transpose_b)
     # Left to themselves, GPUs and TPUs round float32 operands to fewer bits.
     if a.ndim == 2 and b.ndim == 2:
         return jax.lax.dot_general(a, b, (((1,), (int(transpose_b),)), ((), ())), precision="highest")
     return jnp.matmul(a, b.mT if transpose_b else b, precision="highest")
 
 
-def linear(x: Array, kernel: Array, compute: Compute, stored: Mapping[str, Any]) -> Array:
-    """`x @ kernel`, by the way that suits how the layer's parameters are `stored`: whole, in shards, or with LoRA."""
-    times = functools.partial(matmul, compute=compute)
+def linear(x: Array, kernel: Array, bias: Array | None, compute: Compute, stored: Mapping[str, Any]) -> Array:
+    """`x @ kernel + bias`, by the way that suits how the parameters are `stored`: whole, in shards, or with LoRA."""
+
+    def affine(x: Array, kernel: Array, bias: Array | None = None) -> Array:
+        if compute.narrows:
+            y = narrow_affine(x.astype(jnp.bfloat16).reshape(-1, x.shape[-1]), kernel, bias)
+            return y.reshape(*x.shape[:-1], -1)
+        y = matmul(x, kernel, compute)
+        return y if bias is None else y + bias
+
     if isinstance(stored["kernel"], nn.meta.AxisMetadata) and not compute.remat:
         # Only the shard is kept for the gradient, which gathers it again.
-        y = jax.checkpoint(lambda x, shard: times(x, shard.unbox()))(x, stored["kernel"])
+        y = jax.checkpoint(lambda x, shard, bias: affine(x, shard.unbox(), bias))(x, stored["kernel"], bias)
     else:
-        y = times(x, kernel)
+        y = affine(x, kernel, bias)
     if "lora" in stored:  # x(W + sAB) as xW + s(xA)B, so that W needs no gradient
         lora = nn.meta.unbox(stored["lora"])
-        y = y + times(lora["scale"] * times(x, lora["down"]), lora["up"])
+        y = y + affine(lora["scale"] * affine(x, lora["down"]), lora["up"])
     return y
+
+
+def linear_together(x: Array, layers: Sequence[Any], compute: Compute) -> list[Array] | None:
+    """Several dense layers' outputs from one matmul, given their stored parameters. None where that does not pay."""
+    plain = all(
+        layer and "lora" not in layer and not isinstance(layer["kernel"], nn.meta.AxisMetadata) for layer in layers
+    )
+    if not (compute.narrows and plain and x.size // x.shape[-1] > FEW_ROWS):  # decoding would copy the weights
+        return None
+    joined = jax.tree.map(lambda *each: jnp.concatenate(each, axis=-1), *layers)
+    y = linear(x, joined["kernel"], joined.get("bias"), compute, joined)
+    return split_once(y, tuple(itertools.accumulate(layer["kernel"].shape[-1] for layer in layers[:-1])))
 
 
 def rounded(x: Array, compute: Compute) -> Array:

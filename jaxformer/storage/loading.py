@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import flax.core
 import flax.linen as nn
@@ -21,6 +21,8 @@ from jaxformer.hf.tokenizer_files import NoTokenizer, read_tokenizer
 from jaxformer.nn.layers import Layer
 from jaxformer.nn.models import GPT, MODELS, Classifier, Transformer, has_stock_call, parameter_shapes
 from jaxformer.ops.compute import Compute, Precision
+from jaxformer.ops.device import local_device
+from jaxformer.ops.narrowing import narrow_weights
 from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint as checkpoints
 from jaxformer.storage.run_folder import Record, RunFolder
@@ -209,6 +211,17 @@ def open_model(
     return dataclasses.replace(
         loaded, model=model, variables={"params": lora.merge(params)}, unmerged=params if adapted else None
     )
+
+
+def open_for_inference(
+    source: str, checkpoint: str, precision: Precision | Literal["auto"], base: str | None
+) -> Loaded:
+    """`open_model`, with the weights on the device in the precision that it computes in."""
+    if precision == "auto":  # on a CPU, bfloat16 does not pay for decoding
+        precision = "bfloat16" if local_device().fast_bfloat16 and not local_device().is_cpu else "float32"
+    loaded = open_model(source, checkpoint, precision=precision, base=base, on_host=True)
+    variables = jax.device_put(narrow_weights(loaded.variables, Compute(precision)), jax.local_devices()[0])
+    return dataclasses.replace(loaded, variables=variables, unmerged=None)
 
 
 def from_transformers(files: ModelFiles, model: Any, params: Any, labels: list[str] | None) -> Loaded:

@@ -118,8 +118,8 @@ class Tokenizer(abc.ABC):
         first = self.encode_array(text, add_special=True)
         if pair is None:
             return Joined(first, zeros := np.zeros(len(first), np.int32), zeros)
-        parts = first, [] if self.eos_id is None else [self.eos_id], self.encode_array(pair)
-        types, owners = (np.repeat(marks, list(map(len, parts))) for marks in ([0, 0, 1], [0, -1, 1]))
+        parts = [first, np.array([] if self.eos_id is None else [self.eos_id]), self.encode_array(pair)]
+        types, owners = np.repeat(np.array([[0, 0, 1], [0, -1, 1]]), [len(part) for part in parts], axis=1)
         return Joined(np.concatenate(parts).astype(np.int32), types, owners)
 
     @property

@@ -1,8 +1,10 @@
-"""Keeping the devices busy: several steps in each call, and the next call's batches made while this one runs."""
+"""Keeping the devices busy: several steps in each call, and the next call's batches made in a thread meanwhile."""
 
 import collections
+import concurrent.futures
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -37,13 +39,19 @@ class Dispatcher:
         self._finished: list[dict[str, Any]] = []
         self._clock = time.perf_counter()
         self._steps_per_call = self._requested_steps = 1
+        self._last_step, self._maker = experiment.record.config.train.steps, ThreadPoolExecutor(1)
+        self._batches: dict[int, Future[Any]] = {}
+
+    def close(self) -> None:
+        """Make no more batches."""
+        self._maker.shutdown(cancel_futures=True)
 
     def launch(self, until: int, stop_signal: int = 0) -> None:
         """Start as many steps before `until` as share a shape and fit the time and size of one call."""
-        first = self._batch(self.step)
+        first = self._order(self.step).result()
         batches, slots, shape = [first], self._programs.slots(first), shape_of(first)
         for step in range(self.step + 1, min(until, self.step + min(slots, self._steps_per_call))):
-            if shape_of(batch := self._batch(step)) != shape:
+            if shape_of(batch := self._order(step).result()) != shape:
                 break
             batches.append(batch)
         if not self._programs.has_train(first):
@@ -52,6 +60,11 @@ class Dispatcher:
         # The devices answer with each column's maximum, so the count is negated: the fewest steps win.
         requests = np.full((len(self._layout.devices), 2), (stop_signal, -self._requested_steps), np.int32)
         inputs = self._layout.distribute((self._stacked(batches, slots), requests))
+        # Before the call: on a GPU that returns only when its loop over the steps is nearly done.
+        following = self.step + len(batches)
+        for step in range(following, min(following + min(slots, self._steps_per_call), self._last_step)):
+            self._order(step)
+        self._batches = {step: batch for step, batch in self._batches.items() if step >= following}
         if not self._in_flight:
             self._clock = time.perf_counter()
         self.state, results = program(self.state, self.frozen, *inputs, (np.int32(self.step), np.int32(len(batches))))
@@ -80,7 +93,12 @@ class Dispatcher:
             shared = {"seconds": seconds, "shape": shape}
             self._finished += [{name: column[i] for name, column in sums.items()} | shared for i in range(count)]
 
-    def _batch(self, step: int) -> Any:
+    def _order(self, step: int) -> Future[Any]:
+        if step not in self._batches:
+            self._batches[step] = self._maker.submit(self._make, step)
+        return self._batches[step]
+
+    def _make(self, step: int) -> Any:
         rows = self._programs.rows
         return checked_batch(self._task.train_rows(step, rows), rows.stop - rows.start)
 
@@ -98,6 +116,7 @@ class Dispatcher:
 
     def validate(self) -> dict[str, float]:
         """The task's sums over its validation batches."""
+        concurrent.futures.wait(self._batches.values())  # a task need not be safe for two threads
         calls, local = [], self._layout.local_slice
         for batch in self._task.valid_batches():
             copies, batches = self._programs.split_for_evaluation(batch)

@@ -148,6 +148,7 @@ class _Loop:
                         stack.callback(self.reporter.close)
                 self.saver = checkpoint.Saver(run.checkpoints, config.keep_checkpoints)
                 stack.callback(self.saver.close)
+                stack.callback(self.devices.close)
                 self._steps()
         except OSError as error:
             raise RunError(f"reading or writing failed at step {self.progress.step:,}: {error}") from error

@@ -116,7 +116,11 @@ class Steps:
             return State(optax.apply_updates(part.params, updates), optimizer)
 
         usable = jnp.isfinite(norm) & (sums["weight"] > 0)
-        part = jax.lax.cond(usable, apply, lambda part: part, State(self.trainable(state.params), state.optimizer))
+        part = State(self.trainable(state.params), state.optimizer)
+        if self.layout.devices[0].platform == "cpu":
+            part = jax.lax.cond(usable, apply, lambda part: part, part)
+        else:  # a branch would copy the state, and make the host wait for its predicate
+            part = jax.tree.map(functools.partial(jnp.where, usable), apply(part), part)
         return State(overlay(state.params, part.params), part.optimizer), sums | {"grad_norm": norm}
 
     def _optimise(self, gradients: Any, part: State, value: Array, norm: Array) -> tuple[Any, Any]:

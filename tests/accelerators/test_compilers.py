@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import runpy
 
 import jax
 import pytest
@@ -23,7 +24,7 @@ from tests.accelerators.compiling import (
     plan_for,
     sampling_programs,
 )
-from tests.support import changed, config_file, finish, random_tokens, random_variables, small, start, tiny_config
+from tests.support import ROOT, changed, config_file, finish, random_tokens, random_variables, small, start, tiny_config
 from tests.training.research import Distilling, Experts, ScoresCapped
 
 pytestmark = pytest.mark.accelerators
@@ -150,8 +151,11 @@ def test_a_researchers_parts_compile(long_files, tmp_path, name):
 @pytest.mark.parametrize("kind", [jf.GPT, jf.EncoderDecoder])
 def test_sampling_and_beam_search_compile(name, kind):
     device = accelerator(name).devices(1)[0]
-    model = kind(small(num_layers=1, num_kv_heads=1), jf.nn.Compute(blockwise_attention=True, device=describe(device)))
-    variables = random_variables(model, *[random_tokens(1)] * (1 + (kind is jf.EncoderDecoder)))
+    compute = jf.nn.Compute("float32" if name == "t4" else "bfloat16", True, device=describe(device))
+    model = kind(small(num_layers=1, num_kv_heads=1), compute)
+    variables = random_variables(
+        model.clone(compute=jf.nn.Compute()), *[random_tokens(1)] * (1 + (kind is jf.EncoderDecoder))
+    )
     sampling = {"key": jax.random.key(0), "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
 
     def decode():
@@ -184,3 +188,10 @@ def test_inspect_names_the_accumulation_that_fits(long_files, tmp_path, name):
     assert not found["fits"] and found["bytes_per_device"] > capacity > found["remedy"]["bytes_per_device"]
     (remedy,) = found["remedy"]["flags"]
     assert remedy.startswith("--config.train.accumulation=") and inspect(flag, f"--accelerator={name}", remedy)["fits"]
+
+
+def test_a_small_models_step_moves_no_more_bytes_than_it_did(long_files, tmp_path):
+    fields = {"model__d_model": 256, "model__num_heads": 4, "model__d_ff": 1024, "model__attention_bias": True}
+    config = run_config("lm", long_files, tmp_path, model__vocab_size=4001, train__batch_size=128, **fields)
+    found = runpy.run_path(ROOT / "benchmarks/bytes_moved.py")["measure"](config)
+    assert 2e9 < found["moved"] < 2.7e9  # 2.56 GB with jax 0.10.2

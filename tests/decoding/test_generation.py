@@ -9,6 +9,7 @@ import pytest
 import jaxformer as jf
 from jaxformer.decoding.beams import beam_search
 from jaxformer.decoding.sampling import SamplingOptions
+from jaxformer.decoding.steppers import Stepper
 from tests.nn.reference import log_softmax
 from tests.support import assert_same_bits, random_tokens, random_variables, small
 
@@ -253,3 +254,14 @@ def test_any_of_several_end_tokens_ends_a_row():
     unused, end = min(set(range(11)) - set(free)), free.index(free[2]) + 1
     found = jf.generate(model, variables, [1, 2], eos_id=[unused, free[2]], **options).tolist()
     assert found == free[:end] + [unused] * (8 - end)
+
+
+def test_prompts_of_like_length_share_one_program(monkeypatch):
+    model, traced, start = jf.GPT(small(max_length=40, num_layers=1)), [], Stepper.start
+    variables = random_variables(model, random_tokens(3))
+    monkeypatch.setattr(Stepper, "start", lambda *arguments: traced.append(1) or start(*arguments))
+    for length in 3, 5, 16:
+        prompt = random_tokens(length)
+        found = jf.generate(model, variables, prompt, max_new_tokens=2, temperature=0)
+        assert found[0] == jax.jit(model.apply)(variables, prompt)[-1].argmax()
+    assert len(traced) == 1

@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 
 import jax
 import numpy as np
@@ -103,3 +104,21 @@ def test_a_batch_of_bfloat16_muon_steps_learns_too(files, tmp_path):
     config = tiny_config("lm", files, train__steps=60, train__precision="bfloat16", optimizer__name="muon")
     assert jf.train(config, tmp_path).metrics["valid_loss"] < 0.1
     assert losses(tmp_path)[0]["train_loss"] > 0.5
+
+
+def test_the_next_batch_is_made_while_the_loop_is_held_up(files, tmp_path):
+    second, asked = threading.Event(), []
+
+    class Watched(jf.LanguageModeling):
+        def train_rows(self, step, rows):
+            asked.append(step)
+            if step == 1:
+                second.set()
+            return super().train_rows(step, rows)
+
+    def after_the_first_step(*_):
+        assert second.wait(60)
+
+    config = tiny_config("lm", files, train__steps=3, train__log_every=1)
+    jf.train(config, tmp_path, task=Watched(), callbacks=[after_the_first_step])
+    assert asked[-3:] == [0, 1, 2]
