@@ -34,7 +34,8 @@ _USUAL_PAIRS = (
         for a, b in ("12", ("_1", "_2"), ("_a", "_b"))
     ),
     *(("text", "text_pair"), ("premise", "hypothesis"), ("text", "hypothesis"), ("claim", "evidence")),
-    *itertools.product(("question", "query"), ("sentence", "passage", "text", "document", "answer", "context")),
+    ("#1_string", "#2_string"),
+    *itertools.product(("question", "query"), ("sentence", "passage", "text", "document", "context", "answer")),
 )
 
 
@@ -98,11 +99,15 @@ class Columns:
         """The column that completes a source which is an instruction."""
         if not self._translating or source.data.text_column or column_key(found["text"]) != "instruction":
             return []
-        return [] if first_release.active() else [n for n in values if column_key(n) in ("input", "context")][:1]
+        return (
+            []
+            if first_release.active()
+            else [*(n for n in values if column_key(n) in ("input", "context") and values[n]), "input"][:1]
+        )
 
     def _find(self, source: Source, values: Values, count: int) -> dict[str, str]:
         by_key, names = {column_key(name): name for name in reversed(values)}, self._names(source)
-        found = _usual_pair(source, by_key) if self._seeks_pair(source) else {}
+        found = _usual_pair(source, by_key, values) if self._seeks_pair(source) else {}
         for role in [role for role in names if role not in found]:
             matches = [by_key[name] for name in names[role] if name in by_key and by_key[name] not in found.values()]
             if matches:
@@ -130,11 +135,14 @@ class Columns:
         return {role: found[role] for role in self.roles if role in found}
 
 
-def _usual_pair(source: Source, by_key: dict[str, str]) -> dict[str, str]:
-    chosen = source.data.text_column
+def _usual_pair(source: Source, by_key: dict[str, str], values: Values) -> dict[str, str]:
+    """Two columns of usual names, unless one has another role, or is a placeholder such as a query of NO_QUERY."""
+    text, label = (column_key(name or "") for name in (source.data.text_column, source.data.label_column))
     for first, second in _USUAL_PAIRS:
-        if first in by_key and second in by_key and (not chosen or column_key(chosen) == first):
-            return {"text": by_key[first], "pair": by_key[second]}
+        if first in by_key and second in by_key and text in ("", first) and label not in (first, second):
+            distinct = set(values[by_key[first]])
+            if len(distinct) != 1 or " " in distinct.pop().strip():
+                return {"text": by_key[first], "pair": by_key[second]}
     return {}
 
 
@@ -202,7 +210,8 @@ def _is_prose(name: str, cells: list[str]) -> bool:
     def words(cell: str) -> float:
         letters = "".join(filter(str.isalpha, cell))
         spaced = sum(any(map(str.isalpha, word)) for word in cell.split())
-        return 0 if cell.startswith(("[", "{")) else max(spaced, sum(letter >= "\u0e00" for letter in letters) / 2)
+        is_other = cell.startswith(("[", "{")) or 2 * sum(map(str.isdigit, cell)) > len(letters)  # as a date is
+        return 0 if is_other else max(spaced, sum(letter >= "\u0e00" for letter in letters) / 2)
 
     varied = len(set(cells)) > min(len(cells) / 4, 50)
     return "label" not in column_key(name) and varied and statistics.median(map(words, cells[:100])) >= 3

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 
 from jaxformer.config import DataConfig
+from jaxformer.data import first_release
 from jaxformer.data.columns import Columns
 from jaxformer.data.reader import Reader, Skipped
 from jaxformer.data.sources import Source
@@ -29,6 +30,10 @@ def _documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
     if source.is_table:
         yield from Columns("text")(source)
     elif any(chunk.strip() for chunk in source.text.chunks()):
+        if source.begins_as_json_lines() and not first_release.active():
+            source.warn(
+                "it looks like JSON Lines, but is read as text, braces and all. Name it .jsonl to read its records."
+            )
         yield source.text.chunks()
 
 

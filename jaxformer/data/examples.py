@@ -45,6 +45,9 @@ def read_inputs(name: str, columns: Columns, data: DataConfig) -> Rows:
 
 def read_aligned(name: str, target_name: str, data: DataConfig) -> Rows:
     """The lines at two names side by side, blank ones included."""
+    files = [[str(source.path) for source in Reader(side, data, quiet=True).kept] for side in (name, target_name)]
+    if len(files[0]) == len(files[1]) > 1:  # file by file, so that a line too many cannot make up for one too few
+        return [pair for names in zip(*files, strict=True) for pair in read_aligned(names[0], names[1], data)]
     as_text = dataclasses.replace(data, text_column=data.target_column)
     sources = read_inputs(name, Columns("text", translating=True), data)
     targets = read_inputs(target_name, Columns("text"), as_text)

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxformer.data import first_release
 from jaxformer.data.reading import MAX_LINE, unpacked
-from jaxformer.data.sources import Source
+from jaxformer.data.sources import WORKBOOKS, Source
 from jaxformer.errors import InputError
 
 Record = tuple[int, dict[str, Any]]
@@ -79,7 +79,10 @@ def grid_records(source: Source, rows: list[Row], is_header: HeaderTest) -> Iter
     if len(names) > 1 and _ends_in_totals(rows) and not first_release.active():
         number, cells = rows.pop()
         source.warn(f"skipping line {number}, {next(filter(_filled, cells)).strip()}, as a row of totals.")
+    following = rows[0][0] if rows else 0
     for number, cells in rows:
+        yield from ((empty, dict.fromkeys(names, "")) for empty in range(following, number))  # they keep their places
+        following = number + 1 + sum(cell.count("\n") for cell in cells) * (source.ending not in WORKBOOKS)
         record = dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False))
         yield number, record | ({OVERFLOW: True} if any(map(_filled, cells[len(names) :])) else {})
 

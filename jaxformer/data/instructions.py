@@ -19,7 +19,7 @@ from jaxformer.errors import InputError
 
 Message = dict[str, Any]
 _FIELDS = {"response": "completion", "output": "completion", "context": "input", "functions": "tools"}
-_FIELDS |= {"conversations": "messages", "conversation": "messages"}
+_FIELDS |= {"conversations": "messages", "conversation": "messages", "system_prompt": "system"}
 _ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_call": "assistant"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bard", "bing"), "assistant")
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
@@ -40,10 +40,14 @@ class Instruction(NamedTuple):
 
 
 def _fields(record: dict[str, Any]) -> dict[str, Any]:
-    """Under one spelling each. A field that has the name itself comes before one that means the same."""
+    """Under one spelling each. Of several that mean the same, the name itself comes first, unless it is empty."""
     given = {column_key(name): value for name, value in record.items() if value is not None}
-    aliases = {"response": "completion"} if first_release.active() else _FIELDS
-    return {aliases[name]: value for name, value in given.items() if name in aliases} | given
+    if first_release.active():
+        return {"completion": given.get("response")} | given if "response" in given else given
+    fields = {name: value for name, value in given.items() if name not in _FIELDS}
+    for name in (name for name in _FIELDS if name in given):
+        fields[name if fields.get(_FIELDS[name], "") != "" else _FIELDS[name]] = given[name]
+    return fields
 
 
 def _without_nulls(value: Any) -> Any:
@@ -73,7 +77,8 @@ def holds_instructions(data: DataConfig) -> bool:
     if first_release.active() and not all(source.ending in JSON + ARROW for source in reader.sources):
         return False
     tables = [source for source in reader.tables_only().kept if source.path.is_file()] if reader.of_tables else []
-    for source in tables[:3]:  # a manifest may come first
+    by_size = tables if first_release.active() else sorted(tables, key=lambda source: -source.path.stat().st_size)
+    for source in by_size[:2]:  # so that a manifest does not decide
         with contextlib.suppress(InputError):  # whichever reading follows will tell
             first = itertools.islice(records(source, _is_header), 1 if first_release.active() else 10)
             if any(_is_instruction(_fields(record)) for _, record in first):
@@ -93,7 +98,7 @@ def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
         where, fields = f"{source.path}, line {number}", _fields(record)
         if source.ending in ARROW and not first_release.active():
             fields = _without_nulls(fields)
-        if not _is_instruction(fields) and {"prompt", "instruction", "completion"}.isdisjoint(fields):
+        if {"messages", "prompt", "instruction", "completion"}.isdisjoint(fields):
             raise (Unreadable if index == 0 and source.ending == ".json" else InputError)(
                 f"{where}, needs messages, conversations, prompt and completion, or instruction and output."
             )
@@ -111,29 +116,42 @@ def _instruction(where: str, fields: dict[str, Any], source: Source, number: int
     def text(name: str) -> str:
         return as_text(fields.get(name), source, number, name)
 
+    def as_turns(name: str, role: str) -> list[Any]:
+        return fields[name] if isinstance(fields.get(name), list) else [_turn(role, text(name))] * bool(text(name))
+
+    def report_unread(*read: str) -> None:
+        for name, value in fields.items():
+            if name not in (*read, "tools") and isinstance(value, str) and len(value.split(maxsplit=3)) > 3:
+                source.warn(f"the text in {name} is not read.")
+
     plain = None
-    if isinstance(fields.get("prompt"), list):  # TRL's form, with messages on both sides
-        reply = fields.get("completion", [])
-        turns = fields["prompt"] + (reply if isinstance(reply, list) else [_turn("assistant", text("completion"))])
-        last = len(fields["prompt"])
-        turns = [turn | {"weight": 0} if i < last and isinstance(turn, dict) else turn for i, turn in enumerate(turns)]
-    elif "messages" in fields and not {"prompt", "completion"} <= set(fields):
+    if fields.get("messages") not in (None, ""):
+        report_unread("messages", "system", "prompt", "completion")  # the last two repeat a turn
         turns = _as_list(fields["messages"], where, "messages")
-    elif not text("completion") or {"prompt", "instruction"}.isdisjoint(fields):
+        if all(isinstance(fields.get(name), str) for name in ("prompt", "completion")):
+            plain = text("prompt"), text("completion")
+    elif any(isinstance(fields.get(name), list) for name in ("prompt", "completion")):  # TRL's form
+        report_unread("prompt", "completion", "system")
+        turns = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in as_turns("prompt", "user")]
+        turns += as_turns("completion", "assistant")
+    elif not text("completion"):
         return None
+    elif "prompt" in fields and not text("instruction").strip():
+        report_unread("prompt", "input", "completion")
+        prompt = with_input(text("prompt"), text("input")) if text("input").strip() else text("prompt")
+        return Instruction(where, plain=(prompt, text("completion")))
     else:
+        report_unread("instruction", "input", "completion", "system", "history")
         history = _as_list(fields.get("history"), where, "history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise InputError(f"{where}: history has to be pairs of an instruction and its response.")
-        turns = [_turn(role, said) for pair in history for role, said in zip(("user", "assistant"), pair, strict=True)]
-        if "instruction" not in fields or "prompt" in fields:
-            if text("system").strip() or history:
-                source.warn("a prompt is read as it is written, without the system and history beside it.")
-            return Instruction(where, plain=(text("prompt"), text("completion")))
         asked, given, answer = text("instruction").strip(), text("input").strip("\n"), text("completion")
         if not with_input(asked, given):
             return None
-        turns += [_turn("user", with_input(asked, given)), _turn("assistant", answer)]
+        exchanges = [*history, [with_input(asked, given), answer]]
+        turns = [
+            _turn(role, said) for pair in exchanges for role, said in zip(("user", "assistant"), pair, strict=True)
+        ]
         plain = _alpaca_prompt(text("system"), history, asked, given), answer
     messages = [_message(turn, where) for turn in turns]
     for role in sorted({message["role"] for message in messages} - _USUAL_ROLES):

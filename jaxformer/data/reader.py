@@ -2,20 +2,19 @@
 
 import collections
 import logging
-import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from jaxformer.config import DataConfig
 from jaxformer.data import first_release
 from jaxformer.data.reading import Unreadable
-from jaxformer.data.sources import TABLES, Source, files_at
+from jaxformer.data.sources import TABLES, Source, files_at, splits_of
 from jaxformer.errors import InputError
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
-_SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val|valid|validation)(?![a-z])")
+_SCRIPTS = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".log")
 
 
 class Skipped(NamedTuple):
@@ -29,7 +28,7 @@ class Reader:
     """The files at `name`, which can be read many times. The first whole reading is logged.
 
     Attributes:
-        of_tables: whether the data is mostly tables, by size. Its notes are then left out.
+        of_tables: whether the data is mostly tables, by size.
     """
 
     def __init__(self, name: str, data: DataConfig, running_text: bool = False, quiet: bool = False) -> None:
@@ -40,14 +39,16 @@ class Reader:
         if first_release.active():
             for source in self.sources:
                 source.ending = first_release.ending(source.path, running_text and not self._alone)
+        notes = [source for source in self.sources if source.is_note]
+        if len(notes) < len(files) and not first_release.active():
+            self._skipped = {source: f"{source.path} is a note on the data." for source in notes}
         size = collections.Counter[bool]()
-        for source in self.sources:
-            size[source.is_table] += 0 if source.is_note and not self._alone else source.path.stat().st_size
+        for source in self.kept:
+            size[source.is_table] += source.path.stat().st_size
         self.of_tables = size[True] > size[False]
-        if self.of_tables and not self._alone and not first_release.active():
-            self._skipped = {
-                source: f"{source.path} is a note on the data." for source in self.sources if source.is_note
-            }
+        if self.of_tables and not first_release.active():
+            scripts = [source for source in self.kept if source.ending in _SCRIPTS]
+            self._skipped |= {source: f"{source.path} is code or settings among tables." for source in scripts}
 
     @property
     def kept(self) -> list[Source]:
@@ -95,7 +96,7 @@ class Reader:
 
     def _require_data(self, counts: dict[Source, int], skipped: dict[str, list[tuple[Source, int]]]) -> None:
         reasons = [why for source, why in self._skipped.items() if not source.is_note]
-        if reasons and all(source.is_note for source in counts) and not (counts and first_release.active()):
+        if reasons and not counts:
             raise InputError(f"{self.name} holds no data that can be read: {reasons[0]}")
         if skipped and not counts:
             why, ((source, number), *_) = next(iter(skipped.items()))
@@ -116,8 +117,7 @@ class Reader:
                 "" if self._alone else f" of {first.path}"
             )
             log.warning(f"{self.name}: skipped {_some(len(places), 'row')} {why} (lines {where}).")
-        names = {"/".join(source.path.parts[-2:]).lower() for source in counts if source.is_table}
-        splits = {found[-1] for name in names if (found := _SPLIT.findall(name))}
+        splits = set(filter(None, splits_of([source.path for source in counts if source.is_table])))
         if "train" in splits and len(splits) > 1:
             log.warning(
                 f"{self.name} holds the splits {', '.join(sorted(splits))}, and all are read as one. "

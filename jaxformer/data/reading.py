@@ -31,7 +31,7 @@ else:
 log = logging.getLogger(__name__)
 
 BLOCK = 1 << 18
-SAMPLE = 1 << 14
+SAMPLE = 1 << 12
 MAX_LINE = 1 << 28
 MAX_IN_MEMORY = 8 << 30
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
@@ -54,8 +54,8 @@ class Unreadable(InputError):
 
 
 def suffix(path: Path) -> str:
-    """The ending that tells a file's format, without that of its compression."""
-    return Path(re.sub(r"\.(gz|gzip|zst|zstd|bz2|xz)$", "", path.name.lower())).suffix
+    """The ending that tells a file's format, without a part's number or the ending of its compression."""
+    return Path(re.sub(r"(\.\d+)?(\.(gz|gzip|zst|zstd|bz2|xz))?$", "", path.name.lower(), count=1)).suffix
 
 
 def require_small(*paths: Path) -> None:
@@ -103,8 +103,12 @@ def _sample(blocks: Iterator[bytes]) -> bytes:
             plain = re.match(rb"[\x01-\x7f]*", block)
             start = max(len(plain[0] if plain else b"") - 256, 0) // 4 * 4
             sample = b"".join([block[start:], *itertools.islice(blocks, SAMPLE // BLOCK + 1)])
-            whole = re.match(rb"(?s).*[\n ]|.*(?=[\xe0-\xff])|.*", sample[:SAMPLE])
-            return whole[0] + bytes(-whole.end() % 4) if whole and len(sample) > SAMPLE else sample
+            if len(sample) <= SAMPLE:
+                return sample
+            # After a space, or else before a character of UTF-8. Zeros complete one of UTF-16 or UTF-32.
+            ending = rb"(?s).{%d,}[\n ]|.{%d,}(?=[\xc2-\xf4])" % (SAMPLE // 2, SAMPLE - 4)
+            end = whole.end() if (whole := re.match(ending, sample[:SAMPLE])) else SAMPLE
+            return sample[:end] + bytes(-end % 4)
     return b""
 
 
@@ -115,7 +119,7 @@ def _detect_encoding(blocks: Iterator[bytes]) -> str | None:
     )
     chaos = {name: match.chaos for match in matches for name in match.could_be_from_charset}  # the best comes first
     limits = [*_PREFERRED.items(), *((name, 0.2) for name in chaos)]
-    limits = limits if b"\0" in sample.rstrip(b"\0") else [("utf_8", math.inf), *limits]  # zeros are valid UTF-8 too
+    limits = limits if b"\0" in sample[:-3] else [("utf_8", math.inf), *limits]  # zeros are valid UTF-8 too
     return next((name for name, limit in limits if chaos.get(name, math.inf) < limit), None)
 
 

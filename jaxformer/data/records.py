@@ -12,7 +12,7 @@ from jaxformer.errors import InputError
 
 _DECODER = json.JSONDecoder(strict=False)
 # An object with one of these is a record itself, whatever lists it holds.
-_OWN_FIELDS = {"text", "messages", "conversations", "conversation", "prompt", "instruction"}
+_OWN_FIELDS = {"text", "messages", "conversations", "conversation", "completion", "output", "response"}
 
 
 def records(source: Source, is_header: HeaderTest) -> Iterator[Record]:
@@ -100,9 +100,17 @@ def _parse(source: Source, text: str, first_line: int) -> Any:
 def _unwrapped(value: Any, source: Source) -> list[Any]:
     """The records of a file that is one value: a list of them, an object around such a list, or a single one."""
     if not isinstance(value, dict):
-        return value if isinstance(value, list) else [value]
+        items = value if isinstance(value, list) else [value]
+        return [{"text": item} if isinstance(item, str) else item for item in items]
     lists = [name for name, item in value.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
-    if not lists or {column_key(source.data.text_column or "text"), *_OWN_FIELDS} & set(map(column_key, value)):
+    lists = [
+        name for name in lists if name not in ("tools", "functions") and {"role", "from"}.isdisjoint(value[name][0])
+    ]
+    own = [name for name in value if column_key(name) in (column_key(source.data.text_column or "text"), *_OWN_FIELDS)]
+    own = [name for name in own if name not in lists]
+    if own or not lists:
+        for name in lists:
+            source.warn(f"taking it for one record, since it has {own[0]}; the list in {name} is not read.")
         return [value]
     if len(lists) > 1:
         raise InputError(f"{source.path} holds several lists of records, {', '.join(lists)}; save each as a file.")

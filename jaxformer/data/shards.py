@@ -1,19 +1,17 @@
 """Files of token ids, bare or with llm.c's header, and any number of them as one array that stays on disk."""
 
 import functools
-import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer.data.sources import files_at, is_glob
+from jaxformer.data import first_release
+from jaxformer.data.reading import suffix
+from jaxformer.data.sources import files_at, is_glob, splits_of
 from jaxformer.errors import InputError
 from jaxformer.util.files import user_path
-
-log = logging.getLogger(__name__)
 
 HEADER = 1024  # 256 int32: the magic number, the version, the count of tokens, and zeros
 _WIDTHS = {(20240520, 1): "uint16", (20240801, 7): "uint32"}  # llm.c's for GPT-2 and for Llama 3
@@ -45,29 +43,26 @@ def read_header(path: Path) -> tuple[str, int] | None:
 def token_files(name: str | Path) -> list[Path]:
     """The token files that `name` stands for. There are none if it stands for text."""
     path = user_path(name)
-    if (path / "train.bin").is_file():
-        partners = [file for partner in ("val.bin", "valid.bin") if (file := path / partner).is_file()]
-        return [path / "train.bin", *partners[:1]]
     if path.is_file():
         return [path] if path.suffix == ".bin" else []
+    if first_release.active() or (path / "tokens.json").is_file():
+        pair = [path / name for name in ("train.bin", "val.bin", "valid.bin") if (path / name).is_file()][:2]
+        return pair if (path / "train.bin").is_file() else []
     files = files_at(str(name)) if path.is_dir() or is_glob(str(name)) else []
-    found = [file for file in files if file.suffix == ".bin"]
-    return found if found and (len(found) == len(files) or read_header(found[0])) else []
+    if not (found := [file for file in files if suffix(file) == ".bin"]):
+        return []
+    if not (len(found) == len(files) or "train" in splits_of(found) or read_header(found[0])):
+        return []  # such as a model's weights, among texts
+    if packed := next((file for file in found if file.suffix != ".bin"), None):
+        raise InputError(f"{packed} is compressed, but token files are read in place; unpack it.")
+    return found
 
 
 def by_split(files: list[Path]) -> tuple[list[Path], list[Path]]:
     """The files for training and those for validation, by their names. Those named as a test set are neither."""
-
-    def split(file: Path) -> str:
-        words = re.findall(r"(?<![a-z])(train|val|valid|validation|test)(?![a-z])", f"{file.parent.name}/{file.name}")
-        return words[-1][:3] if words else "tra"
-
-    train, valid, test = ([file for file in files if split(file) == name] for name in ("tra", "val", "tes"))
-    if not train:
-        return valid or test, []
-    if test:
-        log.warning(f"leaving out {len(test):,} token files that are named as a test set, such as {test[0]}.")
-    return train, valid
+    named = [(file, split or "train") for file, split in zip(files, splits_of(files), strict=True)]
+    train, valid, test = ([file for file, own in named if own == split] for split in ("train", "validation", "test"))
+    return (train, valid) if train else (valid or test, [])
 
 
 class Shards:

@@ -19,7 +19,7 @@ from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
 
-JSON = (".jsonl", ".ndjson", ".json")
+JSON = (".jsonl", ".ndjson", ".jsonlines", ".jl", ".json")
 ARROW = (".parquet", ".arrow", ".feather")
 WORKBOOKS = (".xlsx", ".xlsm")
 TABLES = (*JSON, *ARROW, *WORKBOOKS, ".csv", ".tsv")
@@ -30,6 +30,7 @@ _NOT_TEXT = {
     "a document; convert it to text": (".pdf", ".doc", ".docx", ".odt", ".epub"),
     "binary": (".bin", ".npy", ".npz", ".pkl", ".pickle", ".pt", ".safetensors", ".pyc", ".sqlite", ".db"),
 }
+_SPLIT = re.compile(r"(?<![a-z])(train|test|dev|eval|val|valid|validation)(?![a-z])")
 _NOTES = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.(md|txt|rst|cff))?|(md5|sha\d*)sums(\.txt)?"
     r"|.*\.(md5|sha\d*)|(dataset_(info|infos|dict)|state)\.json|_success"
@@ -44,6 +45,8 @@ class Source:
 
     def __init__(self, path: Path, data: DataConfig, warned: set[str] | None) -> None:
         self.path, self.data, self._warned, self.ending = path, data, warned, suffix(path)
+        if not self.ending and path.is_file() and not first_release.active() and self.begins_as_json_lines():
+            self.ending = ".jsonl"
 
     @property
     def is_table(self) -> bool:
@@ -54,6 +57,13 @@ class Source:
     def is_note(self) -> bool:
         """Whether it is named as what comes with a data set, such as a README."""
         return bool(_NOTES.fullmatch(self.path.name.lower()))
+
+    def begins_as_json_lines(self) -> bool:
+        """Whether its first line is a JSON object."""
+        with contextlib.suppress(InputError, ValueError, RecursionError):
+            if next(self.text.chunks()).startswith('{"'):
+                return isinstance(json.loads(next(self.text.lines()), strict=False), dict)
+        return False
 
     @functools.cached_property
     def text(self) -> TextFile:
@@ -89,6 +99,13 @@ def files_at(name: str) -> list[Path]:
     if not files:
         raise InputError(f"{name} matches no file.")
     return sorted(files, key=lambda file: file.parts)
+
+
+def splits_of(files: list[Path]) -> list[str | None]:
+    """`train`, `validation` or `test` for each file whose path, where it departs from the others', names a split."""
+    shared = len(os.path.commonpath([file.absolute().parent for file in files])) if files else 0
+    words = [_SPLIT.findall(str(file.absolute())[shared:].lower()) for file in files]
+    return [(found[-1] if found[-1] in ("train", "test") else "validation") if found else None for found in words]
 
 
 def is_glob(name: str) -> bool:

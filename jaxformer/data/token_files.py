@@ -40,8 +40,9 @@ def is_token_path(name: str) -> bool:
 
 def _split_files(data: DataConfig) -> tuple[list[Path], list[Path]]:
     """The training files, and the validation files if there are any."""
-    files = token_files(data.path)
-    train, valid = by_split(token_files(files[0].parent) if [file.name for file in files] == ["train.bin"] else files)
+    train, valid = by_split(files := token_files(data.path))
+    if [file.name for file in files] == ["train.bin"]:  # nanoGPT's, which comes with its partner
+        valid = [file for name in ("val.bin", "valid.bin") if (file := files[0].with_name(name)).is_file()][:1]
     return train, valid if data.valid_path is None else _validation_files(data.valid_path)
 
 
@@ -65,6 +66,9 @@ def open_splits(data: DataConfig, required: Tokenizer | None) -> TokenData:
     tokenizer = required or tokenizer or load_tokenizer(data.tokenizer)
     train = _open_all(train_files, tokenizer)
     log.info(f"{data.path}: token files for training: {len(train_files):,}; for validation: {len(valid_files):,}.")
+    known = {*train_files, *valid_files, folder / "meta.pkl", folder / "val.bin"}
+    if not _description(folder) and (others := [file for file in files_at(data.path) if file not in known]):
+        log.warning(f"{data.path}: leaving out {len(others):,} other files: {', '.join(map(str, others[:5]))}.")
     if valid_files:
         return TokenData(train, _open_all(valid_files, tokenizer), tokenizer)
     cut = len(train) * 9 // 10

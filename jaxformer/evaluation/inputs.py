@@ -1,6 +1,7 @@
 """Reading new data for a model as its training data was read."""
 
 import dataclasses
+import logging
 from typing import Any
 
 from jaxformer.config import DataConfig
@@ -11,6 +12,8 @@ from jaxformer.data.reader import Reader
 from jaxformer.errors import InputError
 from jaxformer.nn.models import Classifier, EncoderDecoder
 from jaxformer.storage.loading import Loaded
+
+log = logging.getLogger(__name__)
 
 
 def as_in_training(loaded: Loaded, data: DataConfig) -> DataConfig:
@@ -50,7 +53,15 @@ def read_for(loaded: Loaded, data: DataConfig) -> Rows:
     roles = ("text", "pair") if isinstance(loaded.model, Classifier) else ("text",)
     columns = Columns(*roles, translating=isinstance(loaded.model, EncoderDecoder))
     rows = read_inputs(data.path, columns, as_in_training(loaded, data))
-    if _takes_pairs(loaded) and not columns.found:
+    tabbed = not columns.found and all(line.count("\t") == 1 for (line,) in rows if line.strip())
+    guessed = (
+        tabbed and any(line for (line,) in rows) and "pair" in roles and not loaded.config and data.pair_column is None
+    )
+    if guessed:
+        log.warning(
+            f"{data.path}: taking each line as a pair, parted by its tab. Set --pair-column='' if that is wrong."
+        )
+    if guessed or (_takes_pairs(loaded) and not columns.found):
         rows = [tuple(line.split("\t", 1)) for (line,) in rows]
     require_pairs(loaded, rows, data.path)
     if len({len(row) for row in rows if row[0].strip()}) > 1:

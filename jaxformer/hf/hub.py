@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 GPT2 = "openai-community/gpt2"
 TIMEOUT = 15
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # the one file that lies in a subfolder
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*))?")
 
 
@@ -45,7 +46,7 @@ class ModelFiles:
 
     def local(self, file: str) -> Path | None:
         """`find`, without a download."""
-        if Path(file).name != file:
+        if Path(file).name != file and file != TOOL_TEMPLATE:
             raise InputError(f"{self.name} names the file {file}, which is outside its folder.")
         if self._folder is not None:
             return self._folder / file if (self._folder / file).is_file() else None
@@ -83,7 +84,7 @@ class ModelFiles:
             raise InputError(f"{self.name} is not a folder, nor a hub id such as {GPT2}.") from error
 
     def _pinned(self, path: str) -> Path:
-        self.commit = Path(path).parent.name  # in the hub's cache, a snapshot is named after its commit
+        self.commit = self.commit or Path(path).parent.name  # in the hub's cache, a snapshot is named after its commit
         return Path(path)
 
     def _listing(self, wanted: str) -> set[str] | None:

@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 
 from jaxformer.errors import InputError
-from jaxformer.hf.hub import ModelFiles
+from jaxformer.hf.hub import TOOL_TEMPLATE, ModelFiles
 from jaxformer.hf.tokenizer import BYTE_LEVEL, ROLES, HubTokenizer, make_spec
 from jaxformer.tokenization.tokenizers import END
 
@@ -24,7 +24,8 @@ class NoTokenizer(InputError):
 def read_tokenizer(files: ModelFiles, as_saved: bool = False) -> HubTokenizer:
     """A model's tokenizer. `as_saved` is for one that a run has stored, whose ids must never change."""
     spec, config = files.json("tokenizer.json"), files.json("tokenizer_config.json")
-    stored = files.json("special_tokens_map.json") | config
+    older = files.json("special_tokens_map.json")
+    stored = older | config if as_saved or "added_tokens_decoder" in config else config | older
     model = {} if as_saved else files.json("config.json")
     kind = str(stored.get("tokenizer_class") or model.get("tokenizer_class") or "").partition("Tokenizer")[0]
     kind = kind or {"bert": "Bert", "gpt2": "GPT2"}.get(str(model.get("model_type")), "")
@@ -45,6 +46,9 @@ def read_tokenizer(files: ModelFiles, as_saved: bool = False) -> HubTokenizer:
         path = files.find("chat_template.jinja")
         if template := path.read_text(encoding="utf-8") if path else stored.get("chat_template"):
             settings["chat_template"] = template
+        if path and not as_saved and (for_tools := files.find(TOOL_TEMPLATE)):
+            named = {"default": template, "tool_use": for_tools.read_text(encoding="utf-8")}
+            settings["chat_template"] = [{"name": name, "template": source} for name, source in named.items()]
         return HubTokenizer(files.name, spec, settings, _generation(files, model))
     except InputError:
         raise

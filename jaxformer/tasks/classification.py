@@ -85,6 +85,8 @@ class Classification(ExampleTask):
         counts = np.bincount(examples.classes, minlength=len(labels))
         shown = ", ".join(f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False))
         log.info(f"{len(labels)} classes in the training rows: {shown}")
+        if "-1" in labels and "0" in labels:
+            log.warning(f"{path} has the label -1, which becomes a class. On the hub it marks rows without a label.")
         words = [label for label in labels if label_key(label)[0]]
         if 0 < len(words) < len(labels):
             log.warning(f"{path} has numbers as labels, but also {words[0]!r}, which becomes a class of its own.")

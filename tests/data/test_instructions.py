@@ -53,6 +53,13 @@ WITH_TOOL = '<s>[look]user:a</s>assistant:«look{"at": 1}</s>»tool:c</s>assista
             "<s>system:s</s>user:a</s>assistant:«b</s>»",
         ),
         ({"system": "s", "conversations": chat(*"ab", **SHARED)}, "<s>system:s</s>user:a</s>assistant:«b</s>»"),
+        ({"prompt": "a", "input": "", "context": "b", "output": "c"}, "<s> a\n\nb«c</s>»"),
+        ({"prompt": "c d", "response": "d", "messages": chat(*"abcd")}, TWO_TURNS),
+        ({"prompt": "a", "completion": chat(*"ab")[1:]}, "<s>user:a</s>assistant:«b</s>»"),
+        (
+            {"system_prompt": "s", "instruction": "a", "output": "b", "prompt": "a, answered by b"},
+            "<s>system:s</s>user:a</s>assistant:«b</s>»",
+        ),
         ({"prompt": "2+2=", "completion": "4"}, "<s> 2+2=«4</s>»"),
         (
             {
@@ -87,6 +94,11 @@ def test_a_first_record_with_a_gap_and_an_unknown_role_are_reported(tmp_path, me
     data = jf.DataConfig(path=write(tmp_path / "a.jsonl", jsonl(records)))
     assert holds_instructions(data) and len(read_instructions(data.path, data)) == 1
     assert "the role 'bot'" in messages[0] and "skipped 1 row" in messages[-1]
+
+
+def test_text_that_is_not_read_is_named(tmp_path, messages):
+    seen(tmp_path, {"instruction": "a", "output": "b", "source": "wiki", "reasoning": "first this, then that"})
+    assert [message.partition(": ")[2] for message in messages[:-1]] == ["the text in reasoning is not read."]
 
 
 def test_parquets_empty_fields_are_absent_ones(tmp_path):

@@ -14,7 +14,7 @@ import jaxformer as jf
 from jaxformer.data import reading
 from jaxformer.data.columns import Columns
 from jaxformer.data.corpus import Corpus
-from jaxformer.data.examples import read_inputs, read_table
+from jaxformer.data.examples import read_aligned, read_inputs, read_table
 from jaxformer.data.instructions import holds_instructions, read_instructions
 from tests.data.samples import FORMATS, PACKINGS, delimited, jsonl, write
 
@@ -118,7 +118,7 @@ def test_a_table_without_texts_is_skipped_in_a_source_tree_and_refused_among_sha
     write(tmp_path / "prices.csv", "low,high\n1,2\n3,4\n")
     write(tmp_path / "README.md", "About the code.")
     write(code := tmp_path / "main.py", "print('ships')\n" * 9)
-    assert documents(tmp_path) == ["About the code.", code.read_text()] and "prices.csv has no" in messages[-1]
+    assert documents(tmp_path) == [code.read_text()] and "prices.csv has no" in messages[-1]
     code.unlink()
     write(tmp_path / "part.csv", delimited(RECORDS))
     with pytest.raises(jf.InputError, match=r"prices\.csv has no obvious text column"):
@@ -174,3 +174,33 @@ def test_shards_share_one_warning_about_a_guess(tmp_path, messages):
 def test_an_encoding_is_told_wherever_the_file_first_departs_from_ascii(tmp_path, encoding, line, lead, times):
     text = ("plain words\n" * lead)[:lead] + line * times
     assert documents(write(tmp_path / "a.txt", text.encode(encoding))) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "utf-8"])
+def test_a_long_text_without_any_ascii_is_read(tmp_path, encoding):
+    text = "ท่าเรือเงียบสงบ" * 999
+    assert documents(write(tmp_path / "a.txt", text.encode(encoding))) == [text]
+
+
+def test_json_lines_are_known_under_other_names_or_pointed_out(tmp_path, messages):
+    for name in "a.jsonlines", "a.jsonl.00", "part-00000.gz":
+        assert documents(write(tmp_path / name, jsonl(RECORDS))) == TEXTS
+    assert documents(write(tmp_path / "a.txt", jsonl(RECORDS))) == [jsonl(RECORDS)]
+    assert sum("looks like JSON Lines" in message for message in messages) == 1
+
+
+@pytest.mark.parametrize("value", [TEXTS, {"prompt": "Say:", "examples": RECORDS}, {"conversations": RECORDS}])
+def test_other_shapes_of_json_give_their_records(tmp_path, value):
+    assert documents(write(tmp_path / "a.json", json.dumps(value))) == TEXTS
+
+
+def test_an_empty_row_keeps_its_place_among_inputs(tmp_path):
+    path = write(tmp_path / "a.csv", 'text\n"a\nb"\n""\nc\n\n')
+    assert read_inputs(str(path), Columns("text"), DATA) == [("a\nb",), ("",), ("c",)]
+
+
+def test_aligned_folders_are_checked_file_by_file(tmp_path):
+    for name, lines in {"en/a": 3, "en/b": 1, "de/a": 2, "de/b": 2}.items():
+        write(tmp_path / name, "line\n" * lines)
+    with pytest.raises(jf.InputError, match="en/a has 3 lines"):
+        read_aligned(str(tmp_path / "en"), str(tmp_path / "de"), DATA)

@@ -207,3 +207,12 @@ def test_buckets_pad_least_and_an_epoch_visits_every_example():
         assert set(np.concatenate([indices for indices, _ in batches])) - {-1} == set(range(203))
         assert all(width in batcher.widths and lengths[i[i >= 0]].max() <= width for i, width in batches)
     assert set(epochs[0][0][0]) != set(epochs[1][0][0])
+
+
+def test_placeholders_dates_and_labels_are_not_second_texts(tmp_path):
+    rows = [(text, f"Mon Apr {day} 22:19:45 PDT 2009", "NO_QUERY", "a") for day, text in enumerate(FIRST)]
+    assert read(tmp_path, written([("text", "date", "query", "label"), *rows])) == [(text, "a") for text in FIRST]
+    rows = list(zip(FIRST, "aab", strict=True))
+    assert (
+        read(tmp_path, written([("question", "answer"), *rows]), text_column="question", label_column="answer") == rows
+    )

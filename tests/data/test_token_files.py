@@ -11,6 +11,7 @@ from jaxformer.data import reading, sources, tokenizing
 from jaxformer.data.tokenizing import load_tokens, prepare
 from jaxformer.tokenization.tokenizers import END, PieceTokenizer
 from jaxformer.util.files import cache_folder
+from tests.data.samples import write
 from tests.support import assert_same_bits, tiny_config
 
 TEXT = "Café “crème” costs 3 €.\nA second line\n" * 5
@@ -204,4 +205,16 @@ def test_a_cut_shard_and_one_of_another_version_are_refused(tmp_path):
         load(tmp_path)
     shard(path, range(100), magic=(20240520, 2))
     with pytest.raises(jf.InputError, match="version 2"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("valid", ["Val_0.bin", "x_dev_0.bin", "validation/a/0.bin"])
+def test_every_bare_shard_is_in_its_split_or_reported(tmp_path, messages, valid):
+    for token, name in enumerate(["train.bin", "train_1.bin", valid, "test.bin", "prepare.py"]):
+        write(tmp_path / name, np.full(2, token, "<u2").tobytes())
+    data = load(tmp_path)
+    assert (np.asarray(data.train).tolist(), data.valid.tolist()) == ([0, 0, 1, 1], [2, 2])
+    assert "prepare.py" in messages[-1] and "test.bin" in messages[-1]
+    write(tmp_path / "train_2.bin.gz", bytes(4))
+    with pytest.raises(jf.InputError, match="is compressed"):
         load(tmp_path)

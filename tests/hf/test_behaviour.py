@@ -65,6 +65,17 @@ def test_llamas_class_decides_where_a_space_is_put(transformers, tmp_path, setti
     assert jf.load_tokenizer(tmp_path).encode("a b</s>c", True, True) == expected
 
 
+def test_the_older_map_of_special_tokens_and_a_template_for_tools_count(transformers, tmp_path):
+    sentencepiece_like(tmp_path, tokenizer_config={"eos_token": "</s>"}, special_tokens_map={"eos_token": "<|end|>"})
+    write(tmp_path / "chat_template.jinja", "plain")
+    write(tmp_path / "additional_chat_templates/tool_use.jinja", "with tools")
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    jf.load_tokenizer(tmp_path).save(tmp_path / "saved")
+    ours = jf.load_tokenizer(tmp_path / "saved")
+    assert ours.eos_id == reference.eos_token_id == 3
+    assert {"default": ours.chat_template, "tool_use": ours.tool_template} == reference.chat_template
+
+
 def test_generation_tags_mark_the_tokens_that_they_mark_there(transformers, tmp_path):
     reply = "{% generation %}{{ m.content }}<|endoftext|>{% endgeneration %}"
     reference = transformers.AutoTokenizer.from_pretrained(GPT2)
@@ -126,6 +137,8 @@ def test_a_head_of_scores_prints_them_also_after_an_export(transformers, tmp_pat
     assert cli("export", tmp_path / "model", f"--out={tmp_path}/out")[0] == 0
     lines = cli("predict", tmp_path / "out", f"--input={table}")[1].splitlines()
     np.testing.assert_allclose([list(map(float, line.split())) for line in lines], logits, atol=1e-3)
+    tabbed = write(tmp_path / "a.txt", "".join("\t".join(pair.values()) + "\n" for pair in PAIRS))
+    assert cli("predict", tmp_path / "out", f"--input={tabbed}")[1].splitlines() == lines
     code, _, err = cli("eval", tmp_path / "out", "--metric=accuracy", f"--data={table}")
     assert code == 2 and "made for regression" in err
 
