@@ -39,7 +39,8 @@ def versions(*packages: str) -> str:
 
 def environment(huge_pages: bool) -> dict[str, str]:
     """`train.py` gives itself huge pages. A peer gets them only where its row says so."""
-    return os.environ | {"GLIBC_TUNABLES": HUGE_PAGES if huge_pages else "", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    fresh = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    return os.environ | fresh | {"GLIBC_TUNABLES": HUGE_PAGES if huge_pages else ""}
 
 
 def _ask(code: str) -> str:

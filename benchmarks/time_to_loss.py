@@ -49,7 +49,7 @@ def run(side: str, path: Path) -> tuple[float, float]:
         ours = [common.ROOT / "train.py", f"--config={side}", f"--workdir={folder}/run", f"--config.data.path={path}"]
         arguments = [__file__, "peer", path] if side.startswith(PEER) else ours
         environment = common.environment(huge_pages=side != PEER) | {"JAXFORMER_CACHE": f"{folder}/cache"}
-        environment |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        environment |= {"JAX_PLATFORMS": "cpu"}
         start = time.time()
         done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
         finished = time.time()

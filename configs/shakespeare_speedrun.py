@@ -7,7 +7,7 @@ def get_config() -> jf.Config:
     return jf.Config(
         model=jf.preset("modern", d_model=64, num_heads=2, num_layers=2, max_length=32),
         data=jf.DataConfig(path="tinyshakespeare", tokenizer="char"),
-        train=jf.TrainConfig(steps=200, batch_size=48, log_every=50, sample_tokens=0, precision="float32"),
+        train=jf.TrainConfig(steps=235, batch_size=48, log_every=50, sample_tokens=0, precision="float32"),
         optimizer=jf.OptimizerConfig(
             name="muon",
             learning_rate=0.08,

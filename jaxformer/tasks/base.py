@@ -57,7 +57,10 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def train_batch(self, step: int) -> Batch:
-        """`train.batch_size` examples. They must depend only on the seed and `step`, or a resumed run would differ."""
+        """`train.batch_size` examples. They must depend only on the seed and `step`, or a resumed run would differ.
+
+        The trainer calls it from a thread of its own, in order of the steps and a little ahead of them.
+        """
 
     def train_rows(self, step: int, rows: slice) -> Batch:
         """These rows of `train_batch(step)`: one process's part. Override it to spare reading the others."""
