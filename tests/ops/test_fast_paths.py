@@ -92,9 +92,15 @@ def test_the_program_for_another_device_asks_nothing_of_this_one(monkeypatch):
         config, Compute("bfloat16", device=dataclasses.replace(gpu, platform="cpu")), 2, 8
     ).as_text()
     monkeypatch.setattr("jaxformer.ops.compute.local_device", None)
+    narrowed = gradient_program(config, Compute("bfloat16", device=gpu), 2, 8).as_text()
+    monkeypatch.setattr(Compute, "narrows", False)
     there = gradient_program(config, Compute("bfloat16", device=gpu), 2, 8).as_text()
     assert "LayoutConstraint" in here and "LayoutConstraint" not in there
     assert there.count("optimization_barrier") == config.num_layers  # those of the activation's `jax.checkpoint`
+    # Activations in bfloat16 add one for each norm's gradient, and one each way for each state of the residual stream.
+    norms, states = 4 * config.num_layers + 3, 2 * config.num_layers + 1
+    assert narrowed.count("optimization_barrier") == config.num_layers + norms + 2 * states
+    assert "LayoutConstraint" not in narrowed
 
 
 def test_each_block_of_queries_draws_its_own_dropout(monkeypatch):
