@@ -97,13 +97,13 @@ class Columns:
 
     def _alpaca_input(self, source: Source, found: dict[str, str], values: Values) -> list[str]:
         """The column that completes a source which is an instruction."""
-        if not self._translating or source.data.text_column or column_key(found["text"]) != "instruction":
-            return []
-        return (
-            []
-            if first_release.active()
-            else [*(n for n in values if column_key(n) in ("input", "context") and values[n]), "input"][:1]
+        is_instruction = (
+            self._translating and not source.data.text_column and column_key(found["text"]) == "instruction"
         )
+        if not is_instruction or first_release.active():
+            return []
+        filled = (name for name, cells in values.items() if cells and column_key(name) in ("input", "context"))
+        return [next(filled, "input")]
 
     def _find(self, source: Source, values: Values, count: int) -> dict[str, str]:
         by_key, names = {column_key(name): name for name in reversed(values)}, self._names(source)
@@ -118,7 +118,8 @@ class Columns:
         spare = [name for name in spare if column_key(name) not in _ROW_NUMBERS and not _counts_rows(values[name])]
         if seeks_label := "label" in names and "label" not in found:  # it is taken to be the last, the least varied
             spare.sort(key=lambda name: (len(set(values[name])), sum(map(len, values[name]))), reverse=True)
-        prose = [name for name in values if name in spare[: len(spare) - seeks_label] and _is_prose(name, values[name])]
+        candidates = spare[: len(spare) - seeks_label] if self.roles != ("text",) else []  # one text needs no other
+        prose = [name for name in values if name in candidates and _is_prose(name, values[name])]
         guesses = {}
         if self._seeks_pair(source) and "pair" not in found and not source.data.text_column:
             texts = [role for role in ("text", "pair") if role not in found]
@@ -130,7 +131,7 @@ class Columns:
             source.warn(f"taking column {name} as the {role}. Set data.{role}_column if that is wrong{other_way}.")
         found |= guesses
         unused = [name for name in prose if name not in [*found.values(), *self._alpaca_input(source, found, values)]]
-        if unused and self.roles != ("text",):
+        if unused:
             source.warn(f"reading {', '.join(found.values())}, and not the text in {', '.join(unused)}.")
         return {role: found[role] for role in self.roles if role in found}
 

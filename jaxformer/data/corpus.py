@@ -30,7 +30,7 @@ def _documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
     if source.is_table:
         yield from Columns("text")(source)
     elif any(chunk.strip() for chunk in source.text.chunks()):
-        if source.begins_as_json_lines() and not first_release.active():
+        if source.begins_as_json_lines and not first_release.active():
             source.warn(
                 "it looks like JSON Lines, but is read as text, braces and all. Name it .jsonl to read its records."
             )

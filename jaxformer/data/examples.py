@@ -64,9 +64,9 @@ def read_pairs(name: str, target_name: str | None, data: DataConfig, columns: Co
     """Sources and targets from line-aligned files, or from tables."""
     if target_name is None:
         columns = columns or Columns("text", "target")
-        reader = Reader(name, data, quiet=True)
-        texts = [] if reader.of_tables else [source for source in reader.sources if not source.is_table]
-        if len(reader.sources) == len(texts) == 1 and "\t" not in "".join(itertools.islice(texts[0].text.lines(), 9)):
+        sources = Reader(name, data, quiet=True).sources
+        is_one_text = len(sources) == 1 and not sources[0].is_table
+        if is_one_text and "\t" not in "".join(itertools.islice(sources[0].text.lines(), 9)):
             raise InputError(f"{name} is not a table of pairs; give its targets in a second file (data.target_path).")
         return read_table(name, columns, data)
     pairs = read_aligned(name, target_name, data)

@@ -1,6 +1,6 @@
 """Reading as the first release did, for the runs that it began: their batches must not change halfway.
 
-Only `training/migrations.py` switches this on. Wherever `active()` is asked, the first release
+Only the resuming of such a run switches this on. Wherever `active()` is asked, the first release
 
 - read a folder's notes, and its .json, .csv and .tsv files, as running text, and left its linked subfolders out
 - knew no compression but gzip, no Arrow and no workbooks, and told encodings by `guess_encoding`

@@ -45,7 +45,7 @@ class Source:
 
     def __init__(self, path: Path, data: DataConfig, warned: set[str] | None) -> None:
         self.path, self.data, self._warned, self.ending = path, data, warned, suffix(path)
-        if not self.ending and path.is_file() and not first_release.active() and self.begins_as_json_lines():
+        if not self.ending and path.is_file() and not first_release.active() and self.begins_as_json_lines:
             self.ending = ".jsonl"
 
     @property
@@ -58,6 +58,7 @@ class Source:
         """Whether it is named as what comes with a data set, such as a README."""
         return bool(_NOTES.fullmatch(self.path.name.lower()))
 
+    @functools.cached_property
     def begins_as_json_lines(self) -> bool:
         """Whether its first line is a JSON object."""
         with contextlib.suppress(InputError, ValueError, RecursionError):

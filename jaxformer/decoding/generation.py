@@ -93,11 +93,8 @@ def stream(
     _require(prompt.ndim == 1, "the prompt's shape", prompt.shape, "a single sequence")
     _require(_whole(max_new_tokens, 0, MOST_TOKENS), "max_new_tokens", max_new_tokens, f"0 to {MOST_TOKENS:,}")
     settings = _sampling_options(model, key, **options)
-
-    variables, rows = (
-        narrow_weights(variables, compute_of(model)),
-        _bucketed(model, max_new_tokens, prompt[None], mask[None]),
-    )
+    variables = narrow_weights(variables, compute_of(model))
+    rows = _bucketed(model, max_new_tokens, prompt[None], mask[None])
 
     def tokens() -> Iterator[int]:
         for count in range(max_new_tokens):

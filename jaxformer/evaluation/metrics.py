@@ -75,7 +75,7 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     if isinstance(model, EncoderDecoder):
         rows = read_pairs(data.path, data.target_path, data)[: request.limit]
         pairs = Pairs(rows, loaded.tokenizer, model.config.start_id, length, "scored")
-        show_example(loaded.tokenizer, (pairs.sources[0], False), (" -> ", False), (pairs.targets[0], True))
+        show_example(loaded.tokenizer, *pairs.pieces(0))
         return _score(loaded, Translation(), each_once(pairs, request.batch_size or 32, 3))
 
     tokens = _read_tokens(loaded, data)

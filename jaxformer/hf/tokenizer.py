@@ -125,11 +125,8 @@ class HubTokenizer(Tokenizer):
 
     def encode_parts(self, parts: Sequence[str], parse_special: bool = False) -> list[list[int]]:
         text, ends = "".join(parts), list(itertools.accumulate(map(len, parts)))
-        encoding, dealt, part = (
-            self._encoding(text, False, parse_special, offsets=True),
-            [list[int]() for _ in parts],
-            0,
-        )
+        encoding = self._encoding(text, False, parse_special, offsets=True)
+        dealt, part = [list[int]() for _ in parts], 0
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             visible = len(text[start:end].rstrip())  # a special token may swallow the spaces after it
             part = bisect.bisect_left(ends, start + visible if visible else end, lo=part)

@@ -31,6 +31,10 @@ class Pairs:
         self.targets = Sequences(targets, limit, f"{split} targets")
         self.lengths = np.maximum(self.sources.lengths, self.targets.lengths)
 
+    def pieces(self, index: int) -> list[tuple[Any, bool]]:
+        """An example for `show_example`."""
+        return [(self.sources[index], False), (" -> ", False), (self.targets[index], True)]
+
     def batch(self, indices: np.ndarray, width: int) -> Batch:
         source, source_mask = self.sources.padded(indices, width)
         targets, weights = self.targets.padded(indices, width)
@@ -89,7 +93,7 @@ class Translation(ExampleTask):
             start_id = self.tokenizer.special_tokens[START]
         common = self.tokenizer, start_id, config.sequence_length
         self.use(pairs := Pairs(train, *common, "training"), Pairs(valid, *common, "validation"))
-        show_example(self.tokenizer, (pairs.sources[0], False), (" -> ", False), (pairs.targets[0], True))
+        show_example(self.tokenizer, *pairs.pieces(0))
         self.shown = [source for source, _ in valid[:3]]
         return self.sized_model(start_id=start_id)
 

@@ -109,6 +109,7 @@ def define(
     frozen = _frozen_models(task, fast_paths.compute)
 
     custom = _custom_parts(model, task if own_task else None, parts.optimizer, frozen)
+    source_commit = stored.source_commit if stored else None
     record = Record(
         resolved,
         type(model).__name__,
@@ -118,10 +119,8 @@ def define(
         revision=stored.revision if stored else migrations.REVISION,
         generation=generation,
         columns=dict(task.columns) if isinstance(task, FileTask) else {},
-        source_commit=stored.source_commit if stored else None,
+        source_commit=source.provenance.commit if source else source_commit,
     )
-    if source is not None:
-        record = dataclasses.replace(record, source_commit=source.provenance.commit)
     if stored is not None:
         found = [*differences(stored.config, resolved).values(), *_other_parts(stored, record)]
         run.refuse_if_different(found, resumable=not stored.custom)
