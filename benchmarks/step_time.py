@@ -14,6 +14,7 @@ import time
 import types
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
+from unittest import mock
 
 import common
 import numpy as np
@@ -77,29 +78,29 @@ def jaxformer_parts(shape: Shape, **train: Any) -> tuple[Any, Any]:
 
 
 def run_jaxformer(shape: Shape, workdir: str, **train: Any) -> None:
-    import jax
-
     import jaxformer as jf
     from jaxformer.training import dispatch
 
     config, task = jaxformer_parts(shape, **train)
-    rows_of, clock, paused = task.train_rows, time.perf_counter(), 0.0
-    # The trainer sizes its calls by the clock, which must not count the other sides' turns.
-    dispatch.time = types.SimpleNamespace(perf_counter=lambda: time.perf_counter() - paused)
+    launch, clock, paused = dispatch.Dispatcher.launch, time.perf_counter(), 0.0
 
-    def take_turn(step: int, rows: slice) -> Any:
-        """A turn ends when the trainer asks for the next one's first batch. All its work so far is waited for."""
+    def take_turn(devices: dispatch.Dispatcher, *arguments: int) -> None:
+        """A turn ends when the trainer is about to launch the next one's first step. All its work is waited for."""
         nonlocal clock, paused
-        if step and step % shape.steps_per_turn == 0:
-            jax.block_until_ready(jax.live_arrays())
+        if devices.step and devices.step % shape.steps_per_turn == 0:
+            devices.wait()
             end = time.perf_counter()
             common.report((end - clock) / shape.steps_per_turn)
             clock = time.perf_counter()
             paused += clock - end
-        return rows_of(step, rows)
+        launch(devices, *arguments)
 
-    task.train_rows = take_turn
-    with contextlib.redirect_stderr(io.StringIO()):
+    with (
+        mock.patch.object(dispatch.Dispatcher, "launch", take_turn),
+        # The trainer sizes its calls by the clock, which must not count the other sides' turns.
+        mock.patch.object(dispatch, "time", types.SimpleNamespace(perf_counter=lambda: time.perf_counter() - paused)),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
         jf.train(config, workdir, task=task)
 
 

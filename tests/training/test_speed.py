@@ -1,9 +1,11 @@
 """What makes the trainer fast, and what it says of its speed. Nothing here is timed."""
 
 import gzip
+import importlib
 import json
 
 import jax
+import numpy as np
 import pytest
 
 import jaxformer as jf
@@ -13,7 +15,7 @@ from jaxformer.training import flops
 from jaxformer.training.definition import Parts
 from jaxformer.training.experiment import set_up
 from jaxformer.training.programs import Programs
-from tests.support import TASKS, assert_same_bits, tiny_config
+from tests.support import ROOT, TASKS, assert_same_bits, tiny_config
 
 
 def experiment(config, folder, task=None):
@@ -24,6 +26,28 @@ def test_a_step_updates_the_state_in_place(files, tmp_path):
     found = experiment(tiny_config("lm", files), tmp_path)
     use = Programs(found).largest_train().memory_analysis()
     assert use.alias_size_in_bytes >= memory.tree_bytes(found.shapes)
+
+
+def test_each_turn_of_the_step_benchmark_holds_its_own_steps(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    step_time, finished, turns = importlib.import_module("step_time"), [], []
+    loss = jf.LanguageModeling.loss
+
+    def counted(*arguments):
+        sums = loss(*arguments)
+        jax.debug.callback(finished.append, sums["loss"])
+        return sums
+
+    def report(_):
+        turns.append(len(finished))
+        if len(turns) == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(jf.LanguageModeling, "loss", counted)
+    monkeypatch.setattr(step_time.common, "report", report)
+    with pytest.raises(KeyboardInterrupt):
+        step_time.run_jaxformer(step_time.Shape(1, 1, 8, 11, 4, 2, steps_per_turn=3), tmp_path, precision="float32")
+    assert np.diff(turns).tolist() == [3, 3, 3]
 
 
 def test_mfu_is_logged_only_from_a_known_peak(files, tmp_path, monkeypatch, trained):
