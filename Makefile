@@ -61,13 +61,13 @@ $(VENV)/.with-: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q --no-compile -e '.[$*]'
+	$(BIN)/pip install -q -e '.[$*]'
 	@touch $@
 
 # libtpu exists for few platforms. Without it the TPU's tests are skipped, and listed as such.
 $(COMPILERS)/.with-compilers: pyproject.toml | $(BIN)/python
 	$(PYTHON) -m venv $(COMPILERS)
-	$(COMPILERS)/bin/pip install -q --no-compile -e '.[test,cuda]'
+	$(COMPILERS)/bin/pip install -q -e '.[test,cuda]'
 	$(COMPILERS)/bin/pip install -q "jax[tpu]==$$($(COMPILERS)/bin/python -c 'import jax; print(jax.__version__)')" \
 		|| echo "warning: libtpu cannot be installed, so the TPU's compiler will NOT be tested"
 	@touch $@
