@@ -52,7 +52,7 @@ def continue_text(
     if len(ids) > model.config.max_length:
         log.warning(f"the prompt has {len(ids):,} tokens; the model sees the last {model.config.max_length:,}.")
     require_finite(loaded)
-    ends = [token for token in tokenizer.stop_ids if token < model.config.vocab_size]
+    ends = tokenizer.stop_ids_below(model.config.vocab_size)
     options |= {"banned_ids": tokenizer.undecodable_ids(model.config.vocab_size), "eos_id": ends}
     if beams is None:
         new = decoding.stream(model, loaded.variables, ids, key=jax.random.key(seed), **options)

@@ -67,4 +67,5 @@ class InstructionTuning(ExampleTask):
         return sums | {"tokens": batch["mask"].sum()}
 
     def sample(self, model: Any, variables: Any) -> str:
-        return continuation(self, model, variables, self.held_out.pieces(0)[0][0], self.tokenizer.stop_ids)
+        ends = self.tokenizer.stop_ids_below(model.config.vocab_size)
+        return continuation(self, model, variables, self.held_out.pieces(0)[0][0], ends)

@@ -56,7 +56,7 @@ def translate(
     sources = Inputs(([texts[p].strip()] for p in places), tokenizer, model.config.max_length, "inputs")
     if show and places:
         show_example(tokenizer, (sources[0], False))
-    ends = [token for token in tokenizer.stop_ids if token < model.config.vocab_size]
+    ends = tokenizer.stop_ids_below(model.config.vocab_size)
     banned = set(tokenizer.undecodable_ids(model.config.vocab_size)) | {model.config.start_id}
     options = {"banned_ids": sorted(banned - set(ends)), "eos_id": ends} | options
     options.setdefault("early_stopping", True)  # as in Transformers

@@ -132,6 +132,10 @@ class Tokenizer(abc.ABC):
         """Every id at which generation ends."""
         return [] if self.eos_id is None else [self.eos_id]
 
+    def stop_ids_below(self, vocab_size: int) -> list[int]:
+        """Those of `stop_ids` that a model with so many logits can give."""
+        return [token for token in self.stop_ids if token < vocab_size]
+
     @property
     def eos_id(self) -> int | None:
         """The id that ends a document or an answer."""
