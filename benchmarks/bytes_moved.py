@@ -88,6 +88,37 @@ def measure(config: Any) -> dict[str, int]:
     return {"moved": sum(totals.values()), **totals, "scratch memory": program.memory_analysis().temp_size_in_bytes}
 
 
+def decoding_step(model: Any, shapes: Any, device: Any, batch: int, new_tokens: int) -> int:
+    """The bytes moved for one more token of each sequence, in `jf.generate`'s loop after a prompt of 16."""
+    import jax
+
+    import jaxformer as jf
+
+    def generate(variables: Any, prompts: Any) -> Any:
+        return jf.generate(model, variables, prompts, max_new_tokens=new_tokens, temperature=0)
+
+    program = jax.jit(generate, in_shardings=jax.sharding.SingleDeviceSharding(device))
+    module = read_module(program.lower(shapes, jax.ShapeDtypeStruct((batch, 16), "int32")).compile().as_text())
+    bodies = re.findall(r"body=(%[\w.-]+)", "".join(op.attributes for op in module["ENTRY"].values()))
+    return max(sum(size for _, size in kernels(module, body)) for body in bodies)
+
+
+def print_decoding_steps() -> None:
+    import jax
+
+    import jaxformer as jf
+    from jaxformer.analysis.accelerators import installed
+    from jaxformer.ops.device import describe
+
+    (device,) = installed("h100").devices(1)
+    for precision in "float32", "bfloat16":
+        model = jf.GPT(jf.preset("gpt2"), jf.nn.Compute(precision, True, device=describe(device)))
+        shapes = jax.eval_shape(model.init, jax.random.key(0), jax.ShapeDtypeStruct((1,), "int32"))
+        for batch in 1, 16:
+            moved = decoding_step(model, shapes, device, batch, 128)
+            print(f"a decoding step of GPT-2 124M in {precision}, batch {batch}: {moved / 1e6:.0f} MB")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default="gpt2_124m")
@@ -99,4 +130,5 @@ if __name__ == "__main__":
     fields = {"train.batch_size": arguments.batch_size, "train.accumulation": "1"}
     for what, size in measure(override(load_config(arguments.config), fields)).items():
         print(f"{what}: {size / 1e9:.1f} GB")
+    print_decoding_steps()
     print("Nothing ran. Bytes moved are a stand-in for time; they leave out caches and arithmetic.")

@@ -71,5 +71,6 @@ def relative_buckets(
     # The small addend keeps a distance that lies exactly on an edge from being rounded down.
     table = np.where(distances < exact, distances, np.minimum(exact + growth * (side - exact) + 1e-6, side - 1))
     distance = jnp.maximum(-offsets, 0) if causal else jnp.abs(offsets)
-    bucket = jnp.asarray(table.astype(np.int32))[jnp.minimum(distance, max_distance)]
+    firsts = np.searchsorted(table, np.arange(1, side))  # the distance at which each further bucket begins
+    bucket = jnp.searchsorted(firsts, distance, side="right", method="compare_all")
     return bucket if causal else bucket + side * (offsets > 0)

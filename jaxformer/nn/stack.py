@@ -141,4 +141,4 @@ class Stack(Composite):
         config, offsets = self.config, keys[..., None, :] - queries[..., :, None]
         buckets = relative_buckets(offsets, config.relative_buckets, config.relative_max_distance, self.causal)
         table = Embedding(config, config.relative_buckets, "positions", config.num_heads, name="positions")
-        return jnp.moveaxis(table(buckets), -1, -3)
+        return jnp.moveaxis(ops.look_up(table.table, buckets, self.compute), -1, -3)

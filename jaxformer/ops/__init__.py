@@ -10,12 +10,12 @@ from jaxformer.ops.elementwise import add, keep_mask, recomputed, write
 from jaxformer.ops.layer_loop import run_layers
 from jaxformer.ops.losses import chunked_cross_entropy
 from jaxformer.ops.masks import Mask
-from jaxformer.ops.matmuls import linear, linear_together, matmul
+from jaxformer.ops.matmuls import linear, linear_together, look_up, matmul
 from jaxformer.ops.narrowing import narrow, narrow_norm
 from jaxformer.ops.reductions import broadcast, divide_by_rms, softmax, widen
 
 __all__ = [
     "Compute", "Mask", "Precision", "add", "attention", "broadcast", "chunked_cross_entropy", "divide_by_rms",
-    "keep_mask", "linear", "linear_together", "matmul", "narrow", "narrow_norm", "recomputed", "run_layers", "softmax",
-    "widen", "write",
+    "keep_mask", "linear", "linear_together", "look_up", "matmul", "narrow", "narrow_norm", "recomputed", "run_layers",
+    "softmax", "widen", "write",
 ]  # fmt: skip

@@ -12,10 +12,11 @@ from jaxtyping import Array, Float
 
 from jaxformer.ops.barriers import fenced, pinned
 from jaxformer.ops.compute import Compute
-from jaxformer.ops.narrowing import narrow_affine, split_once
+from jaxformer.ops.narrowing import gather_narrowly, narrow_affine, split_once
 from jaxformer.ops.reductions import widen
 
 FEW_ROWS = 64
+TENSOR_CORE_ROWS = 8
 
 
 def matmul(
@@ -41,15 +42,22 @@ def linear(x: Array, kernel: Array, bias: Array | None, compute: Compute, stored
     """`x @ kernel + bias`, by the way that suits how the parameters are `stored`: whole, in shards, or with LoRA."""
 
     def affine(x: Array, kernel: Array, bias: Array | None = None) -> Array:
+        if x.size == x.shape[-1] and compute.target.platform == "gpu":
+            # For one row XLA uses no matmul: it rounds each product, and writes them all out before it adds them.
+            rows = jnp.pad(x.reshape(1, -1), [(0, TENSOR_CORE_ROWS - 1), (0, 0)])
+            return affine(rows, kernel, bias)[0].reshape(*x.shape[:-1], -1)
         if compute.narrows:
             y = narrow_affine(x.astype(jnp.bfloat16).reshape(-1, x.shape[-1]), kernel, bias)
             return y.reshape(*x.shape[:-1], -1)
         y = matmul(x, kernel, compute)
         return y if bias is None else y + bias
 
-    if isinstance(stored["kernel"], nn.meta.AxisMetadata) and not compute.remat:
+    def from_shard(x: Array, shard: Any, bias: Array | None) -> Array:
+        return affine(x, gather_narrowly(shard) if compute.narrows else shard.unbox(), bias)
+
+    if isinstance(stored["kernel"], nn.meta.AxisMetadata):
         # Only the shard is kept for the gradient, which gathers it again.
-        y = jax.checkpoint(lambda x, shard, bias: affine(x, shard.unbox(), bias))(x, stored["kernel"], bias)
+        y = (from_shard if compute.remat else jax.checkpoint(from_shard))(x, stored["kernel"], bias)
     else:
         y = affine(x, kernel, bias)
     if "lora" in stored:  # x(W + sAB) as xW + s(xA)B, so that W needs no gradient
@@ -68,6 +76,16 @@ def linear_together(x: Array, layers: Sequence[Any], compute: Compute) -> list[A
     joined = jax.tree.map(lambda *each: jnp.concatenate(each, axis=-1), *layers)
     y = linear(x, joined["kernel"], joined.get("bias"), compute, joined)
     return split_once(y, tuple(itertools.accumulate(layer["kernel"].shape[-1] for layer in layers[:-1])))
+
+
+def look_up(table: Float[Array, "few features"], ids: Array, compute: Compute) -> Float[Array, "*shape features"]:
+    """`table[ids]`, for many ids in a short table.
+
+    On an accelerator it is a matmul: in a gather's gradient, all the writes would queue for those few rows.
+    """
+    if compute.target.is_cpu:
+        return widen(table)[ids]
+    return jnp.matmul(jax.nn.one_hot(ids, len(table)), widen(table), precision="highest")
 
 
 def rounded(x: Array, compute: Compute) -> Array:

@@ -74,6 +74,15 @@ def _affine_backward(operands: Any, gradient: Array) -> tuple[Any, ...]:
 narrow_affine.defvjp(_affine_forward, _affine_backward)
 
 
+@jax.custom_jvp
+def gather_narrowly(shard: Any) -> Array:
+    """A sharded matrix, whole, for a matmul that would round it anyway. Its gradient still travels in float32."""
+    return widen(jax.tree.map(lambda x: x.astype(jnp.bfloat16), shard).unbox())
+
+
+gather_narrowly.defjvp(lambda primals, tangents: (gather_narrowly(*primals), widen(tangents[0].unbox())))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def split_once(x: Array, edges: tuple[int, ...]) -> list[Array]:
     """`jnp.split` on the last axis. The parts' gradients are joined once, and not again for each reader."""

@@ -92,7 +92,8 @@ def build_experiment(definition: Definition) -> Experiment:
             f"LoRA leaves {missed[0]} frozen: it adapts matrices named kernel, in layers that train.lora_targets names."
         )
     optimizer = _optimizer(definition, record, inventory)
-    steps = Steps(objective, inventory, frozen_shapes, optimizer, config, _layout(definition.layout, inventory))
+    layout, device = _layout(definition.layout, inventory), definition.fast_paths.compute.target
+    steps = Steps(objective, inventory, frozen_shapes, optimizer, config, layout, device)
     shapes = jax.eval_shape(steps.begin, inventory.shapes)
     record = dataclasses.replace(record, roles=migrations.roles_to_record(inventory))
     return Experiment(definition, record, steps, shapes, example)

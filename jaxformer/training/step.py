@@ -14,6 +14,7 @@ from jaxformer.config import Config
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
 from jaxformer.ops.compiler import compute_of
+from jaxformer.ops.device import Device
 from jaxformer.params import lora
 from jaxformer.params.roles import Inventory
 from jaxformer.params.weights import overlay
@@ -42,6 +43,7 @@ class Steps:
     optimizer: optax.GradientTransformation
     config: Config
     layout: Layout
+    device: Device
 
     def init(self, batch: Any) -> State:
         """Fresh parameters for a model that takes batches like this one."""
@@ -117,7 +119,7 @@ class Steps:
 
         usable = jnp.isfinite(norm) & (sums["weight"] > 0)
         part = State(self.trainable(state.params), state.optimizer)
-        if self.layout.devices[0].platform == "cpu":
+        if self.device.is_cpu:
             part = jax.lax.cond(usable, apply, lambda part: part, part)
         else:  # a branch would copy the state, and make the host wait for its predicate
             part = jax.tree.map(functools.partial(jnp.where, usable), apply(part), part)

@@ -87,6 +87,11 @@ def test_every_program_of_a_run_compiles_with_the_fused_kernel(long_files, tmp_p
     if vendor == "gpu":  # with a dense mask, the call would be to fmhaScaleBiasSoftmax
         assert not re.search(r"fmha\w*Bias", plan.program.as_text())
         assert ("PADDING" in plan.program.as_text()) == (task not in ("lm", "chats"))
+    if vendor == "gpu" and run == "translation, 4 x fsdp":  # the 32 x 64 matrices are the feed-forward's
+        text = plan.program.as_text()
+        gathered = "".join(re.findall(r"= (.*) all-gather-start\(", text))
+        assert "bf16[32,64]" in gathered and "f32[32,64]" not in gathered
+        assert "bf16" not in "".join(re.findall(r"= (.*) reduce-scatter\(", text))
     if count == 1:
         assert len(sampling_programs(plan.definition)) == (task in ("lm", "translation"))
 
@@ -123,6 +128,7 @@ def test_what_a_kernel_cannot_do_is_done_in_blocks(long_files, tmp_path, name, f
     plan = make_plan(define_planned(config, target.devices(1)), target.capacity, all_programs=False)
     (choice,) = plan.attention
     assert choice.path == "blockwise" and reason in choice.reason and not kernels_in(plan.program)
+    assert not re.search(r"\[(1024,1024|1048576)\b\S* gather\(", plan.program.as_text())  # none for each pair
 
 
 @pytest.mark.parametrize(("task", "count", "fields"), [("lm", 1, MUON), ("classification", 4, FSDP)])
@@ -195,3 +201,11 @@ def test_a_small_models_step_moves_no_more_bytes_than_it_did(long_files, tmp_pat
     config = run_config("lm", long_files, tmp_path, model__vocab_size=4001, train__batch_size=128, **fields)
     found = runpy.run_path(ROOT / "benchmarks/bytes_moved.py")["measure"](config)
     assert 2e9 < found["moved"] < 2.7e9  # 2.56 GB with jax 0.10.2
+
+
+def test_a_decoding_step_for_one_sequence_moves_little_more_than_the_weights_in_bfloat16():
+    compute = jf.nn.Compute("bfloat16", True, device=describe(device := accelerator("h100").devices(1)[0]))
+    model = jf.GPT(jf.preset("gpt2", num_layers=1, vocab_size=256, max_length=32), compute)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), random_tokens(1))
+    moved = runpy.run_path(ROOT / "benchmarks/bytes_moved.py")["decoding_step"](model, shapes, device, 1, 8)
+    assert 1 < moved / sum(2 * x.size for x in jax.tree.leaves(shapes)) < 1.3

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.ops import Compute, chunked_cross_entropy, narrow_norm
+from jaxformer.distributed.layout import SHARDS, Shard
+from jaxformer.ops import Compute, chunked_cross_entropy, look_up, narrow_norm
 from jaxformer.ops.device import Device
+from jaxformer.ops.narrowing import gather_narrowly
 from jaxformer.training import fast_paths
 from tests.support import assert_close, losses, random_tokens, random_variables, small, tiny_config
 
@@ -85,6 +87,38 @@ def test_decoding_holds_weights_and_cache_in_bfloat16_and_gives_the_same_text(tr
         jf.generate(m, result.variables, prompt, max_new_tokens=8, temperature=0) for m in (model, result.model)
     )
     assert found.tolist() == wanted.tolist()
+
+
+def test_an_accelerator_looks_up_the_same_rows_and_sends_back_the_same_gradient():
+    table, ids = np.random.default_rng(0).standard_normal((11, 3), np.float32), random_tokens(2, 5, 7)
+    found, pull_back = jax.vjp(lambda table: look_up(table, ids, NARROW), table)
+    np.testing.assert_array_equal(found, table[ids])
+    assert_close(pull_back(found)[0], np.bincount(ids.ravel(), minlength=11)[:, None] * table)
+
+
+def test_a_matrix_is_gathered_rounded_and_its_gradient_is_not():
+    shards, cotangents = np.random.default_rng(0).standard_normal((2, 2, 4, 3), np.float32)
+    cotangents = np.concatenate([cotangents, cotangents[::-1]], axis=1)
+
+    def on_device(shard, cotangent):
+        whole, pull_back = jax.vjp(gather_narrowly, Shard(shard, 0))
+        return whole, pull_back(cotangent)[0].value
+
+    whole, gradients = jax.vmap(on_device, axis_name=SHARDS)(shards, cotangents)
+    np.testing.assert_array_equal(whole[1], shards.reshape(8, 3).astype(jnp.bfloat16).astype(np.float32))
+    np.testing.assert_array_equal(gradients.reshape(8, 3), cotangents.sum(axis=0))
+
+
+def test_an_accelerators_step_that_is_not_finite_changes_nothing(files, tmp_path, monkeypatch):
+    class Spoilt(jf.LanguageModeling):
+        def train_batch(self, step):
+            batch = super().train_batch(step)
+            return batch | {"weights": batch["weights"] * np.float32(np.nan if step == 1 else 1)}
+
+    monkeypatch.setattr(fast_paths, "describe", lambda _: GPU)
+    seen, config = {}, tiny_config("lm", files, train__steps=3, train__log_every=1, train__eval_every=1)
+    jf.train(config, tmp_path, task=Spoilt(), callbacks=[lambda step, _, variables: seen.update({step: variables})])
+    assert relative_error(seen[2], seen[1]) == 0 < relative_error(seen[3], seen[2])
 
 
 def test_a_run_follows_the_loss_curve_of_float32(files, tmp_path, monkeypatch):
