@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import math
+import re
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +27,7 @@ _USUAL_NAMES = {
 # Only beside a target: alone, "source" is where a text is from, and a prompt is half of an example.
 _SOURCE_NAMES = ("source", "src", "input", "prompt")
 _ROW_NUMBERS = ("id", "idx", "index", "row", "no", "#", "unnamed:_0")
+_PLACEHOLDER = re.compile(r"no_\w+|none|null|nan|n/?a|[\W_0]+", re.IGNORECASE)
 # In the order that models are trained on.
 _USUAL_PAIRS = (
     *(
@@ -131,6 +133,8 @@ class Columns:
             source.warn(f"taking column {name} as the {role}. Set data.{role}_column if that is wrong{other_way}.")
         found |= guesses
         unused = [name for name in prose if name not in [*found.values(), *self._alpaca_input(source, found, values)]]
+        if self._translating and set(values.get("history", ())) - {"[]"}:  # Alpaca's earlier turns
+            unused.append("history")
         if unused:
             source.warn(f"reading {', '.join(found.values())}, and not the text in {', '.join(unused)}.")
         return {role: found[role] for role in self.roles if role in found}
@@ -142,8 +146,9 @@ def _usual_pair(source: Source, by_key: dict[str, str], values: Values) -> dict[
     for first, second in _USUAL_PAIRS:
         if first in by_key and second in by_key and text in ("", first) and label not in (first, second):
             distinct = set(values[by_key[first]])
-            if len(distinct) != 1 or " " in distinct.pop().strip():
+            if len(distinct) != 1 or not _PLACEHOLDER.fullmatch(only := distinct.pop().strip()):
                 return {"text": by_key[first], "pair": by_key[second]}
+            source.warn(f"leaving out {by_key[first]}, which begins with nothing but {only}.")
     return {}
 
 
@@ -205,17 +210,18 @@ def _counts_rows(cells: list[str]) -> bool:
     return len(cells) > 3 and all(cell.strip().isdigit() for cell in cells) and len(set(cells)) == len(cells)
 
 
+def count_words(text: str) -> float:
+    """Roughly, and in scripts without spaces too. A date or a list has none."""
+    letters = "".join(filter(str.isalpha, text))
+    spaced = sum(any(map(str.isalpha, word)) for word in text.split())
+    is_other = text.startswith(("[", "{")) or 2 * sum(map(str.isdigit, text)) > len(letters)
+    return 0 if is_other else max(spaced, sum(letter >= "\u0e00" for letter in letters) / 2)
+
+
 def _is_prose(name: str, cells: list[str]) -> bool:
     """Whether a column holds texts, as opposed to names, numbers, lists or a label's description."""
-
-    def words(cell: str) -> float:
-        letters = "".join(filter(str.isalpha, cell))
-        spaced = sum(any(map(str.isalpha, word)) for word in cell.split())
-        is_other = cell.startswith(("[", "{")) or 2 * sum(map(str.isdigit, cell)) > len(letters)  # as a date is
-        return 0 if is_other else max(spaced, sum(letter >= "\u0e00" for letter in letters) / 2)
-
     varied = len(set(cells)) > min(len(cells) / 4, 50)
-    return "label" not in column_key(name) and varied and statistics.median(map(words, cells[:100])) >= 3
+    return "label" not in column_key(name) and varied and statistics.median(map(count_words, cells[:100])) >= 3
 
 
 def _fit(guesses: dict[str, str], values: Values) -> bool:

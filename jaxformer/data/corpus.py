@@ -30,9 +30,10 @@ def _documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
     if source.is_table:
         yield from Columns("text")(source)
     elif any(chunk.strip() for chunk in source.text.chunks()):
-        if source.begins_as_json_lines and not first_release.active():
+        if (ending := source.json_ending) and not first_release.active():
+            kind = "JSON Lines" if ending == ".jsonl" else "JSON"
             source.warn(
-                "it looks like JSON Lines, but is read as text, braces and all. Name it .jsonl to read its records."
+                f"it looks like {kind}, but is read as text, braces and all. Name it {ending} to read its records."
             )
         yield source.text.chunks()
 

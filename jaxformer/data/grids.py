@@ -31,6 +31,8 @@ def column_key(name: str) -> str:
 def delimited_rows(source: Source, is_header: HeaderTest) -> list[Row]:
     """The rows of a text file that are not empty."""
     lines = list(source.text.lines())
+    if lines and lines[0].endswith("\r") and not first_release.active():  # as Python's csv can write on Windows
+        lines = [line.removesuffix("\r") for line in lines]
     return _rows(source, lines, _delimiter(source, lines[:200], is_header))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxformer.config import DataConfig
 from jaxformer.data import first_release
-from jaxformer.data.columns import as_text, with_input
+from jaxformer.data.columns import as_text, count_words, with_input
 from jaxformer.data.datasets import DATA_SETS, STDLIB
 from jaxformer.data.grids import OVERFLOW, column_key
 from jaxformer.data.reader import Reader, Skipped
@@ -20,6 +20,7 @@ from jaxformer.errors import InputError
 Message = dict[str, Any]
 _FIELDS = {"response": "completion", "output": "completion", "context": "input", "functions": "tools"}
 _FIELDS |= {"conversations": "messages", "conversation": "messages", "system_prompt": "system"}
+_USUAL_FIELDS = {*_FIELDS, *_FIELDS.values(), "prompt", "instruction", "history"}
 _ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_call": "assistant"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bard", "bing"), "assistant")
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
@@ -108,8 +109,33 @@ def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
             plain = fields.get("prompt"), fields.get("completion")
             is_plain = all(isinstance(text, str) for text in plain)
             yield Instruction(where, plain=plain) if is_plain else Instruction(where, fields["messages"])  # type: ignore[arg-type]
+        elif instruction := _instruction(where, fields, source, number):
+            for name in _unread(fields, instruction):
+                source.warn(f"the text in {name} is not read.")
+            yield instruction
         else:
-            yield _instruction(where, fields, source, number) or Skipped(number, "without a prompt or a reply")
+            yield Skipped(number, "without a prompt or a reply")
+
+
+def _unread(fields: dict[str, Any], instruction: Instruction) -> Iterator[str]:
+    """The fields with text that is nowhere in `instruction`. Of a field that no form has, only sentences count."""
+    said = "\n".join([message["content"] for message in instruction.messages or ()] or instruction.texts)
+    for name, value in fields.items():
+        if name in ("messages", "tools") or (name in ("prompt", "completion") and isinstance(value, list)):
+            continue  # these are read whole, or refused
+        texts = [text.strip() for text in _texts_in(_from_json(value) if name == "history" else value)]
+        is_usual = name.partition(".")[0] in _USUAL_FIELDS
+        if any((is_usual or count_words(text) > 3) and text not in said for text in texts):
+            yield name
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        if isinstance(item := pending.pop(), dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+        elif isinstance(item, str):
+            yield item
 
 
 def _instruction(where: str, fields: dict[str, Any], source: Source, number: int) -> Instruction | None:
@@ -119,33 +145,25 @@ def _instruction(where: str, fields: dict[str, Any], source: Source, number: int
     def as_turns(name: str, role: str) -> list[Any]:
         return fields[name] if isinstance(fields.get(name), list) else [_turn(role, text(name))] * bool(text(name))
 
-    def report_unread(*read: str) -> None:
-        for name, value in fields.items():
-            if name not in (*read, "tools") and isinstance(value, str) and len(value.split(maxsplit=3)) > 3:
-                source.warn(f"the text in {name} is not read.")
-
     plain = None
     if fields.get("messages") not in (None, ""):
-        report_unread("messages", "system", "prompt", "completion")  # the last two repeat a turn
         turns = _as_list(fields["messages"], where, "messages")
         if all(isinstance(fields.get(name), str) for name in ("prompt", "completion")):
             plain = text("prompt"), text("completion")
     elif any(isinstance(fields.get(name), list) for name in ("prompt", "completion")):  # TRL's form
-        report_unread("prompt", "completion", "system")
         turns = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in as_turns("prompt", "user")]
         turns += as_turns("completion", "assistant")
     elif not text("completion"):
         return None
-    elif "prompt" in fields and not text("instruction").strip():
-        report_unread("prompt", "input", "completion")
+    elif "prompt" in fields and not text("instruction").strip() and not _from_json(fields.get("history")):
         prompt = with_input(text("prompt"), text("input")) if text("input").strip() else text("prompt")
         return Instruction(where, plain=(prompt, text("completion")))
     else:
-        report_unread("instruction", "input", "completion", "system", "history")
         history = _as_list(fields.get("history"), where, "history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise InputError(f"{where}: history has to be pairs of an instruction and its response.")
-        asked, given, answer = text("instruction").strip(), text("input").strip("\n"), text("completion")
+        asked = text("instruction").strip() or text("prompt").strip()
+        given, answer = text("input").strip("\n"), text("completion")
         if not with_input(asked, given):
             return None
         exchanges = [*history, [with_input(asked, given), answer]]
@@ -154,6 +172,10 @@ def _instruction(where: str, fields: dict[str, Any], source: Source, number: int
         ]
         plain = _alpaca_prompt(text("system"), history, asked, given), answer
     messages = [_message(turn, where) for turn in turns]
+    if messages and messages[-1]["role"] == "user" and isinstance(fields.get("completion"), str):
+        messages += as_turns("completion", "assistant")  # the last reply is kept apart
+    if text("system").strip() and messages[:1] == [_turn("system", "")]:
+        del messages[0]
     for role in sorted({message["role"] for message in messages} - _USUAL_ROLES):
         source.warn(f"the role {role!r} goes to the chat template as it is, and its turns are not trained on.")
     if text("system").strip() and messages and messages[0]["role"] != "system":

@@ -10,6 +10,7 @@ from jaxformer.data import first_release
 from jaxformer.data.reading import Unreadable
 from jaxformer.data.sources import TABLES, Source, files_at, splits_of
 from jaxformer.errors import InputError
+from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Reader:
             for source in self.sources:
                 source.ending = first_release.ending(source.path, running_text and not self._alone)
         notes = [source for source in self.sources if source.is_note]
-        if len(notes) < len(files) and not first_release.active():
+        if (len(notes) < len(files) or user_path(name).is_dir()) and not first_release.active():
             self._skipped = {source: f"{source.path} is a note on the data." for source in notes}
         size = collections.Counter[bool]()
         for source in self.kept:
@@ -95,7 +96,8 @@ class Reader:
             self._reported = True
 
     def _require_data(self, counts: dict[Source, int], skipped: dict[str, list[tuple[Source, int]]]) -> None:
-        reasons = [why for source, why in self._skipped.items() if not source.is_note]
+        notes_last = sorted(self._skipped, key=lambda source: source.is_note)
+        reasons = [self._skipped[source] for source in notes_last if not (source.is_note and self.kept)]
         if reasons and not counts:
             raise InputError(f"{self.name} holds no data that can be read: {reasons[0]}")
         if skipped and not counts:

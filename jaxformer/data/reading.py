@@ -55,7 +55,7 @@ class Unreadable(InputError):
 
 def suffix(path: Path) -> str:
     """The ending that tells a file's format, without a part's number or the ending of its compression."""
-    return Path(re.sub(r"(\.\d+)?(\.(gz|gzip|zst|zstd|bz2|xz))?$", "", path.name.lower(), count=1)).suffix
+    return Path(re.sub(r"(\.(\d+(-of-\d+)?|gz|gzip|zst|zstd|bz2|xz))*$", "", path.name.lower(), count=1)).suffix
 
 
 def require_small(*paths: Path) -> None:

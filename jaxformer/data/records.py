@@ -97,15 +97,17 @@ def _parse(source: Source, text: str, first_line: int) -> Any:
         raise InputError(f"{source.path}, line {first_line}, is not readable JSON: {error}.") from None
 
 
+def _is_turn(item: dict[str, Any]) -> bool:
+    return not {"role", "from"}.isdisjoint(item) and not {"content", "value", "tool_calls"}.isdisjoint(item)
+
+
 def _unwrapped(value: Any, source: Source) -> list[Any]:
     """The records of a file that is one value: a list of them, an object around such a list, or a single one."""
     if not isinstance(value, dict):
         items = value if isinstance(value, list) else [value]
         return [{"text": item} if isinstance(item, str) else item for item in items]
     lists = [name for name, item in value.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
-    lists = [
-        name for name in lists if name not in ("tools", "functions") and {"role", "from"}.isdisjoint(value[name][0])
-    ]
+    lists = [name for name in lists if name not in ("tools", "functions") and not _is_turn(value[name][0])]
     own = [name for name in value if column_key(name) in (column_key(source.data.text_column or "text"), *_OWN_FIELDS)]
     own = [name for name in own if name not in lists]
     if own or not lists:

@@ -32,7 +32,7 @@ _NOT_TEXT = {
 }
 _SPLIT = re.compile(r"(?<![a-z])(train|test|dev|eval|val|valid|validation)(?![a-z])")
 _NOTES = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.(md|txt|rst|cff))?|(md5|sha\d*)sums(\.txt)?"
+    r"(readme|licen[cs]e|copying|notice|citation|changelog|datasheet)(\.(md|txt|rst|cff))?|(md5|sha\d*)sums(\.txt)?"
     r"|.*\.(md5|sha\d*)|(dataset_(info|infos|dict)|state)\.json|_success"
 )
 
@@ -45,8 +45,8 @@ class Source:
 
     def __init__(self, path: Path, data: DataConfig, warned: set[str] | None) -> None:
         self.path, self.data, self._warned, self.ending = path, data, warned, suffix(path)
-        if not self.ending and path.is_file() and not first_release.active() and self.begins_as_json_lines:
-            self.ending = ".jsonl"
+        if not self.ending and path.is_file() and not first_release.active() and self.json_ending:
+            self.ending = self.json_ending
 
     @property
     def is_table(self) -> bool:
@@ -59,12 +59,15 @@ class Source:
         return bool(_NOTES.fullmatch(self.path.name.lower()))
 
     @functools.cached_property
-    def begins_as_json_lines(self) -> bool:
-        """Whether its first line is a JSON object."""
+    def json_ending(self) -> str | None:
+        """.jsonl if its first line is a JSON object, and .json if it opens a list of them."""
         with contextlib.suppress(InputError, ValueError, RecursionError):
-            if next(self.text.chunks()).startswith('{"'):
-                return isinstance(json.loads(next(self.text.lines()), strict=False), dict)
-        return False
+            start = next(self.text.chunks())
+            if re.match(r'\s*\[\s*\{\s*"', start):
+                return ".json"
+            if re.match(r' *\{ *"', start) and isinstance(json.loads(next(self.text.lines()), strict=False), dict):
+                return ".jsonl"
+        return None
 
     @functools.cached_property
     def text(self) -> TextFile:

@@ -60,6 +60,12 @@ WITH_TOOL = '<s>[look]user:a</s>assistant:«look{"at": 1}</s>»tool:c</s>assista
             {"system_prompt": "s", "instruction": "a", "output": "b", "prompt": "a, answered by b"},
             "<s>system:s</s>user:a</s>assistant:«b</s>»",
         ),
+        ({"messages": chat(*"abc"), "response": "d"}, TWO_TURNS),
+        ({"prompt": "c", "response": "d", "history": [["a", "b"]]}, TWO_TURNS),
+        (
+            {"system": "s", "messages": [{"role": "system", "content": ""}, *chat(*"ab")]},
+            "<s>system:s</s>user:a</s>assistant:«b</s>»",
+        ),
         ({"prompt": "2+2=", "completion": "4"}, "<s> 2+2=«4</s>»"),
         (
             {
@@ -99,6 +105,23 @@ def test_a_first_record_with_a_gap_and_an_unknown_role_are_reported(tmp_path, me
 def test_text_that_is_not_read_is_named(tmp_path, messages):
     seen(tmp_path, {"instruction": "a", "output": "b", "source": "wiki", "reasoning": "first this, then that"})
     assert [message.partition(": ")[2] for message in messages[:-1]] == ["the text in reasoning is not read."]
+
+
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        ({"prompt": "a", "response": "b", "system": "请用文言文回答"}, "system"),
+        ({"prompt": "a", "response": "b", "note": "请用文言文回答所有的问题"}, "note"),
+        ({"prompt": "a", "response": "b", "steps": [{"first": "add the two numbers up"}]}, "steps"),
+        ({"instruction": "a", "output": "b", "input": {"who": "Ada"}}, "input.who"),
+        ({"instruction": "a", "output": "b", "input": "c", "context": "Ada"}, "context"),
+        ({"messages": chat(*"ab"), "prompt": "Arr", "response": "b"}, "prompt"),
+        ({"messages": chat(*"ab"), "tools": {"name": "look"}}, "tools.name"),
+    ],
+)
+def test_a_field_that_the_model_does_not_see_is_named_whatever_its_shape(tmp_path, messages, record, name):
+    seen(tmp_path, record)
+    assert [message.partition(": ")[2] for message in messages[:-1]] == [f"the text in {name} is not read."]
 
 
 def test_parquets_empty_fields_are_absent_ones(tmp_path):

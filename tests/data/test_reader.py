@@ -125,6 +125,30 @@ def test_a_table_without_texts_is_skipped_in_a_source_tree_and_refused_among_sha
         documents(tmp_path)
 
 
+def test_a_folder_of_notes_alone_is_refused_and_a_glob_reads_them(tmp_path):
+    for name in "README.md", "LICENSE":
+        write(tmp_path / name, "Ships")
+        with pytest.raises(jf.InputError, match="is a note on the data"):
+            documents(tmp_path)
+    assert documents(tmp_path / "*") == ["Ships"] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("spaced", "".join(json.dumps(record).replace("{", "{ ") + "\n" for record in RECORDS)),
+        ("listed", json.dumps(RECORDS, indent=1)),
+        ("c4-train.00000-of-00002.gz", jsonl(RECORDS)),
+        ("again.jsonl.1", jsonl(RECORDS)),
+        ("mails.json", json.dumps({"data": [record | {"from": "Ada"} for record in RECORDS]})),
+        ("windows.csv", '"id","text"\r\r\n' + "".join(f'"{n}","{text}"\r\r\n' for n, text in enumerate(TEXTS))),
+    ],
+    ids=range(6),
+)
+def test_records_are_found_under_odd_names_keys_and_line_ends(tmp_path, name, content):
+    assert documents(write(tmp_path / name, content)) == TEXTS
+
+
 def test_linked_folders_are_read_once(tmp_path):
     write(tmp_path / "data/a.txt", "inside")
     write(tmp_path / "elsewhere/b.txt", "outside")

@@ -216,3 +216,9 @@ def test_placeholders_dates_and_labels_are_not_second_texts(tmp_path):
     assert (
         read(tmp_path, written([("question", "answer"), *rows]), text_column="question", label_column="answer") == rows
     )
+
+
+@pytest.mark.parametrize("query", ["python", "这是什么东西呢"])
+def test_a_query_that_all_the_first_rows_share_stays_in_the_pair(tmp_path, query):
+    rows = [(query, text, "a") for text in FIRST]
+    assert read(tmp_path, written([("query", "passage", "label"), *rows])) == rows
