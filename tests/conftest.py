@@ -18,12 +18,13 @@ def pytest_configure(config):
         from jaxformer.analysis.accelerators import offline_environment
 
         os.environ.update(offline_environment(), JAX_NUM_CPU_DEVICES="4")
-    if "accelerators" in chosen or "optimised" in chosen:
-        return  # these get the compiler as users do
-    # Tiny models spend their time in the compiler, so it hurries and keeps its results.
+        return
+    # Tiny models spend their time in the compiler, so it keeps its results, and mostly hurries.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = tempfile.mkdtemp()
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
     atexit.register(shutil.rmtree, compiled, ignore_errors=True)
+    if "optimised" in chosen:
+        return
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
     if metadata.version("jaxlib").startswith("0.10."):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
