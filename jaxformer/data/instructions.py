@@ -125,7 +125,7 @@ def _unread(fields: dict[str, Any], instruction: Instruction) -> Iterator[str]:
             continue  # these are read whole, or refused
         texts = [text.strip() for text in _texts_in(_from_json(value) if name == "history" else value)]
         is_usual = name.partition(".")[0] in _USUAL_FIELDS
-        if any((is_usual or count_words(text) > 3) and text not in said for text in texts):
+        if any(text not in said and (is_usual or count_words(text) > 3) for text in texts):
             yield name
 
 
@@ -174,12 +174,12 @@ def _instruction(where: str, fields: dict[str, Any], source: Source, number: int
     messages = [_message(turn, where) for turn in turns]
     if messages and messages[-1]["role"] == "user" and isinstance(fields.get("completion"), str):
         messages += as_turns("completion", "assistant")  # the last reply is kept apart
-    if text("system").strip() and messages[:1] == [_turn("system", "")]:
-        del messages[0]
     for role in sorted({message["role"] for message in messages} - _USUAL_ROLES):
         source.warn(f"the role {role!r} goes to the chat template as it is, and its turns are not trained on.")
-    if text("system").strip() and messages and messages[0]["role"] != "system":
-        messages.insert(0, _turn("system", text("system")))
+    if text("system").strip():
+        messages = messages[1:] if messages[:1] == [_turn("system", "")] else messages
+        if messages and messages[0]["role"] != "system":
+            messages.insert(0, _turn("system", text("system")))
     if not any(map(is_trained, messages[1:])):
         return None
     tools = [

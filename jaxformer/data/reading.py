@@ -10,7 +10,6 @@ import io
 import itertools
 import logging
 import lzma
-import math
 import re
 import sys
 import zlib
@@ -43,10 +42,8 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
         zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}
     ),
 }
-# Each wins while its reading is no more chaotic than this. Left to itself, charset-normalizer takes UTF-8 that is
-# rich in symbols, and Windows-1252 with curly quotes, for Japanese or Korean.
-_PREFERRED = {"utf_32": math.inf, "utf_16": math.inf, "utf_8": 2.0, "cp1252": 0.1}
-_ENCODINGS = [*_PREFERRED, "utf_16_le", "utf_16_be", "cp1251", "koi8_r", "cp932", "gb18030", "cp949"]
+# No other code page is offered: given the choice, charset-normalizer takes English with curly quotes for Japanese.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 class Unreadable(InputError):
@@ -114,13 +111,11 @@ def _sample(blocks: Iterator[bytes]) -> bytes:
 
 def _detect_encoding(blocks: Iterator[bytes]) -> str | None:
     sample = _sample(blocks)
-    matches = charset_normalizer.from_bytes(
-        sample, steps=1, chunk_size=SAMPLE, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    chaos = {name: match.chaos for match in matches for name in match.could_be_from_charset}  # the best comes first
-    limits = [*_PREFERRED.items(), *((name, 0.2) for name in chaos)]
-    limits = limits if b"\0" in sample[:-3] else [("utf_8", math.inf), *limits]  # zeros are valid UTF-8 too
-    return next((name for name, limit in limits if chaos.get(name, math.inf) < limit), None)
+    # Valid UTF-8 has no rival, since charset-normalizer misjudges a few words with a symbol. Zeros suggest UTF-16.
+    is_utf_8 = b"\0" not in sample[:-3] and sample.decode(errors="ignore").encode() == sample
+    candidates = ["utf_8"] if is_utf_8 else _ENCODINGS
+    match = charset_normalizer.from_bytes(sample, steps=1, chunk_size=SAMPLE, cp_isolation=candidates).best()
+    return match.encoding if match else None
 
 
 class TextFile:

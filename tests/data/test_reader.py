@@ -23,8 +23,8 @@ TEXTS = [f"Ship {number} lies in the harbour." for number in range(6)]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 
 
-def documents(name):
-    text = "".join("\0" if chunk is None else chunk for chunk in Corpus(str(name), DATA).stream())
+def documents(name, **fields):
+    text = "".join("\0" if chunk is None else chunk for chunk in Corpus(str(name), jf.DataConfig(**fields)).stream())
     return text.removesuffix("\0").split("\0")
 
 
@@ -185,12 +185,8 @@ def test_shards_share_one_warning_about_a_guess(tmp_path, messages):
     [
         ("cp1252", "It\u2019s a film that isn\u2019t dull, and we\u2019re glad of it.\n"),
         ("cp1252", "Die Größe der Bäume überrascht uns.\n"),
-        ("cp1251", "Корабли идут домой, и гавань их ждёт.\n"),
-        ("koi8_r", "Корабли идут домой, и гавань их ждёт.\n"),
-        ("cp932", "今日は良い天気ですね。\n"),
-        ("gb18030", "今天天气很好。我们去公园散步。\n"),
-        ("cp949", "조용한 항구가 배를 기다립니다.\n"),
         ("utf-8", "25°C ± 3 ┌──┐ αβ≤γ²\n"),
+        ("utf-8", "½ ¼ \u00d7 ÷\n"),
         ("utf-8", "港口很安静。"),
     ],
 )
@@ -198,6 +194,23 @@ def test_shards_share_one_warning_about_a_guess(tmp_path, messages):
 def test_an_encoding_is_told_wherever_the_file_first_departs_from_ascii(tmp_path, encoding, line, lead, times):
     text = ("plain words\n" * lead)[:lead] + line * times
     assert documents(write(tmp_path / "a.txt", text.encode(encoding))) == [text]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1251", "Корабли идут домой, и гавань их ждёт.\n"),
+        ("koi8_r", "Корабли идут домой, и гавань их ждёт.\n"),
+        ("cp932", "今日は良い天気ですね。\n"),
+        ("gb18030", "今天天气很好。我们去公园散步。\n"),
+        ("cp949", "조용한 항구가 배를 기다립니다.\n"),
+    ],
+)
+def test_another_code_page_is_refused_until_it_is_named(tmp_path, encoding, line):
+    path = write(tmp_path / "a.txt", (line * 20).encode(encoding))
+    with pytest.raises(jf.InputError, match=r"data\.encoding"):
+        documents(path)
+    assert documents(path, encoding=encoding) == [line * 20]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "utf-8"])
