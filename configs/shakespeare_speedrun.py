@@ -18,7 +18,15 @@ def get_config() -> jf.Config:
             position_base=10.0,
         ),
         data=jf.DataConfig(path="tinyshakespeare", tokenizer="char"),
-        train=jf.TrainConfig(steps=280, batch_size=48, log_every=50, sample_tokens=0, precision="float32"),
+        train=jf.TrainConfig(
+            steps=280,
+            batch_size=48,
+            log_every=50,
+            eval_every=280,
+            checkpoint_every=280,
+            sample_tokens=0,
+            precision="float32",
+        ),
         optimizer=jf.OptimizerConfig(
             name="muon",
             learning_rate=0.1,

@@ -1,12 +1,8 @@
 """Running text to token files: into the cache, or into a folder that the user keeps."""
 
 import collections
-import hashlib
 import itertools
-import json
-import logging
 import os
-import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,16 +13,15 @@ import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.data import datasets, first_release
+from jaxformer.data.cache import cached
 from jaxformer.data.corpus import Stream, read_splits
 from jaxformer.data.preview import show_example
 from jaxformer.data.reading import BLOCK, digest
 from jaxformer.data.token_files import DESCRIPTION, TokenData, is_token_path, open_splits, open_written
-from jaxformer.data.vocabularies import learn_tokenizer
+from jaxformer.data.vocabularies import learn_tokenizer, load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import NEAR, Tokenizer
-from jaxformer.util.files import FORMAT_VERSION, cache_folder, read_description, require_free, staged, write_description
-
-log = logging.getLogger(__name__)
+from jaxformer.util.files import read_description, require_free, staged, write_description
 
 
 def load_tokens(data: DataConfig, tokenizer: Tokenizer | None = None) -> TokenData:
@@ -37,23 +32,21 @@ def load_tokens(data: DataConfig, tokenizer: Tokenizer | None = None) -> TokenDa
     if is_token_path(data.path):
         return open_splits(data, tokenizer)
     train, valid, sources = read_splits(data)
-    tokenizer = tokenizer or learn_tokenizer(data.tokenizer, train(), valid(), data.bpe_vocab_size)
     files = [[(digest([source.path]), source.ending) for source in split] for split in sources]
-    options = [data.text_column, data.encoding, data.delimiter, data.header, data.parse_special]
-    key = json.dumps([FORMAT_VERSION, first_release.active(), files, tokenizer.fingerprint, tokenizer.bos_id, options])
-    folder = cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if folder.is_dir():
-        try:
-            return open_written(folder, tokenizer)
-        except (InputError, OSError):
-            log.warning(f"the cached tokens in {folder} are damaged; making them again.")
-            shutil.rmtree(folder, ignore_errors=True)
-    try:
-        _write(folder, train, valid, tokenizer, data.parse_special)
-    except OSError as error:
-        if not folder.is_dir():  # else another process was quicker, with the same content
-            raise InputError(f"cannot write tokens to {folder}: {error}; set JAXFORMER_CACHE.") from error
-    return open_written(folder, tokenizer)
+    text = [files, first_release.active(), data.text_column, data.encoding, data.delimiter, data.header]
+
+    def learn() -> Tokenizer:
+        return learn_tokenizer(data.tokenizer, train(), valid(), data.bpe_vocab_size)
+
+    if tokenizer is None and data.tokenizer == "bpe":
+        tokenizer = cached("merges", [text, data.bpe_vocab_size], lambda folder: learn().save(folder), load_tokenizer)
+    chosen = tokenizer or learn()
+    return cached(
+        "tokens",
+        [text, chosen.fingerprint, chosen.bos_id, data.parse_special],
+        lambda folder: _write(folder, train, valid, chosen, data.parse_special),
+        lambda folder: open_written(folder, chosen),
+    )
 
 
 def prepare(data: DataConfig, out: Path) -> dict[str, Any]:
@@ -62,7 +55,8 @@ def prepare(data: DataConfig, out: Path) -> dict[str, Any]:
     data = datasets.expand(data)
     train, valid, _ = read_splits(data)
     tokenizer = learn_tokenizer(data.tokenizer, train(), valid(), data.bpe_vocab_size)
-    _write(out.resolve(), train, valid, tokenizer, data.parse_special)
+    with staged(out.resolve()) as draft:
+        _write(draft, train, valid, tokenizer, data.parse_special)
     description = read_description(out / DESCRIPTION)
     width = np.dtype(description["dtype"]).newbyteorder("<")
     show_example(tokenizer, (np.fromfile(out / "train.bin", width, 64), True))
@@ -73,19 +67,18 @@ def _write(folder: Path, train: Stream, valid: Stream, tokenizer: Tokenizer, par
     dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
     counts: dict[str, int] = collections.Counter()
     checksums: dict[str, int] = collections.Counter()
-    with staged(folder) as draft:
-        tokenizer.save(draft / "tokenizer")
-        for name, stream in ("train.bin", train), ("val.bin", valid):
-            with (draft / name).open("wb") as file:
-                for ids in encode_stream(stream(), tokenizer, parse_special):
-                    content = ids.astype(np.dtype(dtype).newbyteorder("<")).data
-                    file.write(content)
-                    checksums[name] = zlib.crc32(content, checksums[name])
-                    counts[name] += len(ids)
-                file.flush()
-                os.fsync(file.fileno())
-        description = {"dtype": dtype, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
-        write_description(draft / DESCRIPTION, description | {"tokens": counts, "crc32": checksums})
+    tokenizer.save(folder / "tokenizer")
+    for name, stream in ("train.bin", train), ("val.bin", valid):
+        with (folder / name).open("wb") as file:
+            for ids in encode_stream(stream(), tokenizer, parse_special):
+                content = ids.astype(np.dtype(dtype).newbyteorder("<")).data
+                file.write(content)
+                checksums[name] = zlib.crc32(content, checksums[name])
+                counts[name] += len(ids)
+            file.flush()
+            os.fsync(file.fileno())
+    description = {"dtype": dtype, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
+    write_description(folder / DESCRIPTION, description | {"tokens": counts, "crc32": checksums})
 
 
 def encode_stream(

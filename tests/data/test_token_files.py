@@ -159,9 +159,23 @@ def test_a_damaged_cache_is_made_again_and_a_damaged_token_folder_is_refused(
     if damage == "no description":
         next((tmp_path / "cache").rglob("tokens.json")).unlink()
     np.testing.assert_array_equal(load_tokens(data).train, wanted)
-    assert "damaged; making them again" in messages[-1]
+    assert sum("damaged; making them again" in message for message in messages) == 1
     with pytest.raises(jf.InputError, match=r"checksum is wrong|cut short"):
         load_tokens(jf.DataConfig(path=tmp_path / "tokens", tokenizer="byte"))
+
+
+def test_a_second_run_learns_no_bpe_and_still_says_what_was_skipped(tmp_path, monkeypatch, messages):
+    monkeypatch.setenv("JAXFORMER_CACHE", str(tmp_path / "cache"))
+    write(tmp_path / "texts/a.txt", TEXT * 9), write(tmp_path / "texts/README.md", "Notes.")
+    first = load(tmp_path / "texts", "bpe", bpe_vocab_size=270)
+    assert load(tmp_path / "texts", "bpe", bpe_vocab_size=260).tokenizer.vocab_size == 260
+    for path in tmp_path.glob("cache/merges/*/vocabulary.tiktoken"):
+        os.truncate(path, 500)
+    assert load(tmp_path / "texts", "bpe", bpe_vocab_size=270).tokenizer.fingerprint == first.tokenizer.fingerprint
+    messages.clear()
+    monkeypatch.delattr(tokenizing, "learn_tokenizer")
+    np.testing.assert_array_equal(load(tmp_path / "texts", "bpe", bpe_vocab_size=270).train, first.train)
+    assert sum("README.md is a note" in message for message in messages) == 1
 
 
 def shard(path, ids, magic=(20240520, 1), dtype="<u2"):
