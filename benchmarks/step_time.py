@@ -77,8 +77,9 @@ def jaxformer_parts(shape: Shape, **train: Any) -> tuple[Any, Any]:
     return jf.Config(model=model, train=train_config, optimizer=jf.OptimizerConfig(warmup=0.0)), RandomTokens()
 
 
-def run_jaxformer(shape: Shape, workdir: str, **train: Any) -> None:
+def run_jaxformer(shape: Shape, workdir: str, fields: dict[str, str] | None = None, **train: Any) -> None:
     import jaxformer as jf
+    from jaxformer.config import override
     from jaxformer.training import dispatch
 
     config, task = jaxformer_parts(shape, **train)
@@ -101,7 +102,7 @@ def run_jaxformer(shape: Shape, workdir: str, **train: Any) -> None:
         mock.patch.object(dispatch, "time", types.SimpleNamespace(perf_counter=lambda: time.perf_counter() - paused)),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        jf.train(config, workdir, task=task)
+        jf.train(override(config, fields or {}), workdir, task=task)
 
 
 def run_pytorch(shape: Shape, mode: str) -> None:

@@ -15,11 +15,19 @@ if TYPE_CHECKING:
     from jaxformer.data.vocabularies import load_tokenizer
     from jaxformer.decoding import generate
     from jaxformer.errors import InputError, Interrupted, RunError
-    from jaxformer.evaluation.api import evaluate
-    from jaxformer.nn.models import GPT, Classifier, Decoder, Encoder, EncoderDecoder, MaskedLM
+    from jaxformer.evaluation.api import embed, evaluate
+    from jaxformer.nn.models import GPT, Classifier, Decoder, Encoder, EncoderDecoder, MaskedLM, TokenClassifier
     from jaxformer.storage.exporting import export
     from jaxformer.storage.loading import load
-    from jaxformer.tasks import Classification, LanguageModeling, MaskedLanguageModeling, Task, Translation
+    from jaxformer.tasks import (
+        Classification,
+        LanguageModeling,
+        MaskedLanguageModeling,
+        Regression,
+        Task,
+        TokenClassification,
+        Translation,
+    )
     from jaxformer.tokenization.tokenizers import Tokenizer
     from jaxformer.training import TrainResult, train
 
@@ -28,16 +36,17 @@ __version__ = "0.1.0"
 __all__ = [
     "GPT", "Classification", "Classifier", "Config", "DataConfig", "Decoder", "Encoder", "EncoderDecoder", "InputError",
     "Interrupted", "LanguageModeling", "MaskedLM", "MaskedLanguageModeling", "ModelConfig", "OptimizerConfig",
-    "RunError", "Task", "Tokenizer", "TrainConfig", "TrainResult", "Translation", "ablate_heads", "activation_shapes",
-    "capture", "decoding", "evaluate", "export", "generate", "inspect", "load", "load_config", "load_tokenizer",
-    "logit_lens", "nn", "patch", "patch_sweep", "plots", "preset", "train", "with_flags",
+    "Regression", "RunError", "Task", "TokenClassification", "TokenClassifier", "Tokenizer", "TrainConfig",
+    "TrainResult", "Translation", "ablate_heads", "activation_shapes", "capture", "decoding", "embed", "evaluate",
+    "export", "generate", "inspect", "load", "load_config", "load_tokenizer", "logit_lens", "nn", "patch",
+    "patch_sweep", "plots", "preset", "train", "with_flags",
 ]  # fmt: skip
 
 _SUBPACKAGES = ("decoding", "nn", "plots")
 _HOMES = {
     "config": ("Config", "DataConfig", "ModelConfig", "OptimizerConfig", "TrainConfig", "load_config", "with_flags"),
     "analysis.inspection": ("inspect",),
-    "evaluation.api": ("evaluate",),
+    "evaluation.api": ("embed", "evaluate"),
     "storage.exporting": ("export",),
     "tokenization.tokenizers": ("Tokenizer",),
     "data.vocabularies": ("load_tokenizer",),
@@ -45,9 +54,17 @@ _HOMES = {
     "errors": ("InputError", "Interrupted", "RunError"),
     "analysis.activations": ("ablate_heads", "activation_shapes", "capture", "logit_lens", "patch", "patch_sweep"),
     "storage.loading": ("load",),
-    "nn.models": ("GPT", "Classifier", "Decoder", "Encoder", "EncoderDecoder", "MaskedLM"),
+    "nn.models": ("GPT", "Classifier", "Decoder", "Encoder", "EncoderDecoder", "MaskedLM", "TokenClassifier"),
     "config.presets": ("preset",),
-    "tasks": ("Classification", "LanguageModeling", "MaskedLanguageModeling", "Task", "Translation"),
+    "tasks": (
+        "Classification",
+        "LanguageModeling",
+        "MaskedLanguageModeling",
+        "Regression",
+        "Task",
+        "TokenClassification",
+        "Translation",
+    ),
     "training": ("TrainResult", "train"),
 }
 

@@ -33,6 +33,11 @@ def test_masked_lm_beats_the_unigram_entropy_in_a_fifth_of_its_steps(tmp_path):
     assert trained_by_command("masked_lm", tmp_path, "train.steps=300")["valid_loss"] < entropy - 0.5
 
 
+def test_minilm_reaches_its_spearman_on_stsb(tmp_path, public):
+    trained_by_command("finetune_stsb", tmp_path, f"data.path={public('stsb/stsb-en-train.csv')}")
+    assert jf.evaluate(*jf.load(tmp_path), "spearman", public("stsb/stsb-en-dev.csv"))["value"] >= 0.87
+
+
 def test_kills_in_saves_and_in_tokenising_change_nothing():
     out, _ = finish(start("benchmarks/soak.py", "--kills=4"), timeout=900)
     assert "the same weights" in out

@@ -12,7 +12,15 @@ import numpy as np
 from jaxformer.analysis.activations import capture
 from jaxformer.decoding import generate
 from jaxformer.errors import InputError
-from jaxformer.nn.models import GPT, Classifier, Encoder, EncoderDecoder, MaskedLM
+from jaxformer.nn.models import (
+    GPT,
+    Classifier,
+    Encoder,
+    EncoderDecoder,
+    EncoderDecoderClassifier,
+    MaskedLM,
+    TokenClassifier,
+)
 from jaxformer.report.pages import render, write_out
 from jaxformer.storage.loading import Loaded
 from jaxformer.tokenization.tokenizers import MASK, Tokenizer
@@ -30,8 +38,10 @@ _TWO_STACKS = [
 
 def write_attention_page(loaded: Loaded, text: str, target: str | None, parse_special: bool, path: Path) -> None:
     """An encoder-decoder reads `text` as its source, and follows `target` or else its own greedy output."""
-    loaded.require("a page of attention", GPT, Encoder, MaskedLM, Classifier, EncoderDecoder)
+    loaded.require("a page of attention", GPT, Encoder, MaskedLM, Classifier, TokenClassifier, EncoderDecoder)
     model, tokenizer = loaded.model, loaded.tokenizer
+    if isinstance(model, EncoderDecoderClassifier):
+        raise InputError(f"there is no page for a classifier of two stacks, as {loaded.name} is; use jf.capture.")
     rows = _token_rows(loaded, text, target, parse_special)
 
     @jax.jit
@@ -50,7 +60,7 @@ def write_attention_page(loaded: Loaded, text: str, target: str | None, parse_sp
     data: dict[str, Any] = {"texts": texts, "predicts": "at" if isinstance(model, MaskedLM) else "after", "kinds": []}
     if isinstance(model, Classifier):
         data["classes"] = [(loaded.class_names[i], float(p)) for i, p in zip(likeliest, probabilities, strict=True)]
-    elif not isinstance(model, Encoder):
+    elif not isinstance(model, Encoder | TokenClassifier):
         texts[-1]["predictions"] = [
             [(_spelling(tokenizer, token), round(p, 5), token) for token, p in zip(*position, strict=True)]
             for position in zip(likeliest.tolist(), probabilities.tolist(), strict=True)
@@ -66,9 +76,9 @@ def write_attention_page(loaded: Loaded, text: str, target: str | None, parse_sp
 def _token_rows(loaded: Loaded, text: str, target: str | None, parse_special: bool) -> list[list[int]]:
     """The model's inputs."""
     model, tokenizer = loaded.model, loaded.tokenizer
-    if isinstance(model, MaskedLM) and MASK in text:
+    if isinstance(model, MaskedLM) and (mask := tokenizer.mask_token) and mask in (text := text.replace(MASK, mask)):
         # As in `predict`: where a word's token includes the space before it, so does the gap.
-        text, parse_special = text.replace(f" {MASK}", MASK) if tokenizer.joins_spaces else text, True
+        text, parse_special = text.replace(f" {mask}", mask) if tokenizer.joins_spaces else text, True
     if not tokenizer.encode(text, parse_special=parse_special):
         raise InputError("--text has no tokens; give some text.")
     source = _checked(loaded, "--text", tokenizer.encode(text, add_special=True, parse_special=parse_special))

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import re
 from typing import Any
@@ -28,7 +29,8 @@ DEFAULT_LENGTH = 2048
 # The parts of parameters' names, in the order of the forward pass.
 _ORDER = (
     *("tokens", "types", "stack", "encoder", "decoder", "positions", "embedding_norm", "block_"),
-    *("attention_norm", "attention", "cross_attention_norm", "cross_attention", "feed_forward_norm", "feed_forward"),
+    *("attention_norm", "attention", "attention_output_norm", "cross_attention_norm", "cross_attention"),
+    *("feed_forward_norm", "feed_forward", "feed_forward_output_norm", "router"),
     *("query", "query_norm", "key", "key_norm", "value", "gate", "hidden", "output"),
     *("final_norm", "pooler", "transform", "head", "classifier", "kernel", "gain"),
 )
@@ -95,8 +97,8 @@ def summarise(model: Any, config: Config, length: int, with_memory: bool = True)
     params, trainable = inventory.shapes, lora.trainable(inventory.shapes, config.train)
     inputs, tokens, sequence = _one_sequence(model, length)
 
-    def forward(params: Any, *inputs: Any) -> Any:
-        return model.apply({"params": params}, *inputs)
+    def forward(params: Any, *inputs: Any, compute: Compute = flops.UNPADDED) -> Any:
+        return model.clone(compute=compute).apply({"params": params}, *inputs)
 
     backward = jax.grad(lambda part, params, *inputs: forward(weights.overlay(params, part), *inputs).sum())
     passes = {
@@ -105,7 +107,9 @@ def summarise(model: Any, config: Config, length: int, with_memory: bool = True)
     }
     sizes = {"weights, in float32": memory.tree_bytes(params)}
     if with_memory:
-        compiled = jax.jit(forward, keep_unused=True).lower(params, *inputs).compile()
+        compiled = (
+            jax.jit(functools.partial(forward, compute=Compute()), keep_unused=True).lower(params, *inputs).compile()
+        )
         sizes["weights and one forward pass"] = memory.program_bytes(compiled)
     state = jax.eval_shape(make_optimizer(config.optimizer, config.train.steps, roles=inventory.roles).init, trainable)
     sizes[f"weights, gradients and {config.optimizer.name} state"] = memory.tree_bytes((params, trainable, state))

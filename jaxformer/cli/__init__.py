@@ -21,7 +21,7 @@ COMMANDS: dict[str, type] = {
     kind.__name__.lower(): kind
     for kind in (
         *(training.Train, training.Resume, commands.Generate, commands.Translate, commands.Predict, commands.Eval),
-        *(commands.Prepare, commands.Export, reports.Inspect, reports.Compare),
+        *(commands.Embed, commands.Prepare, commands.Export, reports.Inspect, reports.Compare),
     )
 }
 

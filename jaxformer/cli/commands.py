@@ -11,7 +11,7 @@ import tyro
 from jaxformer.cli import process
 from jaxformer.config import Config, DataConfig, load_config, override
 from jaxformer.errors import InputError
-from jaxformer.util.files import user_path
+from jaxformer.util.files import staged, user_path
 
 
 def at_least_one(flags: Any, *names: str) -> None:
@@ -93,7 +93,10 @@ class Answers(ReadsFiles, RunsModel):
     def read(self, loaded: Any) -> list[tuple[str, ...]]:
         from jaxformer.evaluation.inputs import read_for
 
-        return read_for(loaded, self.data_config(path="/dev/stdin" if self.input == "-" else self.input))
+        return read_for(loaded, self.source())
+
+    def source(self) -> DataConfig:
+        return self.data_config(path="/dev/stdin" if self.input == "-" else self.input)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -166,31 +169,58 @@ class Translate(Answers):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Predict(ReadsPairs, Answers):
-    """Print a classifier's label or score for each line or record, or each with its [MASK] filled in."""
+    """Print a classifier's label, score or entities for each line or record, or each with its [MASK] filled in."""
 
     batch_size: int = 64
     """Changes speed and memory, not the result."""
 
     def run(self) -> None:
         at_least_one(self, "batch_size")
+        from jaxformer.evaluation.entities import find_entities
         from jaxformer.evaluation.inference import classify, fill_masks
-        from jaxformer.nn.models import Classifier, MaskedLM
+        from jaxformer.nn.models import Classifier, MaskedLM, TokenClassifier
 
         loaded = self.load()
-        loaded.require("predict", Classifier, MaskedLM)
+        loaded.require("predict", Classifier, TokenClassifier, MaskedLM)
         if isinstance(loaded.model, Classifier):
             lines = classify(loaded, self.read(loaded), self.batch_size)
         else:
-            lines = fill_masks(loaded, [text for (text,) in self.read(loaded)], self.batch_size)
+            answer = fill_masks if isinstance(loaded.model, MaskedLM) else find_entities
+            lines = list(answer(loaded, [text for (text,) in self.read(loaded)], self.batch_size))
         sys.stdout.writelines(f"{line}\n" for line in lines)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Embed(Answers):
+    """Write a vector for each line or record, pooled and normalised as the checkpoint says."""
+
+    out: str
+    """A NumPy file, such as vectors.npy."""
+    batch_size: int = 64
+    """Changes speed and memory, not the result."""
+
+    def run(self) -> None:
+        at_least_one(self, "batch_size")
+        if not self.out.endswith(".npy") or user_path(self.out).is_dir():
+            raise InputError(f"--out={self.out} is not allowed; name a file that ends in .npy.")
+        import numpy as np
+
+        from jaxformer.evaluation.embeddings import embeddings
+        from jaxformer.evaluation.inputs import read_texts
+
+        loaded = self.load()
+        vectors = embeddings(loaded, read_texts(self.source()), self.batch_size)
+        with staged(user_path(self.out)) as draft, draft.open("wb") as file:
+            np.save(file, vectors)
+        print(f"{self.out}: {len(vectors):,} x {vectors.shape[1]:,}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Eval(ReadsPairs, ReadsRunningText, RunsModel):
     """Score a model on a data set."""
 
-    metric: Literal["perplexity", "lambada", "bleu", "accuracy"]
-    """Perplexity is per token, BLEU from 0 to 100, lambada and accuracy fractions."""
+    metric: Literal["perplexity", "lambada", "bleu", "accuracy", "spearman", "f1"]
+    """Perplexity is per token, BLEU from 0 to 100, and the others are fractions."""
     data: str
     """Text, token files, sources to translate, or a table."""
     references: str | None = None
@@ -258,7 +288,7 @@ class Export(UsesModel):
     out: str
     """A new folder."""
     format: Literal["transformers", "jaxformer"] = "transformers"
-    """Transformers takes models of GPT-2's, Llama's, BERT's or T5's form; jaxformer takes any."""
+    """Transformers takes a model that has the form of a family which we load; jaxformer takes any."""
     adapters: bool = False
     """Write only a LoRA run's adapters, in jaxformer's format."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import ClassVar, Literal
 
-from jaxformer.config.checks import Checked, Count, Depth, Index, Positive, Rate, Size
+from jaxformer.config.checks import Checked, Count, Depth, Fraction, Index, NonNegative, Positive, Rate, Size
 from jaxformer.errors import InputError
 
 DropoutSite = Literal["embedding", "attention", "hidden", "residual"]
@@ -28,9 +28,22 @@ class ModelConfig(Checked):
     num_classes: Size | None = None
     num_token_types: Size | None = None
     share_layers: bool = False
+    parallel_residual: bool = False
+
+    window: Size | None = None
+    global_every: Count | None = None
+    global_first: bool = False
+    window_from: Index = 0
+
+    num_experts: Size | None = None
+    experts_per_token: Size | None = None
+    normalize_gates: bool | None = None
+    balance_weight: NonNegative = 0.02
 
     positions: Literal["learned", "sinusoidal", "rotary", "sinusoidal+rotary", "relative", "none"] = "learned"
     position_base: Positive = 10_000.0
+    window_position_base: Positive | None = None
+    rotary_fraction: Fraction = 1.0
     rotary_stretch: Positive = 1.0
     rotary_keep_below: Positive | None = None
     rotary_stretch_above: Positive | None = None
@@ -38,25 +51,30 @@ class ModelConfig(Checked):
     relative_max_distance: Count = 128
 
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
-    norm_position: Literal["pre", "post"] = "pre"
+    norm_position: Literal["pre", "post", "sandwich"] = "pre"
     norm_epsilon: Positive = 1e-5
     norm_gain: bool = True
     norm_bias: bool = True
+    first_norm: bool = True
     final_norm: bool = True
     embedding_norm: bool = False
     qk_norm: bool = False
     attention_scale: Positive | None = None
 
-    activation: Literal["relu", "gelu", "gelu_tanh", "relu_squared", "swiglu", "geglu"] = "gelu_tanh"
+    activation: Literal["relu", "gelu", "gelu_tanh", "relu_squared", "swiglu", "geglu", "exact_geglu"] = "gelu_tanh"
     attention_bias: bool = True
+    attention_output_bias: bool | None = None
     feed_forward_bias: bool = True
     head_bias: bool = False
     tie_embeddings: bool = True
     scale_embeddings: bool = False
     scale_logits: bool = False
     head_transform: bool = False
+    transform_bias: bool = True
+    classifier_transform: bool = False
     pooler: bool = False
-    pooling: Literal["mean", "first"] = "mean"
+    pooler_activation: Literal["tanh", "relu"] = "tanh"
+    pooling: Literal["mean", "first", "last"] = "mean"
     start_id: Index = 0
 
     dropout: Rate = 0.0
@@ -80,13 +98,19 @@ class ModelConfig(Checked):
             )
         if "rotary" in self.positions and self.key_size % 2:
             raise InputError(f"rotary positions need an even head size, not {self.key_size}; set model.head_dim.")
+        if self.rotary_size % 2 and "rotary" in self.positions:
+            raise InputError(f"model.rotary_fraction={self.rotary_fraction} of {self.key_size} features is not even.")
+        if self.parallel_residual and self.norm_position == "post":
+            raise InputError("model.parallel_residual has no place for model.norm_position=post; use pre or sandwich.")
         band = self.rotary_keep_below, self.rotary_stretch_above
         if band != (None, None) and not 0 < (band[0] or 0) < (band[1] or 0):
             raise InputError("set model.rotary_keep_below and a larger model.rotary_stretch_above, or neither.")
         if self.positions == "relative" and not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
             raise InputError("model.relative_buckets must be at least 4, and below 2 x model.relative_max_distance.")
-        if self.head_transform and self.activation.endswith("glu"):
-            raise InputError(f"model.head_transform has no gate for model.activation={self.activation}; use gelu.")
+        if self._is_stock("global_every") and self.global_every and not self.window:
+            raise InputError("model.global_every says which layers go without model.window; set that too.")
+        if self._is_stock("experts_per_token") and (self.experts_per_token or 0) > (self.num_experts or 0):
+            raise InputError(f"model.experts_per_token={self.experts_per_token} needs a model.num_experts that large.")
         if self.vocab_size is not None and self.start_id >= self.vocab_size:
             raise InputError(f"model.start_id={self.start_id} must be below model.vocab_size={self.vocab_size}.")
 
@@ -114,6 +138,42 @@ class ModelConfig(Checked):
     def decoder_layers(self) -> int:
         """Depth of a decoder that reads an encoder's output."""
         return self.num_decoder_layers or self.num_layers
+
+    @property
+    def rotary_size(self) -> int:
+        """Features of each head that RoPE turns."""
+        return int(self.key_size * self.rotary_fraction)
+
+    @property
+    def output_bias(self) -> bool:
+        """Whether attention's output projection has a bias."""
+        return self.attention_bias if self.attention_output_bias is None else self.attention_output_bias
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether the stock feed-forward is a mixture of experts."""
+        return bool(self.num_experts) and self._is_stock("num_experts")
+
+    @property
+    def active_experts(self) -> int:
+        """Experts that each token goes through."""
+        return self.experts_per_token or min(2, self.num_experts or 1)
+
+    @property
+    def normalizes_gates(self) -> bool:
+        """By default unless there is one gate, which would then be 1 and teach the router nothing."""
+        return self.active_experts > 1 if self.normalize_gates is None else self.normalize_gates
+
+    def window_at(self, layer: int | None) -> int | None:
+        """The sliding window of a stack's layer, counted from 0. None if the layer sees everything."""
+        if layer is None or not (self.window and self._is_stock("window")) or layer < self.window_from:
+            return None
+        is_global = self.global_every and (layer + (not self.global_first)) % self.global_every == 0
+        return None if is_global else self.window
+
+    def _is_stock(self, name: str) -> bool:
+        """A field that a subclass declares is for its author's layers to read, even if we have one of that name."""
+        return self.__dataclass_fields__[name] is ModelConfig.__dataclass_fields__[name]
 
     def dropout_at(self, site: DropoutSite) -> float:
         """A site's own dropout rate if it has one, else the common rate."""

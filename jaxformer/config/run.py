@@ -98,7 +98,7 @@ class OptimizerConfig(Checked):
 class Config(Checked):
     """One experiment."""
 
-    task: Literal["lm", "translation", "masked_lm", "classification"] = "lm"
+    task: Literal["lm", "translation", "masked_lm", "classification", "regression", "token_classification"] = "lm"
     seed: Index = 0
     init_from: str | None = None
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)

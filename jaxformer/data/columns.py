@@ -26,6 +26,7 @@ _USUAL_NAMES = {
 }
 # Only beside a target: alone, "source" is where a text is from, and a prompt is half of an example.
 _SOURCE_NAMES = ("source", "src", "input", "prompt")
+_SCORE_NAMES = ("score", "label", "labels", "similarity", "similarity_score", "relatedness_score", "rating", "target")
 _ROW_NUMBERS = ("id", "idx", "index", "row", "no", "#", "unnamed:_0")
 _PLACEHOLDER = re.compile(r"no_\w+|none|null|nan|n/?a|[\W_0]+", re.IGNORECASE)
 # In the order that models are trained on.
@@ -44,12 +45,14 @@ _USUAL_PAIRS = (
 class Columns:
     """Reads the cells for `roles` (text, pair, label, target) from tables. `pair` is left out where there is none.
 
+    With `scores`, the labels are numbers, which need not repeat.
+
     Attributes:
         found: the column of each role in the last table.
     """
 
-    def __init__(self, *roles: str, translating: bool = False) -> None:
-        self.roles, self.found = roles, dict[str, str]()
+    def __init__(self, *roles: str, translating: bool = False, scores: bool = False) -> None:
+        self.roles, self.found, self._scores = roles, dict[str, str](), scores
         self._translating = translating or "target" in roles
 
     def __call__(self, source: Source) -> Iterator[tuple[str, ...] | Skipped]:
@@ -78,6 +81,8 @@ class Columns:
     def _names(self, source: Source) -> dict[str, tuple[str, ...]]:
         """What each column that must be there may be called."""
         usual = dict(_USUAL_NAMES)
+        if self._scores:
+            usual["label"] = _SCORE_NAMES
         if self._translating:
             usual["text"] = ("instruction",) * (not first_release.active()) + usual["text"] + _SOURCE_NAMES
         chosen = {role: getattr(source.data, f"{role}_column") for role in self.roles}
@@ -120,6 +125,7 @@ class Columns:
         spare = [name for name in spare if column_key(name) not in _ROW_NUMBERS and not _counts_rows(values[name])]
         if seeks_label := "label" in names and "label" not in found:  # it is taken to be the last, the least varied
             spare.sort(key=lambda name: (len(set(values[name])), sum(map(len, values[name]))), reverse=True)
+            spare.sort(key=lambda name: self._scores and _are_numbers(values[name]))
         candidates = spare[: len(spare) - seeks_label] if self.roles != ("text",) else []  # one text needs no other
         prose = [name for name in values if name in candidates and _is_prose(name, values[name])]
         guesses = {}
@@ -127,7 +133,8 @@ class Columns:
             texts = [role for role in ("text", "pair") if role not in found]
             guesses = dict(zip(texts, prose, strict=False)) if len(prose) <= len(texts) else {}
         missing = [role for role in names if role not in found | guesses]
-        guesses |= _guess(source, values, missing, [name for name in spare if name not in guesses.values()], count)
+        spare = [name for name in spare if name not in guesses.values()]
+        guesses |= _guess(source, values, missing, spare, count, self._scores)
         for role, name in guesses.items():
             other_way = ", or to '' for none" * (role == "pair")
             source.warn(f"taking column {name} as the {role}. Set data.{role}_column if that is wrong{other_way}.")
@@ -152,7 +159,9 @@ def _usual_pair(source: Source, by_key: dict[str, str], values: Values) -> dict[
     return {}
 
 
-def _guess(source: Source, values: Values, missing: list[str], spare: list[str], count: int) -> dict[str, str]:
+def _guess(
+    source: Source, values: Values, missing: list[str], spare: list[str], count: int, scores: bool
+) -> dict[str, str]:
     """A column for each missing role, if there are just as many to spare and they look the part."""
     if not missing:
         return {}
@@ -160,7 +169,7 @@ def _guess(source: Source, values: Values, missing: list[str], spare: list[str],
     guesses = dict(zip(missing, spare, strict=False))
     is_settings = count == 1 and source.ending == ".json" and not first_release.active()  # such as a manifest
     is_settings &= not (len(spare) == 1 and _is_prose(spare[0], values[spare[0]]))
-    if len(spare) == len(missing) and not any(chosen.values()) and _fit(guesses, values) and not is_settings:
+    if len(spare) == len(missing) and not any(chosen.values()) and _fit(guesses, values, scores) and not is_settings:
         return guesses
     role = next((role for role in missing if chosen[role]), missing[-1])
     problem = f"has no column {chosen[role]}" if chosen[role] else f"has no obvious {role} column"
@@ -224,12 +233,17 @@ def _is_prose(name: str, cells: list[str]) -> bool:
     return "label" not in column_key(name) and varied and statistics.median(map(count_words, cells[:100])) >= 3
 
 
-def _fit(guesses: dict[str, str], values: Values) -> bool:
-    """Whether guessed columns look the part: labels repeat, and text is not all numbers."""
+def _fit(guesses: dict[str, str], values: Values, scores: bool) -> bool:
+    """Whether guessed columns look the part: classes repeat, scores are numbers, and text is not."""
     for role, name in guesses.items():
         cells = values[name]
-        if role == "label" and len(set(map(label_key, cells))) > max(2, len(cells) // 2):
-            return False
-        if role != "label" and all(isinstance(label_key(cell)[1], float) for cell in cells):
+        if role == "label" and not scores:
+            if len(set(map(label_key, cells))) > max(2, len(cells) // 2):
+                return False
+        elif _are_numbers(cells) != (role == "label"):
             return False
     return True
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    return not any(label_key(cell)[0] for cell in cells)

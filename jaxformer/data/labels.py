@@ -5,6 +5,8 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from jaxformer.data import first_release
 from jaxformer.errors import InputError
 
@@ -65,3 +67,14 @@ def class_ids(labels: Sequence[str], classes: Sequence[str], source: object, or_
     if respelt := [f"{label!r} as {classes[i]!r}" for label, i in places.items() if label.strip() != classes[i]]:
         log.warning(f"{source}: taking the label {', '.join(respelt[:10])}.")
     return [places[label] for label in labels]
+
+
+def as_scores(labels: Sequence[str], source: object) -> np.ndarray:
+    """Labels that have to be numbers."""
+    keys = [label_key(label) for label in labels]
+    for label, (is_word, _) in zip(labels, keys, strict=True):
+        if is_word:
+            raise InputError(
+                f"{source} has the score {label!r}, which is no number such as 3.5; check data.label_column."
+            )
+    return np.array([number for _, number in keys], np.float32)

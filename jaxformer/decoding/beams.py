@@ -46,7 +46,9 @@ def beam_search(
 
     def extend(search: _Search, logits: Array) -> _Search:
         length = search.length + 1
-        log_probs = options.ban(jax.nn.log_softmax(options.penalise(logits, search.seen))).reshape(batch, beams, vocab)
+        log_probs = jax.nn.log_softmax(options.penalise(logits, search.seen))
+        so_far = search.tokens.reshape(batch * beams, -1)
+        log_probs = options.ban(log_probs, so_far, search.length).reshape(batch, beams, vocab)
         # Twice the width: even if every beam's best token ends it, enough candidates go on.
         candidates = (search.scores[..., None] + log_probs).reshape(batch, -1)
         scores, chosen = jax.lax.top_k(candidates, min(2 * beams, beams * vocab))

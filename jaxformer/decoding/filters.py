@@ -35,3 +35,14 @@ def repetition_penalty(logits: Logits, seen: Bool[Array, "*batch vocab"], penalt
 def ban(logits: Logits, ids: Int[ArrayLike, " banned"]) -> Logits:
     """Rule out the tokens `ids`."""
     return jnp.where(jnp.zeros(logits.shape[-1], bool).at[jnp.asarray(ids, int)].set(True), -jnp.inf, logits)
+
+
+def no_repeat_ngram(
+    logits: Float[Array, "batch vocab"], tokens: Int[Array, "batch length"], count: Array, n: int
+) -> Float[Array, "batch vocab"]:
+    """Rule out each token that would repeat `n` in a row of the first `count` tokens (Paulus et al., 2018)."""
+    places = jnp.arange(tokens.shape[-1])
+    repeats = jnp.broadcast_to((places >= n - 1) & (places < count), tokens.shape)
+    for back in range(1, min(n, len(places))):
+        repeats &= jnp.roll(tokens, back, axis=-1) == tokens[:, count - back, None]
+    return logits.at[jnp.arange(len(tokens))[:, None], tokens].min(jnp.where(repeats, -jnp.inf, jnp.inf))

@@ -43,6 +43,9 @@ def generate(
     banned_ids: Sequence[int] | None = None,
     eos_id: int | Sequence[int] | None = None,
     cache: bool = True,
+    first_id: int | None = None,
+    min_new_tokens: int | None = None,
+    no_repeat_ngram: int | None = None,
 ) -> Int[Array, "*batch max_new_tokens"]:
     """The ids that a GPT adds to `prompts`, or that an encoder-decoder gives for them as its source.
 
@@ -58,6 +61,9 @@ def generate(
         banned_ids: never chosen.
         eos_id: ends a row, and fills the rest of it. Of several, as in `tokenizer.stop_ids`, any ends it.
         cache: False recomputes each step, for attention layers that cannot use a cache.
+        first_id: the first new token, whatever the model says.
+        min_new_tokens: no end token comes before so many others.
+        no_repeat_ngram: no run of so many new tokens occurs twice.
     """
     prompts, mask = _checked_prompts(model, prompts, mask)
     _require(_whole(max_new_tokens, 0, MOST_TOKENS), "max_new_tokens", max_new_tokens, f"0 to {MOST_TOKENS:,}")
@@ -67,7 +73,8 @@ def generate(
         if temperature not in (0, 1) or (top_k, top_p, min_p) != (None, None, None):
             raise InputError("beam search does not sample; leave out beams, or temperature, top_k, top_p and min_p.")
         temperature = 0.0
-    settings = _sampling_options(model, key, temperature, top_k, top_p, min_p, repetition_penalty, banned_ids, eos_id)
+    rules = banned_ids, eos_id, first_id, min_new_tokens, no_repeat_ngram
+    settings = _sampling_options(model, key, temperature, top_k, top_p, min_p, repetition_penalty, *rules)
     if max_new_tokens == 0:
         return jnp.zeros((*prompts.shape[:-1], 0), jnp.int32)
     flat = _bucketed(model, max_new_tokens, *(x.reshape(-1, x.shape[-1]) for x in (prompts, mask)))
@@ -225,6 +232,9 @@ def _sampling_options(
     repetition_penalty: float = 1.0,
     banned_ids: Sequence[int] | None = None,
     eos_id: int | Sequence[int] | None = None,
+    first_id: int | None = None,
+    min_new_tokens: int | None = None,
+    no_repeat_ngram: int | None = None,
 ) -> SamplingOptions:
     vocab = model.config.vocab_size
     banned = np.unique(np.asarray([] if banned_ids is None else list(banned_ids), np.int32))
@@ -237,6 +247,9 @@ def _sampling_options(
     _require(np.all((ends >= 0) & (ends < vocab)), "eos_id", eos_id, f"an id from 0 to {vocab - 1}")
     allowed = len(banned) < vocab and np.all((banned >= 0) & (banned < vocab))
     _require(allowed, "banned_ids", banned, f"ids from 0 to {vocab - 1}, and not all of them")
+    _require(first_id is None or _whole(first_id, 0, vocab - 1), "first_id", first_id, f"an id from 0 to {vocab - 1}")
+    for name, size in ("min_new_tokens", min_new_tokens), ("no_repeat_ngram", no_repeat_ngram):
+        _require(size is None or _whole(size, 0, MOST_TOKENS), name, size, f"0 to {MOST_TOKENS:,}")
     if temperature and key is None:
         raise InputError("sampling needs a key; pass key=jax.random.key(0), or temperature=0.0 for greedy decoding.")
     return SamplingOptions(
@@ -247,4 +260,7 @@ def _sampling_options(
         repetition_penalty=None if repetition_penalty == 1 else float(repetition_penalty),
         banned_ids=jnp.asarray(banned) if len(banned) else None,
         eos_id=jnp.asarray(ends, jnp.int32) if len(ends) else None,
+        first_id=first_id,
+        min_new_tokens=min_new_tokens or None,
+        no_repeat_ngram=no_repeat_ngram or None,
     )

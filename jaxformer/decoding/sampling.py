@@ -15,7 +15,7 @@ Step = Callable[[Any, Int[Array, " batch"]], tuple[Any, Float[Array, "batch voca
 
 @flax.struct.dataclass
 class SamplingOptions:
-    """How a token is chosen. None turns a rule off. Only `top_k` is static, so new values do not recompile."""
+    """How a token is chosen. None turns a rule off. Only the two sizes are static, so new values do not recompile."""
 
     temperature: float | None = None
     top_k: int | None = flax.struct.field(pytree_node=False, default=None)
@@ -24,6 +24,9 @@ class SamplingOptions:
     repetition_penalty: float | None = None
     banned_ids: Int[Array, " banned"] | None = None
     eos_id: int | Int[Array, " ends"] | None = None
+    first_id: int | None = None
+    min_new_tokens: int | None = None
+    no_repeat_ngram: int | None = flax.struct.field(pytree_node=False, default=None)
 
     def penalise(self, logits: Array, seen: Bool[Array, "batch vocab"] | None) -> Array:
         """Apply the repetition penalty."""
@@ -31,9 +34,18 @@ class SamplingOptions:
             return logits
         return filters.repetition_penalty(logits, seen, self.repetition_penalty)
 
-    def ban(self, logits: Array) -> Array:
-        """Rule the banned ids out."""
-        return logits if self.banned_ids is None else filters.ban(logits, self.banned_ids)
+    def ban(self, logits: Array, tokens: Int[Array, "batch new_tokens"], count: Array) -> Array:
+        """Rule out what may not follow the first `count` of `tokens`."""
+        ids = jnp.arange(logits.shape[-1])
+        if self.banned_ids is not None:
+            logits = filters.ban(logits, self.banned_ids)
+        if self.no_repeat_ngram is not None:
+            logits = filters.no_repeat_ngram(logits, tokens, count, self.no_repeat_ngram)
+        if self.min_new_tokens is not None:
+            logits = jnp.where(self.ends(ids) & (count < self.min_new_tokens), -jnp.inf, logits)
+        if self.first_id is not None:
+            logits = jnp.where(count == 0, jnp.where(ids == self.first_id, 0, -jnp.inf), logits)
+        return logits
 
     def choose(self, logits: Array, key: PRNGKeyArray | None) -> Int[Array, " batch"]:
         """The likeliest token, or a draw after temperature, top-k, top-p and min-p, in that order."""
@@ -74,7 +86,7 @@ class Sample(NamedTuple):
 
 def _append(sample: Sample, logits: Array, options: SamplingOptions, key: PRNGKeyArray | None) -> Sample:
     key = None if key is None else jax.random.fold_in(key, sample.count)
-    chosen = options.choose(options.ban(options.penalise(logits, sample.seen)), key)
+    chosen = options.choose(options.ban(options.penalise(logits, sample.seen), sample.tokens, sample.count), key)
     chosen = jnp.where(sample.done, sample.tokens[:, sample.count], chosen)
     tokens = sample.tokens.at[:, sample.count].set(chosen)
     return Sample(sample.count + 1, tokens, options.ends(chosen), mark_seen(sample.seen, chosen), sample.state)

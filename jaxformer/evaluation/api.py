@@ -1,12 +1,15 @@
-"""`jf.evaluate`: `jaxformer eval` for a model that is in memory, stock or custom."""
+"""`jf.evaluate` and `jf.embed`: the commands, for a model that is in memory, stock or custom."""
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.errors import InputError, suggest
+from jaxformer.evaluation.embeddings import embeddings
 from jaxformer.evaluation.metrics import Request, score
 from jaxformer.storage.loading import in_memory
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -40,7 +43,7 @@ def evaluate(
 
     Args:
         model: one of ours, with any parts; or any Flax module that gives next-token logits for `model(tokens, train=)`.
-        metric: perplexity, lambada, bleu or accuracy.
+        metric: perplexity, lambada, bleu, accuracy, spearman or f1.
         data: text, token files, sources to translate, or a table.
         references: the target of each line of `data`.
         labels: a classifier's class names, if it comes from neither `jf.load` nor `jf.train`.
@@ -55,3 +58,17 @@ def evaluate(
     )
     request = Request(source, **{name: value for name, value in options.items() if name in _OF_REQUEST})
     return score(in_memory(model, variables, tokenizer, labels), metric, request)
+
+
+def embed(
+    model: Any, variables: Any, tokenizer: Tokenizer, texts: Sequence[str], *, batch_size: int = 64
+) -> np.ndarray:
+    """One row for each text, pooled and normalised as the checkpoint's files for sentence-transformers say.
+
+    Without those it is the mean of the tokens' last hidden states, or a causal model's last one.
+    """
+    if isinstance(texts, str) or not isinstance(texts, Collection) or not all(isinstance(text, str) for text in texts):
+        raise InputError('texts must be a list of strings, such as ["one text"].')
+    if batch_size < 1:
+        raise InputError(f"batch_size={batch_size} is not allowed; use at least 1.")
+    return embeddings(in_memory(model, variables, tokenizer, None), list(texts), batch_size)

@@ -85,7 +85,7 @@ def translate(
     return outputs
 
 
-def _map_rows(
+def map_rows(
     function: Callable[..., Any], loaded: Loaded, texts: Sequences, batch_of: Callable[..., Any], batch_size: int
 ) -> list[np.ndarray]:
     """`function(bound model, batch_of(indices, width))` for each sequence, computed in batches of like length."""
@@ -105,7 +105,7 @@ def logits_of(loaded: Loaded, rows: Sequence[Sequence[str]], batch_size: int) ->
     """A classifier's logits for each text or pair."""
     config = loaded.model.config
     texts = Inputs(([text.strip() for text in row] for row in rows), loaded.tokenizer, config.max_length, "texts")
-    return _map_rows(class_logits, loaded, texts, functools.partial(input_batch, texts, config), batch_size)
+    return map_rows(class_logits, loaded, texts, functools.partial(input_batch, texts, config), batch_size)
 
 
 def outputs_mean(loaded: Loaded) -> str:
@@ -133,13 +133,13 @@ def fill_masks(loaded: Loaded, lines: Sequence[str], batch_size: int) -> list[st
     """Each line with the likeliest token in place of each [MASK]. The rest of the line is kept as it is."""
     loaded.require("filling in [MASK]", MaskedLM)
     config, tokenizer, limit = loaded.model.config, loaded.tokenizer, loaded.model.config.max_length
-    if MASK not in tokenizer.special_tokens:
+    if (mask := tokenizer.mask_token) is None:
         raise InputError(f"the tokenizer of {loaded.name} has no {MASK} token.")
-    mask_id = tokenizer.special_tokens[MASK]
+    mask_id = tokenizer.special_tokens[mask]
     # Where a word's token includes the space before it, the gap has to include that space too.
-    gap = re.compile((" ?" if tokenizer.joins_spaces else "") + re.escape(MASK))
-    gapped = [number for number, line in enumerate(lines) if MASK in line]
-    rows = [tokenizer.encode(gap.sub(MASK, lines[n]), add_special=True, parse_special=True) for n in gapped]
+    gap = re.compile((" ?" if tokenizer.joins_spaces else "") + f"(?:{re.escape(MASK)}|{re.escape(mask)})")
+    gapped = [number for number, line in enumerate(lines) if gap.search(line)]
+    rows = [tokenizer.encode(gap.sub(lambda _: mask, lines[n]), add_special=True, parse_special=True) for n in gapped]
     if long := [number + 1 for number, row in zip(gapped, rows, strict=True) if len(row) > limit]:
         raise InputError(
             f"{len(long)} lines are over model.max_length={limit} tokens, first line {long[0]}; split them."
@@ -151,7 +151,7 @@ def fill_masks(loaded: Loaded, lines: Sequence[str], batch_size: int) -> list[st
         return jnp.where(jnp.isnan(logits).any(axis=-1), jnp.nan, logits.argmax(axis=-1))
 
     results, texts = [" ".join(line.split("\n")) for line in lines], Sequences(rows, limit, "lines")
-    predictions = [row.astype(int) for row in _map_rows(likeliest, loaded, texts, texts.padded, batch_size)]
+    predictions = [row.astype(int) for row in map_rows(likeliest, loaded, texts, texts.padded, batch_size)]
     for number, row, predicted in zip(gapped, rows, predictions, strict=True):
         words = ["".join(tokenizer.decode_stream([predicted[i]], row[:i])) for i, t in enumerate(row) if t == mask_id]
         if tokenizer.joins_spaces:

@@ -10,7 +10,7 @@ from jaxformer.data.examples import Rows, read_inputs
 from jaxformer.data.grids import column_key
 from jaxformer.data.reader import Reader
 from jaxformer.errors import InputError
-from jaxformer.nn.models import Classifier, EncoderDecoder
+from jaxformer.nn.models import Classifier, EncoderDecoder, TokenClassifier
 from jaxformer.storage.loading import Loaded
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 def as_in_training(loaded: Loaded, data: DataConfig) -> DataConfig:
     """With a run's special tokens and masking, and its columns where the data has them."""
     if (record := loaded.provenance.record) is None:
+        return data
+    if isinstance(loaded.model, TokenClassifier):  # its columns hold lists, or are numbered
         return data
     trained, reader = record.config.data, Reader(data.path, data, quiet=True)
     tables = [source for source in reader.kept if source.is_table and source.path.is_file()]
@@ -67,3 +69,8 @@ def read_for(loaded: Loaded, data: DataConfig) -> Rows:
     if len({len(row) for row in rows if row[0].strip()}) > 1:
         raise InputError(f"{data.path} holds both single texts and pairs; give them apart.")
     return rows
+
+
+def read_texts(data: DataConfig) -> list[str]:
+    """One text for each line or record, whatever the model."""
+    return [text for (text,) in read_inputs(data.path, Columns("text"), data)]

@@ -19,15 +19,17 @@ from jaxformer.data.corpus import Corpus
 from jaxformer.data.datasets import DATA_SETS, FILES
 from jaxformer.data.examples import read_aligned, read_inputs, read_pairs, read_table
 from jaxformer.data.instructions import holds_instructions, read_instructions
-from jaxformer.data.labels import class_ids
+from jaxformer.data.labels import as_scores, class_ids, match_classes
 from jaxformer.data.preview import show_example
+from jaxformer.data.tagged import read_tagged
 from jaxformer.data.token_files import is_token_path, open_validation
 from jaxformer.data.tokenizing import encode_stream
 from jaxformer.errors import InputError, suggest
-from jaxformer.evaluation import inference
+from jaxformer.evaluation import entities, inference
+from jaxformer.evaluation.embeddings import embeddings
 from jaxformer.evaluation.inputs import as_in_training, require_pairs
 from jaxformer.nn.losses import summed_cross_entropy
-from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, has_stock_call
+from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, TokenClassifier, has_stock_call
 from jaxformer.storage.loading import Loaded
 from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
 from jaxformer.tasks.base import Batch
@@ -168,6 +170,49 @@ def accuracy(loaded: Loaded, request: Request) -> dict[str, Any]:
     return {"value": correct / len(rows), "correct": correct, "examples": len(rows)}
 
 
+def spearman(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """The rank correlation of a table's scores with the model's; or, if it has none, with its embeddings' cosines."""
+    import scipy.stats
+
+    path, size = request.data.path, request.batch_size or 64
+    if (has_head := isinstance(loaded.model, Classifier)) and loaded.model.config.num_classes != 1:
+        raise InputError(f"--metric=spearman needs one score for each text, but {loaded.name} has several classes.")
+    rows = read_table(path, Columns("text", "pair", "label", scores=True), request.data)[: request.limit]
+    texts, wanted = [row[:-1] for row in rows], as_scores([row[-1] for row in rows], path)
+    if has_head:
+        loaded.require("--metric=spearman", Classifier)
+        require_pairs(loaded, texts, path)
+        found = np.ravel(inference.logits_of(loaded, texts, size))
+    elif len(texts[0]) == 2:
+        vectors = embeddings(loaded, [text for pair in texts for text in pair], size).reshape(len(rows), 2, -1)
+        found = vectors.prod(axis=1).sum(axis=-1) / np.linalg.norm(vectors, axis=-1).prod(axis=1)
+    else:
+        raise InputError(f"{loaded.name} gives no scores, so --metric=spearman needs pairs; set --pair-column.")
+    for scores, owner in (wanted, path), (found, loaded.name):
+        if np.ptp(scores) == 0:
+            raise InputError(f"the scores of {owner} are all the same, so they have no correlation.")
+    value, pearson = (float(test(found, wanted).statistic) for test in (scipy.stats.spearmanr, scipy.stats.pearsonr))
+    return {"value": value, "pearson": pearson, "examples": len(rows)}
+
+
+def f1(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """Of the entities that a token classifier finds, as conlleval and seqeval count them."""
+    loaded.require("--metric=f1", TokenClassifier)
+    path, names = request.data.path, loaded.class_names
+    trained = loaded.config.data if loaded.config else request.data
+    columns = {name: getattr(request.data, name) or getattr(trained, name) for name in ("text_column", "label_column")}
+    words, wanted = zip(*read_tagged(path, dataclasses.replace(request.data, **columns))[: request.limit], strict=True)
+    places = match_classes((tag for tags in wanted for tag in tags), names)
+    if unknown := [tag for tag, place in places.items() if place is None]:
+        message = f"{path} has the tags {', '.join(unknown[:9])}, but {loaded.name} has {', '.join(names[:9])}"
+        if len(unknown) == len(places):
+            raise InputError(f"{message}; give its tags by name, or check --label-column.")
+        log.warning(f"{message}.")
+    spelt = {tag: tag if place is None else names[place] for tag, place in places.items()}
+    found = entities.tag_words(loaded, words, request.batch_size or 64)
+    return entities.entity_scores([[spelt[tag] for tag in tags] for tags in wanted], found) | {"examples": len(words)}
+
+
 def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
     """The fraction of passages whose last word is predicted: each of its tokens must be the likeliest."""
     loaded.require("--metric=lambada", GPT)
@@ -210,7 +255,14 @@ def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
     return {"value": correct / count, "correct": correct, "examples": count, "perplexity": float(np.exp(total / count))}
 
 
-METRICS = {"perplexity": perplexity, "lambada": lambada, "bleu": bleu, "accuracy": accuracy}
+METRICS = {
+    "perplexity": perplexity,
+    "lambada": lambada,
+    "bleu": bleu,
+    "accuracy": accuracy,
+    "spearman": spearman,
+    "f1": f1,
+}
 
 
 def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:

@@ -1,112 +1,103 @@
-"""Reading and writing a Transformers folder's weights."""
+"""Reading and writing a Transformers folder's model."""
 
 import collections
+import dataclasses
+import functools
 import json
-import re
+import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
 from jaxformer.hf.configs import identify, read_config, write_config
-from jaxformer.hf.families import Family
+from jaxformer.hf.families import Family, Options
 from jaxformer.hf.hub import ModelFiles
-from jaxformer.hf.tokenizer import HubTokenizer, write_tokenizer
+from jaxformer.hf.places import Place, place_of
+from jaxformer.hf.tensors import Tensor, listed_tensors, stored_tensors
+from jaxformer.hf.tokenizer import HubTokenizer, name_inputs, write_tokenizer
 from jaxformer.nn.models import MODELS, parameter_shapes
 from jaxformer.params import weights
 from jaxformer.tokenization.tokenizers import Tokenizer
 
-
-class Place(NamedTuple):
-    """Where one of our parameters lies in their checkpoint."""
-
-    name: str
-    in_body: bool
-    transposed: bool
-    third: int | None
+log = logging.getLogger(__name__)
 
 
-def _place(family: Family, config: ModelConfig, name: str) -> Place:
-    layer, _, leaf = name.rpartition("/")
-    pattern = re.sub(r"block_\d+", "block_{}", layer)
-    gated = "_1" if config.activation.endswith("glu") else ""
-    theirs, _, third = (
-        (family.names | family.heads)[pattern].format(*re.findall(r"\d+", layer), gated=gated).partition("#")
-    )
-    in_body = pattern in family.names
-    transposed = leaf == "kernel" and (family.transposed or not in_body)
-    return Place(
-        f"{theirs}.{'bias' if leaf == 'bias' else 'weight'}", in_body, transposed, int(third) if third else None
-    )
+def read_model(files: ModelFiles, shapes_only: bool = False) -> tuple[str, ModelConfig, Any, list[str] | None]:
+    """(the name of our class, its config, its parameters as `weights.Unread`, a classifier's labels)
 
-
-def _read_tensors(files: ModelFiles, family: Family) -> dict[str, np.ndarray]:
-    """Under the names of the family's tables: without prefix, old spellings, buffers or second copies."""
-    single = files.find("model.safetensors")
-    shards = (
-        ["model.safetensors"] if single else files.json("model.safetensors.index.json").get("weight_map", {}).values()
-    )
-    if not shards:
-        raise InputError(f"{files.name} has no model.safetensors within reach; pickled weights (.bin) are not read.")
-    tensors = {}
-    for shard in sorted(set(shards)):
-        if (path := files.find(shard)) is None:
-            raise InputError(f"{files.name} lacks {shard}, which its index names.")
-        for name, value in weights.read_file(path).items():
-            name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name.removeprefix(family.prefix)))
-            if not re.fullmatch(family.skipped, name):
-                tensors[name] = value
-    for copy, original in family.copies.items():
-        if copy in tensors:
-            tensors.setdefault(original, tensors.pop(copy))
-    return tensors
-
-
-def read_model(files: ModelFiles) -> tuple[str, ModelConfig, Any, list[str] | None]:
-    """(the name of our class, its config, float32 parameters, a classifier's labels)"""
+    With `shapes_only` no weights are downloaded, and the parameters are `jax.ShapeDtypeStruct`s.
+    """
     options = files.json("config.json")
     family, kind = identify(options, files.name)
     config = read_config(family, options, files.name)
-    tensors = _read_tensors(files, family)
-    if not options.get("architectures"):  # then the heads tell
-        layers = {name.rpartition(".")[0] for name in tensors}
-        heads = {"Classifier": "classifier", "MaskedLM": "transform/dense"}
-        kind = next((other for other, head in heads.items() if family.heads.get(head) in layers), kind)
+    if (tensors := (listed_tensors if shapes_only else stored_tensors)(files, family)) is None:
+        log.warning(f"the weights of {files.name} are not within reach, so this goes by its config.json alone.")
+    else:
+        kind = kind if options.get("architectures") else _kind_by_heads(family, config, tensors) or kind
+        config = _as_the_weights_say(family, config, kind, tensors, files.name)
+    if labels := _labels(options) if kind.endswith("Classifier") else None:
+        config = dataclasses.replace(config, num_classes=len(labels))
+    shapes = parameter_shapes(MODELS[kind](config))
+    if tensors is None or shapes_only:
+        return kind, config, shapes, labels
 
-    # The weights overrule the config on these: checkpoints of one model differ from release to release.
-    changes: dict[str, Any] = {"pooler": config.pooler and (kind == "Classifier" or "pooler.dense.weight" in tensors)}
-    table, head = f"{family.names['tokens']}.weight", f"{family.heads['head']}.weight"
-    if config.tie_embeddings and head in tensors:
-        changes["tie_embeddings"] = np.array_equal(tensors.setdefault(table, tensors[head]), tensors[head])
-        if changes["tie_embeddings"]:
-            del tensors[head]
-    labels = None
-    if kind == "Classifier":
-        names = options.get("id2label") or {
-            str(index): f"LABEL_{index}" for index in range(options.get("num_labels", 2))
-        }
-        labels = [str(names[key]) for key in sorted(names, key=int)]
-        changes["num_classes"] = len(labels)
-    config = ModelConfig(**vars(config) | changes)
-
-    shapes = weights.flatten(parameter_shapes(MODELS[kind](config)))
-    places = {name: _place(family, config, name) for name in shapes}
-    wanted = {}
-    for name, place in places.items():
-        *rows, columns = shapes[name].shape[:: -1 if place.transposed else 1]
-        wanted[place.name] = (*rows, columns if place.third is None else 3 * columns)
+    flat = weights.flatten(shapes)
+    places: dict[str, Any] = {name: place_of(family, config, kind, name) for name in flat}
+    wanted = {theirs: place.their_shape(flat[name].shape) for name, place in places.items() for theirs in place.names}
     weights.check_fit(files.name, tensors, wanted)
-    params = {}
-    for name, place in places.items():
-        value = (
-            tensors.pop(place.name) if place.third is None else np.split(tensors[place.name], 3, axis=-1)[place.third]
-        )
-        if value.dtype.kind in "iub":
-            raise InputError(f"{files.name} stores {place.name} as {value.dtype}; quantised weights are not supported.")
-        params[name] = np.ascontiguousarray(value.T if place.transposed else value, np.float32)
+    for tensor in tensors.values():
+        if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
+            raise InputError(
+                f"{files.name} stores {tensor.name} as {tensor.dtype}; quantised weights are not supported."
+            )
+    params = {
+        name: weights.Unread(flat[name].shape, functools.partial(place.read, lambda name: tensors[name].read()))
+        for name, place in places.items()
+    }
     return kind, config, weights.nest(params), labels
+
+
+def _their_name(family: Family, config: ModelConfig, kind: str, name: str) -> str:
+    return place.names[0] if (place := place_of(family, config, kind, name)) else ""
+
+
+def _kind_by_heads(family: Family, config: ModelConfig, tensors: dict[str, Tensor]) -> str | None:
+    """For an old config.json, which names no architecture."""
+    heads = dict.fromkeys(("Classifier", "EncoderDecoderClassifier"), "classifier/kernel")
+    for kind, head in (heads | {"MaskedLM": "transform/dense/kernel"}).items():
+        if kind in family.classes.values() and _their_name(family, config, kind, head) in tensors:
+            return kind
+    return None
+
+
+def _as_the_weights_say(
+    family: Family, config: ModelConfig, kind: str, tensors: dict[str, Tensor], source: str
+) -> ModelConfig:
+    """Checkpoints of one model differ from release to release. What they hold in vain is taken out of `tensors`."""
+    theirs = functools.partial(_their_name, family, config, kind)
+    changes: dict[str, Any] = {field: theirs(name) in tensors for field, name in family.optional.items()}
+    if kind in ("Classifier", "EncoderDecoderClassifier"):
+        changes["pooler"] = config.pooler
+        for leaf in ("weight", "bias") if "pooler" in family.classifier_heads else ():
+            tensors.pop(f"{family.names.get('pooler')}.{leaf}", None)
+    if config.tie_embeddings and (head := tensors.get(theirs("head/kernel"))):
+        table = tensors.setdefault(theirs("tokens/embedding"), head)
+        if table.path is None or head.path is None:
+            log.warning(f"{source} stores a head that its config.json calls tied; it is counted as a copy.")
+        elif table.equals(head):
+            del tensors[theirs("head/kernel")]
+        else:
+            changes["tie_embeddings"] = False
+    return dataclasses.replace(config, **changes)
+
+
+def _labels(options: Options) -> list[str]:
+    if names := options.get("id2label"):
+        return [str(names[key]) for key in sorted(names, key=int)]
+    return [f"LABEL_{index}" for index in range(options.get("num_labels", 2))]
 
 
 def write_model(
@@ -118,35 +109,43 @@ def write_model(
     labels: list[str] | None,
     problem_type: str | None = None,
     trained: bool = False,
+    model_type: str | None = None,
 ) -> None:
-    """A new folder that Transformers' `Auto` classes load. A `trained` model has learned its tokenizer's end token."""
-    family, options = write_config(config, kind)
-    prefix = "" if kind == "Encoder" else family.prefix
-    parts: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)
+    """A new folder that Transformers' `Auto` classes load, as a `model_type` if that can represent the model.
+
+    A `trained` model has learned its tokenizer's end token.
+    """
+    family, options = write_config(config, kind, model_type)
+    shared: dict[str, list[tuple[Place, np.ndarray]]] = collections.defaultdict(list)
     for name, value in weights.flatten(params).items():
-        place = _place(family, config, name)
-        parts[prefix * place.in_body + place.name][place.third or 0] = np.asarray(
-            value.T if place.transposed else value
-        )
-    tensors = {name: np.concatenate([part[i] for i in sorted(part)], axis=-1) for name, part in parts.items()}
+        if place := place_of(family, config, kind, name):  # only a pooler that the model carries along can lack one
+            shared[place.names[0]].append((place, np.asarray(value, np.float32)))
+    tensors: dict[str, np.ndarray] = {}
+    for parts in shared.values():
+        places, values = zip(*sorted(parts, key=lambda part: part[0].part), strict=True)
+        prefix = family.prefix if places[0].in_body and kind != "Encoder" else ""
+        tensors |= {prefix + name: value for name, value in places[0].write(values).items()}
     tensors |= {
         copy: tensors[original]
         for copy, original in family.copies.items()
         if original.endswith("bias") and original in tensors
     }
 
-    if labels:
+    if kind.endswith("Classifier"):
+        labels = labels or _labels({"num_labels": config.num_classes})
         options |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
     if problem_type:
         options["problem_type"] = problem_type
     named = tokenizer.named_tokens if tokenizer else {}
     for role in "bos_token", "eos_token", "pad_token":
-        options[f"{role}_id"] = tokenizer.special_tokens.get(named[role]) if tokenizer and role in named else None
+        own = tokenizer.special_tokens.get(named[role]) if tokenizer and role in named else None
+        options[f"{role}_id"] = options.get(f"{role}_id") if own is None else own
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(options, indent=2) + "\n")
     weights.write_file(folder / "model.safetensors", tensors)
     if tokenizer is not None:
         write_tokenizer(tokenizer, folder)
+        name_inputs(folder, token_types=(config.num_token_types or 0) > 1)
     if isinstance(tokenizer, HubTokenizer) and tokenizer.generation:
         starts = {name: value for name, value in options.items() if name.endswith("_token_id") and value is not None}
         ends = {"eos_token_id": tokenizer.stop_ids} if trained and len(tokenizer.stop_ids) > 1 else {}

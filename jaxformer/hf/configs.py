@@ -2,14 +2,17 @@
 
 import dataclasses
 import math
+import typing
 from typing import Any
 
 from jaxformer.config import ModelConfig
+from jaxformer.config.model import DropoutSite
 from jaxformer.config.presets import preset
 from jaxformer.errors import InputError
 from jaxformer.hf.families import FAMILIES, Family, Options
 
 _NEVER = {"quantization_config": None, "pruned_heads": None}
+_NO_WINDOW: Options = {"window": None, "global_every": None, "global_first": False}
 
 
 def identify(options: Options, source: str) -> tuple[Family, str]:
@@ -17,10 +20,9 @@ def identify(options: Options, source: str) -> tuple[Family, str]:
     family = FAMILIES.get(str(options.get("model_type")))
     architecture = (options.get("architectures") or [next(iter(family.classes)) if family else None])[0]
     if family is None or architecture not in family.classes:
-        supported = "; ".join(f"{name} ({', '.join(family.classes)})" for name, family in FAMILIES.items())
         raise InputError(
             f"{source} is a {architecture or 'model'} of the type {options.get('model_type')}, which is not supported. "
-            f"These are: {supported}."
+            f"These are: {', '.join(family.classes if family else FAMILIES)}."
         )
     return family, family.classes[architecture]
 
@@ -31,6 +33,8 @@ def read_config(family: Family, options: Options, source: str) -> ModelConfig:
         for key, value in (family.fixed | _NEVER).items():
             if (options.get(key) or None) not in (None, value):
                 raise InputError(f"{key}={options[key]} is not implemented")
+        if options.get("is_causal") is False and "GPT" in family.classes.values():
+            raise InputError("is_causal=False is not implemented")
         fields = {
             field: default if options.get(key) is None else options[key]
             for field, (key, default) in family.keys.items()
@@ -39,31 +43,48 @@ def read_config(family: Family, options: Options, source: str) -> ModelConfig:
             key = family.keys["activation"][0]
             raise InputError(f"{key}={options[key]} is not implemented; {', '.join(family.activations)} are")
         fields["activation"] = family.activations[fields["activation"]]
-        return preset(family.preset, **fields, **family.read(options))
-    except (InputError, KeyError, TypeError) as error:
+        return preset(family.preset, **_NO_WINDOW | fields | family.read(options))
+    except (InputError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(f"the config.json of {source} cannot be used: {reason}.") from error
 
 
 def _explicit(config: ModelConfig) -> dict[str, Any]:
     """Every field, with the derived ones filled in."""
-    derived = {"d_ff": config.hidden_size, "head_dim": config.key_size, "value_dim": config.value_size}
+    derived: Options = {"d_ff": config.hidden_size, "head_dim": config.key_size, "value_dim": config.value_size}
     derived |= {"num_kv_heads": config.kv_heads, "num_decoder_layers": config.decoder_layers}
-    rates = {f"{site}_dropout": config.dropout_at(site) for site in ("embedding", "attention", "residual")}
+    derived |= {
+        "attention_output_bias": config.output_bias,
+        "attention_scale": config.attention_scale or config.key_size**-0.5,
+    }
+    derived |= {"experts_per_token": config.active_experts, "normalize_gates": config.normalizes_gates}
+    derived |= {
+        "window_position_base": config.window_position_base or (config.rotary_stretch == 1 and config.position_base)
+    }
+    rates = {f"{site}_dropout": config.dropout_at(site) for site in typing.get_args(DropoutSite)}
     return dataclasses.asdict(config) | derived | rates
 
 
-def _differences(wanted: ModelConfig, possible: ModelConfig, kind: str) -> list[str]:
+def _differences(wanted: ModelConfig, possible: ModelConfig, kind: str, family: Family) -> list[str]:
     """The fields in which two configs make a model of this kind compute different things."""
+    pools, labels = kind.endswith("Classifier") and kind != "TokenClassifier", kind.endswith("Classifier")
+    windows = [[config.window_at(layer) for layer in range(wanted.num_layers)] for config in (wanted, possible)]
     idle = {
         ("init", "num_classes", "dropout"): True,
-        ("pooling",): kind != "Classifier",
-        ("pooler",): kind in ("Encoder", "MaskedLM"),
-        ("num_decoder_layers", "start_id"): kind != "EncoderDecoder",
-        ("tie_embeddings", "head_bias", "head_transform", "scale_logits"): kind in ("Encoder", "Classifier"),
+        ("pooling", "pooler"): not pools,
+        ("pooler_activation",): not wanted.pooler,
+        ("num_decoder_layers", "start_id"): not kind.startswith("EncoderDecoder"),
+        ("tie_embeddings", "head_bias", "head_transform", "scale_logits"): kind == "Encoder" or labels,
+        ("head_bias",): "head_bias" in family.optional,
+        ("classifier_transform",): not labels,
+        ("transform_bias",): not (wanted.head_transform or wanted.classifier_transform),
         ("norm_bias",): wanted.norm == "rmsnorm",
+        ("attention_output_bias",): wanted.attention_output_bias is possible.attention_output_bias is None,
         ("rotary_", "position_base"): "rotary" not in wanted.positions,
         ("relative_",): wanted.positions != "relative",
+        ("global_", "window_from"): windows[0] == windows[1],
+        ("window",): not any(windows[0] + windows[1]),
+        ("experts_per_token", "normalize_gates", "balance_weight"): not wanted.num_experts,
     }
     parts = [part for group, holds in idle.items() if holds for part in group]
     found = []
@@ -74,10 +95,10 @@ def _differences(wanted: ModelConfig, possible: ModelConfig, kind: str) -> list[
     return found
 
 
-def write_config(config: ModelConfig, kind: str) -> tuple[Family, Options]:
+def write_config(config: ModelConfig, kind: str, preferred: str | None = None) -> tuple[Family, Options]:
     """The family that can represent a model, and its config. It can if reading that back gives the same model."""
-    obstacles = []
-    for model_type, family in FAMILIES.items():
+    obstacles = {}
+    for model_type, family in sorted(FAMILIES.items(), key=lambda item: item[0] != preferred):
         if kind not in family.classes.values():
             continue
         architecture = next(theirs for theirs, ours in family.classes.items() if ours == kind)
@@ -85,13 +106,17 @@ def write_config(config: ModelConfig, kind: str) -> tuple[Family, Options]:
         fields = _explicit(config) | {"activation": (activations or list(family.activations))[0]}
         options = {key: fields[field] for field, (key, _) in family.keys.items()} | family.write(config)
         try:
-            changes = _differences(config, read_config(family, options, model_type), kind)
-        except InputError as error:
-            changes = [f"another shape ({error.__cause__})"]
+            changes = _differences(config, read_config(family, options, model_type), kind, family)
+        except InputError:  # its sizes cannot even be stated there
+            continue
         if not changes:
             return family, {"architectures": [architecture], "model_type": model_type, "dtype": "float32", **options}
-        obstacles.append(f"{model_type} needs {', '.join(changes)}")
+        obstacles[model_type] = changes
+    nearest = [
+        f"{name} needs {', '.join(obstacles[name])}"
+        for name in sorted(obstacles, key=lambda name: len(obstacles[name]))
+    ]
     raise InputError(
-        f"no Transformers family can represent this {kind}: {'; '.join(obstacles) or 'none has that kind'}. "
-        "Use --format=jaxformer."
+        f"no Transformers family can represent this {kind}: {'; '.join(nearest[:2]) or 'none has that kind'}. "
+        "Use --format=jaxformer, or train the preset portable."
     )

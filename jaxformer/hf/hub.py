@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 GPT2 = "openai-community/gpt2"
 TIMEOUT = 15
-TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # the one file that lies in a subfolder
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*))?")
 
 
@@ -46,7 +46,7 @@ class ModelFiles:
 
     def local(self, file: str) -> Path | None:
         """`find`, without a download."""
-        if Path(file).name != file and file != TOOL_TEMPLATE:
+        if Path(file).is_absolute() or ".." in Path(file).parts:
             raise InputError(f"{self.name} names the file {file}, which is outside its folder.")
         if self._folder is not None:
             return self._folder / file if (self._folder / file).is_file() else None

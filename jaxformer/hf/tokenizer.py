@@ -84,6 +84,14 @@ class HubTokenizer(Tokenizer):
         return [token for token in dict.fromkeys([*listed, self.eos_id]) if token in self._known]
 
     @property
+    def decoding_rules(self) -> dict[str, int]:
+        options = self.generation
+        rules = {"first_id": options.get("forced_bos_token_id"), "no_repeat_ngram": options.get("no_repeat_ngram_size")}
+        # Their min_length counts the decoder's start token.
+        rules["min_new_tokens"] = options.get("min_new_tokens") or max((options.get("min_length") or 0) - 1, 0)
+        return {name: value for name, value in rules.items() if value is not None}
+
+    @property
     def chat_template(self) -> str | None:
         return self._template("default")
 
@@ -140,6 +148,12 @@ class HubTokenizer(Tokenizer):
             return super().encode_input(text, pair)
         return Joined(np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int32), owners)
 
+    def encode_spans(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        encoding = self._encoding(text, True, False, offsets=True)
+        owned = zip(encoding.offsets, encoding.sequence_ids, strict=True)
+        spans = [(-1, -1) if owner is None else span for span, owner in owned]
+        return np.array(encoding.ids, np.int32), np.array(spans, np.int64).reshape(-1, 2)
+
     def decode(self, ids: Iterable[int]) -> str:
         ids = np.asarray(list(ids)).tolist()
         if unknown := set(ids) - self._known:
@@ -191,10 +205,14 @@ def _write(folder: Path, spec: dict[str, Any], settings: dict[str, Any]) -> None
     folder.mkdir(parents=True, exist_ok=True)
     # The generic class takes tokenizer.json as it is, whatever the model's family.
     settings = settings | {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    if "cls_token" in settings:
-        settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     for name, content in ("tokenizer.json", spec), ("tokenizer_config.json", settings):
         (folder / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
+
+
+def name_inputs(folder: Path, token_types: bool) -> None:
+    """Make the tokenizer in `folder` give what its model takes, and no more."""
+    path, names = folder / "tokenizer_config.json", ["input_ids", *["token_type_ids"] * token_types, "attention_mask"]
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"model_input_names": names}))
 
 
 def make_spec(model: dict[str, Any], special: dict[str, int], **stages: Any) -> dict[str, Any]:

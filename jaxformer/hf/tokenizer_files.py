@@ -14,6 +14,11 @@ Spec = dict[str, Any]
 _BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "pad", "sep", "cls", "mask")}
 _METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 _LIKE_BERT = ("Bert", "DistilBert", "Electra", "MobileBert", "ConvBert", "SqueezeBert")
+_LIKE_ROBERTA = ("Roberta", "Bart", "XLMRoberta")
+_ROBERTA_TOKENS = {f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")}
+_ROBERTA_TOKENS |= {"bos_token": "<s>", "cls_token": "<s>", "sep_token": "</s>"}
+_USUAL_KINDS = {"bert": "Bert", "distilbert": "Bert", "gpt2": "GPT2", "gpt_neox": "GPTNeoX"}
+_USUAL_KINDS |= {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "bart": "Bart"}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -28,7 +33,7 @@ def read_tokenizer(files: ModelFiles, as_saved: bool = False) -> HubTokenizer:
     stored = older | config if as_saved or "added_tokens_decoder" in config else config | older
     model = {} if as_saved else files.json("config.json")
     kind = str(stored.get("tokenizer_class") or model.get("tokenizer_class") or "").partition("Tokenizer")[0]
-    kind = kind or {"bert": "Bert", "gpt2": "GPT2"}.get(str(model.get("model_type")), "")
+    kind = kind or _USUAL_KINDS.get(str(model.get("model_type")), "")
     if kind == "BertJapanese" and not as_saved:
         raise NoTokenizer(f"{files.name} has a BertJapaneseTokenizer, whose word splitting is not implemented.")
     try:
@@ -41,6 +46,7 @@ def read_tokenizer(files: ModelFiles, as_saved: bool = False) -> HubTokenizer:
             spec = _with_added_tokens(spec | _stages(kind, spec, stored), files, stored)
         added = {token["content"] for token in spec["added_tokens"]}
         usual = {"eos_token": "</s>" if "</s>" in added else END, **_BERT_TOKENS}
+        usual |= _ROBERTA_TOKENS if kind in _LIKE_ROBERTA else {}
         settings: dict[str, Any] = {role: token for role, token in usual.items() if token in added}
         settings |= {role: _content(stored[role]) for role in ROLES if stored.get(role)}
         path = files.find("chat_template.jinja")
@@ -57,9 +63,10 @@ def read_tokenizer(files: ModelFiles, as_saved: bool = False) -> HubTokenizer:
 
 
 def _generation(files: ModelFiles, model: Spec) -> Spec:
-    """Without generation_config.json, config.json says where generation ends."""
+    """Without generation_config.json, config.json says how generation goes."""
     ends = {"eos_token_id": model["eos_token_id"]} if isinstance(model.get("eos_token_id"), int | list) else {}
-    return files.json("generation_config.json") or ends
+    rules = {key: model[key] for key in ("forced_bos_token_id", "no_repeat_ngram_size", "min_length") if key in model}
+    return files.json("generation_config.json") or ends | rules
 
 
 def _content(token: str | Spec) -> str:
@@ -71,7 +78,9 @@ def _stages(kind: str, spec: Spec, stored: Spec) -> Spec:
     byte_level = "ByteLevel" in json.dumps(spec["pre_tokenizer"])
     if kind in _LIKE_BERT and spec["model"].get("type", "WordPiece") == "WordPiece":
         return {"normalizer": _bert_normalizer(stored)}
-    if kind == "GPT2" and (spec["pre_tokenizer"] or {}).get("type") == "ByteLevel":
+    if kind == "XLMRoberta":
+        return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, _METASPACE]}}
+    if kind in ("GPT2", "GPTNeoX", "Roberta", "Bart") and (spec["pre_tokenizer"] or {}).get("type") == "ByteLevel":
         return {"pre_tokenizer": spec["pre_tokenizer"] | {"add_prefix_space": bool(stored.get("add_prefix_space"))}}
     if kind == "Llama" and not byte_level:
         marks_start = stored.get("add_prefix_space") is not False
@@ -143,18 +152,23 @@ def _from_vocabulary(files: ModelFiles, stored: Spec, kind: str, as_saved: bool)
                 decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
             )
     if (
-        (kind in ("", "GPT2") or as_saved)
+        (kind in ("", "GPT2", "Roberta", "Bart") or as_saved)
         and (path := files.find("merges.txt"))
         and (vocab := files.json("vocab.json"))
     ):
         lines = path.read_text(encoding="utf-8").split("\n")
         merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
         special = {END: vocab[END]} if END in vocab else {}
+        around = _start_and_end(stored, vocab)
+        if kind in _LIKE_ROBERTA and not as_saved:
+            special |= {token: vocab[token] for token in _ROBERTA_TOKENS.values() if token in vocab}
+            ends = ("</s>", vocab["</s>"]), ("<s>", vocab["<s>"])
+            around = json.loads(tokenizers.processors.RobertaProcessing(*ends, add_prefix_space=False).__getstate__())
         return make_spec(
             {"type": "BPE", "vocab": vocab, "merges": merges},
             special,
             pre_tokenizer=BYTE_LEVEL | {"add_prefix_space": bool(stored.get("add_prefix_space"))},
-            post_processor=_start_and_end(stored, vocab),
+            post_processor=around,
             decoder=BYTE_LEVEL,
         )
     others = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.txt", "vocab.json")

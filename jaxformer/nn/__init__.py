@@ -2,6 +2,7 @@
 
 from jaxformer.nn.cache import Cache
 from jaxformer.nn.context import Context
+from jaxformer.nn.experts import Experts
 from jaxformer.nn.functions import dropout, layer_norm, rms_norm, softmax
 from jaxformer.nn.layers import FeedForward, Layer, Norm
 from jaxformer.nn.losses import cross_entropy
@@ -24,6 +25,7 @@ __all__ = [
     "Cache",
     "Compute",
     "Context",
+    "Experts",
     "FeedForward",
     "Layer",
     "Mask",

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 import flax.struct
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -40,17 +41,21 @@ class Cache:
 
 @dataclasses.dataclass
 class LayerCache:
-    """The view of `cache.layers[name]` during one forward pass. Each further layer that uses it gets its own entry."""
+    """The view of `cache.layers[name]` during one forward pass. Each further layer that uses it gets its own entry.
+
+    Under a `window` only that many of the latest slots are kept, and `extend` returns them with the new ones.
+    """
 
     cache: Cache
     name: str
     compute: ops.Compute
     written: dict[str, KeyValues] = dataclasses.field(default_factory=dict)
+    window: int | None = None
 
     @property
-    def index(self) -> Int[Array, ""]:
+    def index(self) -> Int[Array, ""] | int:
         """The slot of the first new token."""
-        return self.cache.index
+        return self.window or self.cache.index
 
     @property
     def capacity(self) -> int:
@@ -73,13 +78,24 @@ class LayerCache:
 
         def write(old: Array | None, new: Array) -> Array:
             if old is None:
-                old = jnp.zeros((*new.shape[:-2], self.capacity, new.shape[-1]), new.dtype)
-            return ops.write(old, new, self.index, self.compute)
+                old = jnp.zeros((*new.shape[:-2], self.window or self.capacity, new.shape[-1]), new.dtype)
+            return (
+                jnp.concatenate([old, new], axis=-2) if self.window else ops.write(old, new, self.index, self.compute)
+            )
 
         entry = self._next_entry()
         old_keys, old_values = self.cache.layers.get(entry) or (None, None)
-        self.written[entry] = write(old_keys, keys), write(old_values, values)
-        return self.written[entry]
+        keys, values = write(old_keys, keys), write(old_values, values)
+        kept = slice(-self.window if self.window else None, None)
+        self.written[entry] = keys[..., kept, :], values[..., kept, :]
+        return keys, values
+
+    def slots(self, table: Array, new: int) -> Array:
+        """Of a table whose last axis is over all slots, the part for those that `extend` returns."""
+        if not self.window:
+            return table
+        table = jnp.pad(table, [(0, 0)] * (table.ndim - 1) + [(self.window, 0)])
+        return jax.lax.dynamic_slice_in_dim(table, self.cache.index, self.window + new, axis=-1)
 
     def once(self, project: Callable[[], KeyValues]) -> KeyValues:
         """Cross-attention: the memory never changes, so only the first call projects it."""

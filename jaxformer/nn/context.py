@@ -30,6 +30,7 @@ class Context:
         cache: the layer's KV cache, while decoding.
         train: whether dropout is on.
         bias: to add to the scores, from relative positions.
+        layer: the block's number in its stack.
     """
 
     visibility: Mask
@@ -39,6 +40,7 @@ class Context:
     cache: LayerCache | None
     train: bool
     bias: Float[Array, "*#batch heads queries keys"] | None
+    layer: int | None
 
     def __init__(
         self,
@@ -53,6 +55,7 @@ class Context:
         *,
         key_positions: Array | None = None,
         visibility: Mask | None = None,
+        layer: int | None = None,
     ) -> None:
         # An array is complete, so `causal` and `made_of`, which describe one, have nothing to add to it.
         if mask is not _KEEP and mask is not None:
@@ -63,15 +66,15 @@ class Context:
             warnings.warn("causal= only reports on a context's mask; to change that, give mask=.", stacklevel=3)
         if cache is not None and visibility.triangular:  # the first query follows the cached tokens
             visibility = dataclasses.replace(visibility, offset=cache.index)
-        values = visibility, positions, key_positions, memory, cache, train, bias
+        values = visibility, positions, key_positions, memory, cache, train, bias, layer
         for field, value in zip(dataclasses.fields(Context), values, strict=True):
             object.__setattr__(self, field.name, value)
 
     @property
     def mask(self) -> Bool[Array, "*#batch #heads #queries keys"] | None:
-        """True where a query sees a key, with causality and padding in it. None if all do."""
+        """True where a query sees a key, with causality, padding and any window in it. None if all do."""
         if self.positions is None or self.key_positions is None:  # only causality needs them; `Attention` fills them in
-            return dataclasses.replace(self.visibility, causal=False).dense(1, 1)
+            return dataclasses.replace(self.visibility, causal=False, window=None).dense(1, 1)
         return self.visibility.dense(self.positions.shape[-1], self.key_positions.shape[-1])
 
     @property
@@ -83,7 +86,7 @@ class Context:
     def rules(self) -> Rules | None:
         """What `mask` amounts to, if that is only causality and padding."""
         seen = self.visibility
-        simple = seen.pattern is None and seen.causal == seen.triangular
+        simple = seen.pattern is None and not seen.window and seen.causal == seen.triangular
         return Rules(seen.causal, seen.real_keys) if simple else None
 
     @property

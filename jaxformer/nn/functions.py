@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),
     "swiglu": jax.nn.silu,
     "geglu": functools.partial(jax.nn.gelu, approximate=True),
+    "exact_geglu": functools.partial(jax.nn.gelu, approximate=False),
 }
 
 Features = Float[Array, "*batch features"]
@@ -57,3 +58,14 @@ def layer_norm(x: Features, epsilon: float = 1e-5, compute: Compute = Compute())
 def dropout(x: Float[Array, "*shape"], rate: float, key: PRNGKeyArray) -> Float[Array, "*shape"]:
     """Zero each entry with probability `rate` and scale the rest to keep the mean (Srivastava et al., 2014)."""
     return jnp.where(ops.keep_mask(key, rate, x.shape), widen(x) / (1 - rate), 0).astype(jnp.result_type(x, 1.0))
+
+
+def pool(hidden: Float[Array, "*batch length features"], mask: ArrayLike | None, how: str) -> Features:
+    """One vector from the real tokens: their mean, max, first or last; or a mean weighted by position or by √length."""
+    real = (jnp.ones(hidden.shape[:-1], bool) if mask is None else jnp.asarray(mask))[..., None]
+    if how == "max":
+        return jnp.max(hidden, axis=-2, where=real, initial=-1e9)
+    places, length = jnp.cumsum(real, axis=-2), real.sum(axis=-2, keepdims=True)
+    weights = real * {"first": places == 1, "last": places == length, "weighted_mean": places}.get(how, 1)
+    total = jnp.maximum(weights.sum(axis=-2), 1)
+    return jnp.sum(weights * hidden, axis=-2, where=weights > 0) / (jnp.sqrt(total) if how == "sqrt_mean" else total)

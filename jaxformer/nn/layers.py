@@ -1,5 +1,6 @@
 """The layers that act on each token alone."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -99,15 +100,17 @@ class FeedForward(Layer):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch d_model"], train: bool = False) -> Float[Array, "*batch d_model"]:
-        config = self.config
-        activation, bias = ops.recomputed(ACTIVATIONS[config.activation], self.compute), config.feed_forward_bias
-        hidden = self.dense("hidden", x, config.hidden_size, bias)
-        if config.activation.endswith("glu"):
-            hidden = hidden * activation(self.dense("gate", x, config.hidden_size, bias))
-        else:
-            hidden = activation(hidden)
-        hidden = self.drop(taps.tap("hidden", hidden), "hidden", train)
-        return self.dense("output", hidden, config.d_model, bias, "feed_forward_output")
+        hidden = self.drop(taps.tap("hidden", hidden_units(self, self.dense, x)), "hidden", train)
+        return self.dense("output", hidden, self.config.d_model, self.config.feed_forward_bias, "feed_forward_output")
+
+
+def hidden_units(layer: Layer, dense: Callable[..., Array], x: Array) -> Array:
+    """f(xW₁ + b₁), or (xW₁ + b₁) ⊙ f(xV + c) if the activation is gated."""
+    config, activation = layer.config, ops.recomputed(ACTIVATIONS[layer.config.activation], layer.compute)
+    hidden = dense("hidden", x, config.hidden_size, config.feed_forward_bias)
+    if config.activation.endswith("glu"):
+        return hidden * activation(dense("gate", x, config.hidden_size, config.feed_forward_bias))
+    return activation(hidden)
 
 
 class Head(Layer):

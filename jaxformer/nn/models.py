@@ -4,6 +4,7 @@ from types import EllipsisType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -11,6 +12,7 @@ from jaxformer.errors import InputError
 from jaxformer.nn import taps
 from jaxformer.nn.cache import Cache
 from jaxformer.nn.layers import Dense
+from jaxformer.nn.positions import token_positions
 from jaxformer.nn.stack import Hidden
 from jaxformer.nn.transformer import GPT, Logits, Padding, SingleStack, Tokens, Transformer
 from jaxformer.ops import widen
@@ -30,17 +32,54 @@ class MaskedLM(SingleStack):
         return self.logits(self.hidden_states(tokens, mask, **options)[0])
 
 
-class Classifier(SingleStack):
-    """An encoder with logits of classes, for each whole sequence."""
+class Labeller(SingleStack):
+    """An encoder with a head over classes."""
 
     def setup(self) -> None:
         super().setup()
         if self.config.num_classes is None:
-            raise InputError("model.num_classes is not set; a Classifier needs it.")
+            raise InputError(f"model.num_classes is not set; a {type(self).__name__} needs it.")
         self.classifier = Dense(self.config, self.compute, self.config.num_classes, True, "head")
 
+    def class_logits(self, hidden: Float[Array, "*batch d_model"]) -> Float[Array, "*batch classes"]:
+        """A score for each class."""
+        return widen(self.classifier(self.transform(hidden) if self.config.classifier_transform else hidden))
+
+
+class Classifier(Labeller):
+    """Logits of classes for each whole sequence. With one class, that is a score."""
+
     def __call__(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Float[Array, "*batch classes"]:
-        return widen(self.classifier(self.pool(tokens, mask, **options)))
+        return self.class_logits(self.pool(tokens, mask, **options))
+
+
+class TokenClassifier(Labeller):
+    """Logits of classes for each token."""
+
+    def __call__(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Array:
+        hidden, _ = self.hidden_states(tokens, mask, **options)
+        return self.class_logits(self.drop(hidden, "residual", options.get("train", False)))
+
+
+class EncoderDecoderClassifier(Classifier):
+    """Encoder and decoder both read the text, and the decoder's states are pooled (Lewis et al., 2020, section 3.1)."""
+
+    def setup(self) -> None:
+        super().setup()
+        self.encoder = self._stack(self.config.num_layers, causal=False)
+        self.decoder = self._stack(self.config.decoder_layers, causal=True)
+
+    def hidden_states(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> tuple[Hidden, None]:
+        """The decoder's output, for the tokens shifted right behind the start token."""
+        if tokens is None:
+            raise InputError("an EncoderDecoderClassifier needs token ids, which its decoder reads too.")
+        with taps.scope("encoder"):
+            memory, _ = self._run(self.encoder, tokens, mask, **options)
+        places = jnp.arange(memory.shape[-2]) if mask is None else token_positions(jnp.asarray(mask))
+        shifted = jnp.where(places == 0, self.config.start_id, jnp.roll(jnp.asarray(tokens), 1, axis=-1))
+        with taps.scope("decoder"):
+            train = options.get("train", False)
+            return self._run(self.decoder, shifted, mask, memory=memory, memory_mask=mask, train=train)[0], None
 
 
 class Decoder(Transformer):
@@ -118,7 +157,19 @@ class EncoderDecoder(Transformer):
         return self.logits(self.hidden_states(source, target, source_mask, target_mask, train=train, **options)[0])
 
 
-MODELS = {model.__name__: model for model in (GPT, Encoder, Decoder, EncoderDecoder, MaskedLM, Classifier)}
+MODELS = {
+    model.__name__: model
+    for model in (
+        GPT,
+        Encoder,
+        Decoder,
+        EncoderDecoder,
+        MaskedLM,
+        Classifier,
+        TokenClassifier,
+        EncoderDecoderClassifier,
+    )
+}
 
 
 def parameter_shapes(model: Transformer) -> Any:

@@ -14,7 +14,7 @@ from jaxformer.nn.cache import KeyValues
 from jaxformer.nn.context import Context
 from jaxformer.nn.functions import dropout, softmax
 from jaxformer.nn.layers import Layer, Norm
-from jaxformer.nn.positions import rope_scaling, rotary
+from jaxformer.nn.positions import rope
 from jaxformer.ops import Compute, Precision, widen
 
 
@@ -74,7 +74,7 @@ class Attention(Layer):
             if name != "value" and config.qk_norm:
                 y = Norm(config, self.compute, kind="rmsnorm", name=f"{name}_norm")(y)
             if name != "value" and "rotary" in config.positions and memory is None:
-                y = rotary(y, context.positions[..., None], config.position_base, rope_scaling(config)).astype(y.dtype)
+                y = rope(y, context.positions[..., None], config, context.layer)
             return y.swapaxes(-2, -3)
 
         def keys_and_values() -> KeyValues:
@@ -93,7 +93,7 @@ class Attention(Layer):
         with parts.expecting_stock_attend(self, context, x.shape[-2]):
             heads = taps.tap("heads", self.attend(queries, keys, values, context))
         joined = heads.swapaxes(-2, -3).reshape(*x.shape[:-1], -1)
-        return self.dense("output", joined, config.d_model, config.attention_bias, "attention_output")
+        return self.dense("output", joined, config.d_model, config.output_bias, "attention_output")
 
     def attend(
         self,

@@ -49,12 +49,21 @@ def rotary(
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
+def rope(x: Array, positions: ArrayLike, config: ModelConfig, layer: int | None) -> Array:
+    """`rotary` as the config has it: on the first `rotary_size` features, and by a base of its own under a window."""
+    base, speeds = config.position_base, rope_scaling(config)
+    if config.window_position_base and config.window_at(layer):
+        base, speeds = config.window_position_base, 1.0
+    turned = rotary(x[..., : config.rotary_size], positions, base, speeds).astype(x.dtype)
+    return turned if turned.shape == x.shape else jnp.concatenate([turned, x[..., config.rotary_size :]], axis=-1)
+
+
 def rope_scaling(config: ModelConfig) -> Float[np.ndarray, " half"] | float:
     """Factors of the RoPE frequencies, for a longer context: one for all, or only for the low ones (Llama 3)."""
     short, long = config.rotary_keep_below, config.rotary_stretch_above
     if short is None or long is None:
         return 1 / config.rotary_stretch
-    turns = frequencies(config.key_size, config.position_base) / (2 * np.pi)
+    turns = frequencies(config.rotary_size, config.position_base) / (2 * np.pi)
     return np.interp(turns, [1 / long, 1 / short], [1 / config.rotary_stretch, 1])
 
 

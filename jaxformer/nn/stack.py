@@ -15,6 +15,7 @@ from jaxformer import ops
 from jaxformer.nn import taps
 from jaxformer.nn.cache import Cache, LayerCache
 from jaxformer.nn.context import Context
+from jaxformer.nn.experts import Experts
 from jaxformer.nn.layers import Embedding, FeedForward, Layer, Norm
 from jaxformer.nn.multihead import Attention
 from jaxformer.nn.parts import TakesParts, build_block
@@ -45,22 +46,34 @@ class Composite(Layer, TakesParts):
 class Block(Composite):
     """Self-attention, cross-attention if there is a memory, and a feed-forward, each on a residual branch."""
 
+    def __post_init__(self) -> None:
+        if self.config.has_experts and self.feed_forward is FeedForward:
+            self.feed_forward = Experts
+        super().__post_init__()
+
     @nn.compact
     def __call__(self, x: Hidden, context: Context = Context(), cross: Context | None = None) -> Hidden:
-        config, compute = self.config, self.compute
+        config, compute, source = self.config, self.compute, taps.tap("input", x)
 
-        def residual(x: Array, name: str, part: Part, argument: Context | bool) -> Array:
-            sublayer, norm = part(config, compute, name=name), self.norm_part(config, compute, name=f"{name}_norm")
-            pre_norm = config.norm_position == "pre"
+        def norm(name: str, x: Array) -> Array:
+            is_left_out = name == "attention" and context.layer == 0 and not config.first_norm
+            return x if is_left_out else self.norm_part(config, compute, name=f"{name}_norm")(x)
+
+        def residual(x: Array, name: str, part: Part, *arguments: Any) -> Array:
+            y, place = source if config.parallel_residual else x, config.norm_position
             with taps.scope(name):
-                branch = taps.tap("output", sublayer(norm(x) if pre_norm else x, argument))
-            x = ops.add(x, self.drop(branch, "residual", context.train), compute)
-            return x if pre_norm else norm(x)
+                y = part(config, compute, name=name)(y if place == "post" else norm(name, y), *arguments)
+                y = taps.tap("output", norm(f"{name}_output", y) if place == "sandwich" else y)
+            x = ops.add(x, self.drop(y, "residual", context.train), compute)
+            return norm(name, x) if place == "post" else x
 
-        x = residual(taps.tap("input", x), "attention", self.attention, context)
+        x = residual(source, "attention", self.attention, context)
         if cross is not None:
             x = residual(x, "cross_attention", self.attention, cross)
-        return taps.tap("output", residual(x, "feed_forward", self.feed_forward, context.train))
+        # Padding goes through the experts like any token, but must not count in their loads.
+        counts_tokens = isinstance(self.feed_forward, type) and issubclass(self.feed_forward, Experts)
+        padding = [context.visibility.real_keys] if counts_tokens and context.cache is None else []
+        return taps.tap("output", residual(x, "feed_forward", self.feed_forward, context.train, *padding))
 
 
 class Stack(Composite):
@@ -115,10 +128,15 @@ class Stack(Composite):
     def _blocks(self, x: Hidden, contexts: dict[str, Context], cache: Cache | None) -> tuple[Hidden, dict[str, Any]]:
         """`x` after all blocks, and what their attention layers have put in the KV cache."""
         written: dict[str, Any] = {}
+        names = [f"block_{index}" for index in range(self.depth or self.config.num_layers)]
+        keys = contexts["attention"].key_positions.shape[-1]
 
         def through(name: str, block: Block, x: Hidden) -> Hidden:
+            layer = names.index(name)
             views = {kind: LayerCache(cache, f"{name}/{kind}", self.compute) for kind in contexts} if cache else {}
-            own = [dataclasses.replace(context, cache=views.get(kind)) for kind, context in contexts.items()]
+            own = [dataclasses.replace(c, cache=views.get(kind), layer=layer) for kind, c in contexts.items()]
+            if (window := self.config.window_at(layer)) and window < keys:  # else it would hide nothing
+                own[0] = _within(own[0], window)
             with taps.scope(name), views["attention"].required() if views else contextlib.nullcontext():
                 x = taps.around(lambda x: block(x, *own), x)
             for view in views.values():
@@ -127,12 +145,12 @@ class Stack(Composite):
 
         inner_parts = {name: part for name, part in self.custom_parts().items() if name != "block"}
         new_block = functools.partial(build_block, self.block_part or Block, inner_parts, self.config, self.compute)
-        names = [f"block_{index}" for index in range(self.depth or self.config.num_layers)]
         x = ops.run_layers(
             self, names, new_block, through, x, self.compute,
             shared=self.config.share_layers,
             custom=bool(self.custom_parts()),
             plainly=cache is not None or taps.listening(),
+            kinds=[self.config.window_at(layer) for layer in range(len(names))],
         )  # fmt: skip
         return x, written
 
@@ -142,3 +160,19 @@ class Stack(Composite):
         buckets = relative_buckets(offsets, config.relative_buckets, config.relative_max_distance, self.causal)
         table = Embedding(config, config.relative_buckets, "positions", config.num_heads, name="positions")
         return jnp.moveaxis(ops.look_up(table.table, buckets, self.compute), -1, -3)
+
+
+def _within(context: Context, window: int) -> Context:
+    """The context under a sliding window. With a KV cache, its keys are then only the latest slots."""
+    mask, cache = dataclasses.replace(context.visibility, window=window), context.cache
+    if cache is None:
+        return dataclasses.replace(context, visibility=mask)
+    cache.window = window
+
+    def latest(table: Any) -> Any:
+        return table if table is None or table.shape[-1] == 1 else cache.slots(table, context.positions.shape[-1])
+
+    mask = dataclasses.replace(mask, real_keys=latest(mask.real_keys), pattern=latest(mask.pattern), offset=window)
+    return dataclasses.replace(
+        context, visibility=mask, key_positions=latest(context.key_positions), bias=latest(context.bias)
+    )

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxformer import ops
 from jaxformer.errors import InputError
 from jaxformer.nn.cache import Cache
-from jaxformer.nn.functions import ACTIVATIONS
+from jaxformer.nn.functions import ACTIVATIONS, pool
 from jaxformer.nn.inputs import checked_inputs
 from jaxformer.nn.layers import Dense, Embedding, Head
 from jaxformer.nn.stack import Composite, Hidden, Stack
@@ -30,7 +30,7 @@ class Transform(Composite):
 
     @nn.compact
     def __call__(self, x: Hidden) -> Hidden:
-        x = ACTIVATIONS[self.config.activation](self.dense("dense", x, self.config.d_model, bias=True))
+        x = ACTIVATIONS[self.config.activation](self.dense("dense", x, self.config.d_model, self.config.transform_bias))
         return ops.widen(self.norm_part(self.config, self.compute, name="norm")(x))
 
 
@@ -94,15 +94,12 @@ class SingleStack(Transformer):
         return hidden, cache
 
     def pool(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Float[Array, "*batch d_model"]:
-        """One vector for a sequence: the mean of its real tokens or the first one, then BERT's pooler if it has one."""
-        hidden, _ = self.hidden_states(tokens, mask, **options)
-        chosen = jnp.ones(hidden.shape[:-1], bool) if mask is None else jnp.asarray(mask)
-        if self.config.pooling == "first":
-            chosen &= jnp.cumsum(chosen, axis=-1) == 1
-        pooled = jnp.sum(hidden, axis=-2, where=chosen[..., None]) / jnp.maximum(chosen.sum(-1, keepdims=True), 1)
+        """One vector for a sequence, by the config's `pooling`; then BERT's pooler if it has one."""
+        pooled = pool(self.hidden_states(tokens, mask, **options)[0], mask, self.config.pooling)
         if not self.config.pooler:
             return pooled
-        return self.drop(jnp.tanh(ops.widen(self.pooler(pooled))), "residual", options.get("train", False))
+        activation = jnp.tanh if self.config.pooler_activation == "tanh" else nn.relu
+        return self.drop(activation(ops.widen(self.pooler(pooled))), "residual", options.get("train", False))
 
 
 class GPT(SingleStack):

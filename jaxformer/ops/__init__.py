@@ -7,6 +7,7 @@ accelerator is the one that would run on it.
 from jaxformer.ops.attend import attention
 from jaxformer.ops.compute import Compute, Precision
 from jaxformer.ops.elementwise import add, keep_mask, recomputed, write
+from jaxformer.ops.experts import expert_linear, route
 from jaxformer.ops.layer_loop import run_layers
 from jaxformer.ops.losses import chunked_cross_entropy
 from jaxformer.ops.masks import Mask
@@ -16,6 +17,6 @@ from jaxformer.ops.reductions import broadcast, divide_by_rms, softmax, widen
 
 __all__ = [
     "Compute", "Mask", "Precision", "add", "attention", "broadcast", "chunked_cross_entropy", "divide_by_rms",
-    "keep_mask", "linear", "linear_together", "look_up", "matmul", "narrow", "narrow_norm", "recomputed", "run_layers",
-    "softmax", "widen", "write",
+    "expert_linear", "keep_mask", "linear", "linear_together", "look_up", "matmul", "narrow", "narrow_norm",
+    "recomputed", "route", "run_layers", "softmax", "widen", "write",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxformer.ops import kernels
-from jaxformer.ops.blockwise import BANDS, Heads, blockwise
+from jaxformer.ops.blockwise import BANDS, Heads, blockwise, sliding, window_blocks
 from jaxformer.ops.compute import Compute
 from jaxformer.ops.masks import Mask
 
@@ -83,11 +83,11 @@ def attention(
     if keys.ndim == queries.ndim > 2:
         keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3] or 1, axis=-3) for x in (keys, values))
 
-    def some_queries(start: Any, queries: Heads, keys: Heads, values: Heads, *tables: Any) -> Heads:
+    def some_queries(start: Any, queries: Heads, keys: Heads, values: Heads, *tables: Any, first_key: Any = 0) -> Heads:
         """The queries from `start` on, or all of them if that is None."""
-        pattern, bias, *places = tables
-        real_keys = None if mask.real_keys is None else mask.real_keys[..., : keys.shape[-2]]
-        offset = mask.offset if start is None else mask.offset + start
+        real, pattern, bias, *places = tables
+        offset = mask.offset if start is None else mask.offset + start - first_key
+        real_keys = None if real is None else real[..., 0, :]
         own_mask = dataclasses.replace(mask, real_keys=real_keys, pattern=pattern, offset=offset)
         options: dict[str, Any] = {"scale": scale, "bias": bias, "compute": compute}
         if dropout is not None:
@@ -98,9 +98,15 @@ def attention(
             options["edit_scores"] = lambda scores: score_mod(scores, *places)
         return equation(queries, keys, values, own_mask.dense(queries.shape[-2], keys.shape[-2]), **options)
 
-    tables = [mask.pattern, bias]
+    tables = [None if mask.real_keys is None else mask.real_keys[..., None, :], mask.pattern, bias]
     if score_mod is not None:
         tables += [positions[0][..., None, :, None], positions[1][..., None, None, :]]
+    if _slides(key_length, length, mask, compute) and not whole:
+        _record(Choice(length, key_length, "blockwise", reason))
+        tables[0] = (
+            jnp.ones((1, key_length), bool) if tables[0] is None else tables[0]
+        )  # to hide what is beyond the ends
+        return sliding(some_queries, queries, keys, values, *tables, mask=mask, block=_block(compute))
     if takes_blocks(length, mask, compute) and not whole:
         _record(Choice(length, key_length, "blockwise", reason))
         return blockwise(
@@ -113,6 +119,14 @@ def attention(
 def takes_blocks(length: int, mask: Mask, compute: Compute) -> bool:
     """Whether so many queries go in blocks, if no kernel takes them. That pays sooner where causality saves work."""
     return compute.blockwise_attention and length > _block(compute) * (1 if mask.triangular else BANDS)
+
+
+def _slides(keys: int, queries: int, mask: Mask, compute: Compute) -> bool:
+    """Whether a window leaves each block fewer keys than causality alone would, which is 5/8 of them."""
+    if not (mask.window and compute.blockwise_attention and isinstance(mask.offset, int)):
+        return False
+    size, before, after = window_blocks(mask.window, _block(compute), mask.causal)
+    return queries >= size and (before + 1 + after) * size < keys * (5 / 8 if mask.triangular else 1)
 
 
 def _block(compute: Compute) -> int:

@@ -24,6 +24,7 @@ class Compute:
         remat: keep only each block's input for the gradient, and compute the rest again.
         scan_layers: compile one block and loop over the layers.
         device: what the program is for. By default this process's first device.
+        expert_tile: the tokens in each of an expert's matmuls. By default what suits the device; 1 has no padding.
     """
 
     precision: Precision = "float32"
@@ -32,6 +33,7 @@ class Compute:
     remat: bool = False
     scan_layers: bool = False
     device: Device | None = None
+    expert_tile: int | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in typing.get_args(Precision):

@@ -31,9 +31,13 @@ def refusal(kernel: Kernel, queries: Heads, keys: Heads, values: Heads, mask: Ma
     """Why `kernel` does not take these shapes or this mask, or would not pay, if so."""
     lengths = queries.shape[-2], keys.shape[-2]
     if mask.pattern is not None:
-        return f"{kernel} takes no mask but causality and padding"
+        return f"{kernel} takes no mask but causality, padding and a window"
     if mask.causal and not (mask.triangular and lengths[0] == lengths[1]):
         return f"{kernel} takes no KV cache"
+    if mask.window and not (isinstance(mask.offset, int) and mask.offset == 0 and lengths[0] == lengths[1]):
+        return f"{kernel} takes a window only in self-attention"
+    if mask.window and kernel == "cudnn" and not (mask.causal and mask.real_keys is None):
+        return "cudnn takes a window only if it is causal and has no padding mask"
     if (
         queries.shape[:-3] != keys.shape[:-3]
         or keys.shape[:-2] != values.shape[:-2]
@@ -64,25 +68,39 @@ def fused(
     if real is not None:
         real = padded(jnp.broadcast_to(real, (*batch, key_length)).reshape(-1, key_length), -1)
     if kernel == "cudnn":
-        result = _cudnn(rows[0], rows[1], rows[2], mask.causal, real, scale)
+        result = _cudnn(rows[0], rows[1], rows[2], mask, real, scale)
     else:
-        result = _splash(rows[0], rows[1], rows[2], mask.causal, real, interpret=device.platform != "tpu")
+        result = _splash(rows[0], rows[1], rows[2], mask, real, interpret=device.platform != "tpu")
     if real is not None:  # for a query that sees no key, the kernels' result is arbitrary
-        sees = jnp.cumsum(real, axis=-1) > 0 if mask.causal else real.any(axis=-1, keepdims=True)
-        result = jnp.where(sees[:, None, :, None], result, 0)
+        result = jnp.where(_sees_a_key(real, mask)[:, None, :, None], result, 0)
     return result[..., :length, :].astype(values.dtype).reshape(*batch, result.shape[1], length, -1)
+
+
+def _sees_a_key(real: Real, mask: Mask) -> Bool[Array, "rows #queries"]:
+    if not mask.window:
+        return jnp.cumsum(real, axis=-1) > 0 if mask.causal else real.any(axis=-1, keepdims=True)
+    before, after = _reach(mask)
+    seen = jnp.cumsum(jnp.pad(real, [(0, 0), (before + 1, after)]), axis=-1)
+    return seen[:, before + after + 1 :] > seen[:, : real.shape[-1]]
+
+
+def _reach(mask: Mask) -> tuple[int, int]:
+    """The keys of a window before its query, and after it."""
+    assert mask.window
+    return mask.window - 1, 0 if mask.causal else mask.window - 1
 
 
 def _rounded_up(kernel: Kernel, length: int) -> int:
     return length + -length % LENGTH_MULTIPLES[kernel]
 
 
-def _cudnn(queries: Rows, keys: Rows, values: Rows, causal: bool, real: Real | None, scale: float) -> Rows:
+def _cudnn(queries: Rows, keys: Rows, values: Rows, mask: Mask, real: Real | None, scale: float) -> Rows:
     """cuDNN skips padding that it is told of as lengths, whereas a dense mask is a bias that it reads whole.
 
     Lengths describe padding on the right, so the real tokens are moved to the front.
     """
-    attend = functools.partial(jax.nn.dot_product_attention, scale=scale, is_causal=causal, implementation="cudnn")
+    attend = functools.partial(jax.nn.dot_product_attention, scale=scale, is_causal=mask.causal, implementation="cudnn")
+    attend = functools.partial(attend, local_window_size=_reach(mask) if mask.window else None)
     queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
     if real is None:
         return attend(queries, keys, values).swapaxes(1, 2)
@@ -92,7 +110,7 @@ def _cudnn(queries: Rows, keys: Rows, values: Rows, causal: bool, real: Real | N
     # The `where` keeps whatever cuDNN leaves in the gradient of the keys that it skips out of ours.
     keys, values = (_permute(jnp.where(real[..., None, None], x, 0), order, inverse) for x in (keys, values))
     attend = functools.partial(attend, key_value_seq_lengths=jnp.maximum(counts, 1))
-    if not causal:
+    if not mask.causal:
         return attend(queries, keys, values).swapaxes(1, 2)
     result = _permute(attend(_permute(queries, order, inverse), keys, values), inverse, order)
     # Padding between real tokens has moved behind them, and so has seen its future. No real token reads it.
@@ -112,13 +130,15 @@ _permute.defvjp(
 )
 
 
-def _splash(queries: Rows, keys: Rows, values: Rows, causal: bool, real: Real | None, interpret: bool) -> Rows:
+def _splash(queries: Rows, keys: Rows, values: Rows, mask: Mask, real: Real | None, interpret: bool) -> Rows:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     shape = queries.shape[-2], keys.shape[-2]
     rows, columns = (math.gcd(length, 512) for length in shape)
+    pattern: Any = (splash.CausalMask if mask.causal else splash.FullMask)(shape)
+    pattern = splash.LocalMask(shape, _reach(mask), offset=0) if mask.window else pattern
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([(splash.CausalMask if causal else splash.FullMask)(shape)] * queries.shape[1]),
+        splash.MultiHeadMask([pattern] * queries.shape[1]),
         block_sizes=splash.BlockSizes(
             rows, columns, block_q_dkv=rows, block_kv_dkv=columns, block_q_dq=rows, block_kv_dq=columns
         ),

@@ -14,7 +14,7 @@ from jaxformer.errors import InputError
 class Mask:
     """Which keys each query sees: those that every field allows. `mask & other` narrows it.
 
-    A further rule, such as a window or segments, is one more field here, a line in `dense` and `__and__`, and one in
+    A further rule, such as segments, is one more field here, a line in `dense` and `__and__`, and one in
     `kernels.refusal` until a kernel takes it.
 
     Attributes:
@@ -22,12 +22,14 @@ class Mask:
         real_keys: False at padding.
         pattern: any other rule, spelt out.
         offset: the key that the first query stands at. With a KV cache, that is the number of cached tokens.
+        window: only keys fewer than so many places from the query, on either side. Padding takes places too.
     """
 
     causal: bool = False
     real_keys: Bool[Array, "*batch keys"] | None = None
     pattern: Bool[Array, "*#batch #heads #queries keys"] | None = None
     offset: int | Array = 0
+    window: int | None = None
 
     def __post_init__(self) -> None:
         require_boolean(self.pattern)
@@ -36,7 +38,9 @@ class Mask:
         if not isinstance(other, Mask):
             other = Mask(pattern=None if other is None else jnp.asarray(other))
         real_keys, pattern = _both(self.real_keys, other.real_keys), _both(self.pattern, other.pattern)
-        return Mask(self.causal or other.causal, real_keys, pattern, self.offset if self.causal else other.offset)
+        offset = self.offset if self.causal or self.window else other.offset
+        window = min(filter(None, (self.window, other.window)), default=None)
+        return Mask(self.causal or other.causal, real_keys, pattern, offset, window)
 
     @property
     def triangular(self) -> bool:
@@ -48,6 +52,8 @@ class Mask:
         rules = []
         if self.causal:
             rules.append((jnp.arange(keys) <= jnp.arange(queries)[:, None] + self.offset)[None])
+        if self.window:
+            rules.append((abs(jnp.arange(queries)[:, None] + self.offset - jnp.arange(keys)) < self.window)[None])
         if self.real_keys is not None:
             rules.append(self.real_keys[..., None, None, :])
         if self.pattern is not None:

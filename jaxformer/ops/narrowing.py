@@ -101,9 +101,12 @@ def narrow_weights(variables: Any, compute: Compute) -> Any:
         return variables
 
     def held(path: Any, x: Any) -> Any:
-        read_by_matmuls = jax.tree_util.keystr(path, simple=True, separator="/").endswith(
-            ("kernel", "tokens/embedding")
-        )
-        return x.astype(jnp.bfloat16) if read_by_matmuls else x
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return x.astype(jnp.bfloat16) if is_read_by_matmuls(name) else x
 
     return jax.tree.map_with_path(held, variables)
+
+
+def is_read_by_matmuls(name: str) -> bool:
+    """Whether a matmul in bfloat16 rounds this parameter anyway. A router's is in float32."""
+    return name.endswith(("kernel", "tokens/embedding")) and not name.endswith("router/kernel")

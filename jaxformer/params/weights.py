@@ -1,7 +1,9 @@
 """Parameters as a flat table of names such as `stack/block_0/attention/query/kernel`, and as safetensors files."""
 
+import dataclasses
 import fnmatch
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,23 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxformer.errors import InputError, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class Unread:
+    """A parameter that is still in its file. `np.asarray` reads it, as float32 unless told otherwise."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+    dtype = np.dtype(np.float32)
+
+    @property
+    def size(self) -> int:
+        """The numbers in it."""
+        return math.prod(self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.ascontiguousarray(self.read(), dtype or self.dtype)
 
 
 def flatten(params: Any) -> dict[str, Any]:

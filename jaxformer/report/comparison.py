@@ -62,7 +62,7 @@ def _caveat(runs: Sequence[Run]) -> str | None:
         config, data = record.config, record.config.data
         aspects["task"].add((config.task, record.custom.get("task")))
         aspects["data"].add(record.data_fingerprint)
-        if config.task != "classification":
+        if config.task not in ("classification", "regression", "token_classification"):
             aspects["tokenizer"].add(
                 config.init_from or (data.tokenizer, data.tokenizer == "bpe" and data.bpe_vocab_size)
             )

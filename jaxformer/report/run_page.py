@@ -1,6 +1,8 @@
 """report.html: one run's curves, samples, config and environment."""
 
+import collections
 import itertools
+import re
 from typing import Any
 
 from jaxformer.config import Config, flatten
@@ -34,6 +36,7 @@ def write_report(run: RunFolder) -> None:
         else f"{found.record.model_class}, trained on the task {found.record.custom['task']}",
         figures=_figures(found),
         charts=_charts(found),
+        loads=_last_loads(found),
         samples=samples[:: -(-len(samples) // MOST_SAMPLES) or 1],
         fields=fields,
         environment=_environment(run.environments()),
@@ -65,8 +68,31 @@ def _charts(run: Run) -> list[dict[str, Any]]:
             Line("validation", run.curve(f"valid_{metric}"), 1, True),
         )
         charts.append(chart(metric.replace("_", " ").capitalize(), "step", lines))
+    charts.append(_load_chart(run))
     charts += [chart(title, "step", [Line("", run.curve(name))], zero) for name, (title, zero) in _GAUGES.items()]
     return list(filter(None, charts))
+
+
+def _loads(line: dict[str, Any]) -> list[list[float]]:
+    """For each layer, each expert's share of the tokens as a multiple of an even share."""
+    layers: dict[int, dict[int, float]] = collections.defaultdict(dict)
+    for name, share in line.items():
+        if match := re.fullmatch(r"expert_load/(\d+)/(\d+)", name):
+            layers[int(match[1])][int(match[2])] = share
+    return [[len(shares) * share for _, share in sorted(shares.items())] for _, shares in sorted(layers.items())]
+
+
+def _last_loads(run: Run) -> list[list[float]]:
+    return next(filter(None, map(_loads, reversed(run.history))), [])
+
+
+def _load_chart(run: Run) -> dict[str, Any] | None:
+    shares = {line["step"]: list(itertools.chain(*_loads(line))) for line in run.history if "expert_load/0/0" in line}
+    lines = [
+        Line(label, [(step, pick(loads)) for step, loads in shares.items()], colour)
+        for colour, (label, pick) in enumerate({"busiest": max, "idlest": min}.items())
+    ]
+    return chart("Experts' load, where 1 is an even share", "step", lines, True)
 
 
 def _environment(starts: list[dict[str, Any]]) -> Table | None:

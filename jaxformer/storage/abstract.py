@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
-from jaxformer.hf.headers import read_architecture
+from jaxformer.hf.checkpoints import read_model
 from jaxformer.hf.hub import ModelFiles
 from jaxformer.nn.models import MODELS, parameter_shapes
 from jaxformer.ops import Compute
@@ -21,8 +21,8 @@ def open_abstract(source: str | os.PathLike[str], model: Any = None) -> Loaded:
         raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
     folder = user_path(files.name)
     if "format_version" not in description:
-        kind, config = read_architecture(files)
-        return from_transformers(files, model := MODELS[kind](config), parameter_shapes(model), None)
+        kind, config, shapes, labels = read_model(files, shapes_only=True)
+        return from_transformers(files, MODELS[kind](config), shapes, labels)
     if "run" in description:
         model, record = model_of_run(RunFolder(folder), model, Compute())
         known = Provenance.of_run(record)

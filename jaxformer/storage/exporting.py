@@ -10,6 +10,7 @@ from jaxformer.config import ModelConfig
 from jaxformer.config.sources import require_storable
 from jaxformer.errors import InputError
 from jaxformer.hf.checkpoints import write_model
+from jaxformer.hf.sentence_embeddings import write_pooling
 from jaxformer.params import lora, weights
 from jaxformer.storage.loading import Loaded, describe_custom, in_memory
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -56,6 +57,8 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
         "labels": loaded.labels,
         "runs": known.runs,
         "problem_type": known.problem_type,
+        "model_type": known.model_type,
+        "pooling": known.pooling and dataclasses.asdict(known.pooling),
     }
     if adapters_only:
         if loaded.unmerged is None or known.record is None:
@@ -65,7 +68,10 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
         description["base"] = {"name": known.record.source, "sha256": weights.digest(base)}
     with staged(out.resolve()) as draft:
         if not own_format:
-            write_model(draft, kind, config, params, loaded.tokenizer, known.labels, known.problem_type, known.runs > 0)
+            origin = known.problem_type, known.runs > 0, known.model_type
+            write_model(draft, kind, config, params, loaded.tokenizer, known.labels, *origin)
+            if known.pooling and not known.pooling.refusal:
+                write_pooling(draft, known.pooling, config.d_model)
             return
         write_description(draft / "config.json", description)
         weights.write_file(draft / "model.safetensors", weights.flatten(params))

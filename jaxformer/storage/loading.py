@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import flax.core
 import flax.linen as nn
-import jax
+import numpy as np
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.config.sources import extended, own_fields
@@ -17,14 +17,15 @@ from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.hf.checkpoints import read_model
 from jaxformer.hf.hub import ModelFiles, is_hub_id
+from jaxformer.hf.sentence_embeddings import Pooling, read_pooling
 from jaxformer.hf.tokenizer_files import NoTokenizer, read_tokenizer
 from jaxformer.nn.layers import Layer
-from jaxformer.nn.models import GPT, MODELS, Classifier, Transformer, has_stock_call, parameter_shapes
+from jaxformer.nn.models import GPT, MODELS, Labeller, Transformer, has_stock_call, parameter_shapes
 from jaxformer.ops.compute import Compute, Precision
 from jaxformer.ops.device import local_device
-from jaxformer.ops.narrowing import narrow_weights
 from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint as checkpoints
+from jaxformer.storage.placing import on_devices
 from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import read_description, user_path
@@ -43,6 +44,8 @@ class Provenance:
         problem_type: Transformers' word for what a classifier's outputs mean.
         commit: on the hub.
         no_tokenizer: why it has none.
+        model_type: the family in Transformers that the weights have come from.
+        pooling: how sentence-transformers makes its embeddings.
     """
 
     labels: list[str] | None = None
@@ -51,11 +54,13 @@ class Provenance:
     problem_type: str | None = None
     commit: str | None = None
     no_tokenizer: str = "it has none."
+    model_type: str | None = None
+    pooling: Pooling | None = None
 
     @classmethod
     def of_run(cls, record: Record) -> "Provenance":
         """That of a run's model."""
-        return cls(record.labels, record, record.generation + 1)
+        return cls(record.labels, record, record.generation + 1, model_type=record.model_type)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +136,7 @@ def in_memory(model: Any, variables: Any, tokenizer: Tokenizer | None, labels: S
     if others := sorted(set(variables) - {"params", "losses", "intermediates"}):
         raise InputError(f"the model has the variables {others}; only params are scored with and exported.")
     known = (model.provenance if isinstance(model, Transformer) else None) or Provenance()
-    if isinstance(model, Classifier):
+    if isinstance(model, Labeller):
         labels = labels or known.labels
         if labels and len(labels) != model.config.num_classes:
             raise InputError(f"there are {len(labels)} labels, but model.num_classes={model.config.num_classes}.")
@@ -167,6 +172,8 @@ def load(
     model: Any = None,
     precision: Precision = "float32",
     base: str | os.PathLike[str] | None = None,
+    dtype: Precision = "float32",
+    sharded: bool = False,
 ) -> tuple[Any, Any, Tokenizer]:
     """(model, variables, tokenizer) from a run folder, an exported or Hugging Face folder, or a hub id.
 
@@ -177,9 +184,14 @@ def load(
         model: for a run or an export of a custom model, what `jf.train` was given.
         precision: of the returned model's matmuls.
         base: for exported LoRA adapters, the model that they adapt, unless that is on the hub.
+        dtype: in which the matrices are held. bfloat16 halves the memory, and is too coarse to train in.
+        sharded: split each matrix over all devices, as `train.parallel=fsdp` does.
     """
-    loaded = open_model(source, checkpoint, model, precision, base)
-    return loaded.model, loaded.variables, loaded.tokenizer
+    if dtype not in ("float32", "bfloat16"):
+        raise InputError(f"dtype={dtype!r} is not allowed; use float32 or bfloat16.")
+    loaded = open_model(source, checkpoint, model, precision, base, on_host=True)
+    params = on_devices(loaded.variables["params"], dtype == "bfloat16", sharded)
+    return loaded.model, {"params": params}, loaded.tokenizer
 
 
 def open_model(
@@ -190,7 +202,7 @@ def open_model(
     base: str | os.PathLike[str] | None = None,
     on_host: bool = False,
 ) -> Loaded:
-    """`load`, with all else that is known of the model. `on_host` leaves the weights in NumPy arrays."""
+    """`load`, with all else that is known of the model. `on_host` leaves the weights for `np.asarray` to fetch."""
     files, compute = ModelFiles(os.fspath(source)), Compute(precision, blockwise_attention=True)
     if not (description := files.json("config.json")):
         raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
@@ -205,7 +217,7 @@ def open_model(
         model = build(model or MODELS[kind], config, compute)
         loaded = from_transformers(files, model, params, labels)
     params = loaded.variables["params"]
-    params = params if on_host else jax.device_put(params, jax.local_devices()[0])
+    params = params if on_host else on_devices(params)
     adapted = any("/lora/" in name for name in weights.flatten(params))
     model = with_provenance(loaded.model, loaded.provenance)
     return dataclasses.replace(
@@ -220,17 +232,20 @@ def open_for_inference(
     if precision == "auto":  # on a CPU, bfloat16 does not pay for decoding
         precision = "bfloat16" if local_device().fast_bfloat16 and not local_device().is_cpu else "float32"
     loaded = open_model(source, checkpoint, precision=precision, base=base, on_host=True)
-    variables = jax.device_put(narrow_weights(loaded.variables, Compute(precision)), jax.local_devices()[0])
-    return dataclasses.replace(loaded, variables=variables, unmerged=None)
+    params = on_devices(loaded.variables["params"], narrow=precision == "bfloat16")
+    return dataclasses.replace(loaded, variables={"params": params}, unmerged=None)
 
 
 def from_transformers(files: ModelFiles, model: Any, params: Any, labels: list[str] | None) -> Loaded:
     """A Transformers checkpoint's model, with what its other files say."""
-    known = Provenance(labels, problem_type=files.json("config.json").get("problem_type"), commit=files.commit)
+    options, tokenizer = files.json("config.json"), None
+    known = Provenance(labels, None, 0, options.get("problem_type"), files.commit, model_type=options["model_type"])
     try:
-        return Loaded(files.name, model, {"params": params}, read_tokenizer(files), known)
+        tokenizer = read_tokenizer(files)
     except NoTokenizer as why:
-        return Loaded(files.name, model, {"params": params}, None, dataclasses.replace(known, no_tokenizer=str(why)))
+        known = dataclasses.replace(known, no_tokenizer=str(why))
+    known = dataclasses.replace(known, pooling=read_pooling(files))
+    return Loaded(files.name, model, {"params": params}, tokenizer, known)
 
 
 def model_of_run(run: RunFolder, model: Any, compute: Compute) -> tuple[Any, Record]:
@@ -305,12 +320,15 @@ def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.Path
             raise InputError(f"{folder} holds adapters for {wanted['name']}; say where that is, with --base or base=.")
         names, source = weights.flatten(parameter_shapes(model)), open_model(base or wanted["name"], on_host=True)
         frozen = weights.select(source.variables["params"], lambda name: name in names and not lora.is_adapter(name))
+        frozen = weights.nest({name: np.asarray(value) for name, value in weights.flatten(frozen).items()})
         if weights.digest(frozen) != wanted["sha256"]:
             raise InputError(f"{source.name} does not have the weights that the adapters in {folder} were trained on.")
         params = weights.overlay(frozen, params)
     _check_fit(folder, params, model)
     tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
     known = Provenance(description.get("labels"), None, description.get("runs", 1), description.get("problem_type"))
+    pooling = description.get("pooling") and Pooling(**description["pooling"])
+    known = dataclasses.replace(known, model_type=description.get("model_type"), pooling=pooling)
     return Loaded(str(folder), model, {"params": params}, tokenizer, known)
 
 

@@ -46,6 +46,7 @@ class Record:
         generation: the runs that the weights had been through when this one began.
         columns: the table's column for each role, as it was given or found.
         source_commit: of `init_from`, if that is on the hub.
+        model_type: the family in Transformers that `init_from` has come from.
     """
 
     config: Config
@@ -59,6 +60,7 @@ class Record:
     generation: int = 0
     columns: dict[str, str] = dataclasses.field(default_factory=dict)
     source_commit: str | None = None
+    model_type: str | None = None
 
     @property
     def source(self) -> str | None:

@@ -4,6 +4,8 @@ from jaxformer.tasks.base import Task
 from jaxformer.tasks.classification import Classification
 from jaxformer.tasks.language import LanguageModeling
 from jaxformer.tasks.masked import MaskedLanguageModeling
+from jaxformer.tasks.regression import Regression
+from jaxformer.tasks.tagging import TokenClassification
 from jaxformer.tasks.translation import Translation
 
 TASKS: dict[str, type[Task]] = {
@@ -11,7 +13,18 @@ TASKS: dict[str, type[Task]] = {
     "translation": Translation,
     "masked_lm": MaskedLanguageModeling,
     "classification": Classification,
+    "regression": Regression,
+    "token_classification": TokenClassification,
 }
 
 
-__all__ = ["TASKS", "Classification", "LanguageModeling", "MaskedLanguageModeling", "Task", "Translation"]
+__all__ = [
+    "TASKS",
+    "Classification",
+    "LanguageModeling",
+    "MaskedLanguageModeling",
+    "Regression",
+    "Task",
+    "TokenClassification",
+    "Translation",
+]

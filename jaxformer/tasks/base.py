@@ -160,3 +160,8 @@ class FileTask(Task):
         else:
             loss = summed_cross_entropy(chosen(model(*inputs, train=train)), targets, weights, smoothing)
         return {"loss": loss, "weight": weights.sum()}
+
+
+def padding_for(model: Any, mask: Array | None) -> list[Array]:
+    """The mask of padding on the right, if a causal model needs it. No real token sees it, but experts count it."""
+    return [mask] if mask is not None and getattr(getattr(model, "config", None), "has_experts", False) else []

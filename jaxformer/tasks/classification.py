@@ -38,37 +38,47 @@ def class_logits(model: Any, batch: Any, train: bool = False) -> Any:
 
 
 class Labelled:
-    """Tokenised texts, or pairs of them, with their classes."""
+    """Tokenised texts, or pairs of them, each with its class or its score."""
 
-    def __init__(self, rows: Rows, tokenizer: Tokenizer, labels: Sequence[str], config: Config, source: str) -> None:
-        self.classes = np.array(class_ids([row[-1] for row in rows], labels, source), np.int32)
+    def __init__(self, rows: Rows, targets: np.ndarray, tokenizer: Tokenizer, config: Config, source: str) -> None:
         self.texts = Inputs((row[:-1] for row in rows), tokenizer, config.sequence_length, f"texts of {source}")
-        self.lengths, self._model = self.texts.lengths, config.model
+        self.targets, self.lengths, self._model = targets, self.texts.lengths, config.model
 
     def batch(self, indices: np.ndarray, width: int) -> Batch:
         batch = input_batch(self.texts, self._model, indices, width)
-        return batch | {"targets": self.classes[indices], "weights": indices >= 0}
+        return batch | {"targets": self.targets[indices], "weights": indices >= 0}
 
 
-class Classification(ExampleTask):
-    """Batches hold an `input_batch`, and one of `targets` and `weights` for each text. Logs `accuracy` too."""
+class TextTask(ExampleTask):
+    """A task on a table of texts, or of pairs, with one label for each. With `scores`, those are numbers."""
 
     model_class = Classifier
+    scores = False
 
     def read(self, path: str, target_path: str | None, data: DataConfig) -> Rows:
-        rows = read_table(path, columns := Columns("text", "pair", "label"), data)
+        rows = read_table(path, columns := Columns("text", "pair", "label", scores=self.scores), data)
         self.columns = self.columns or columns.found
         return rows
 
     def texts(self, row: tuple[Any, ...]) -> Sequence[str]:
         return row[:-1]
 
-    def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+    def read_named_splits(self, config: Config, tokenizer: Tokenizer | None) -> list[tuple[Rows, str]]:
+        """`read_splits`, each with what to call it in a message."""
         self.columns = {}
         train, valid = self.read_splits(config, tokenizer)
         path, valid_path = config.data.path, config.data.valid_path
         if len(train[0]) != len(valid[0]):
             raise InputError(f"only one of {path} and {valid_path} holds pairs; set data.pair_column, to '' for none.")
+        return [(train, path), (valid, valid_path or f"the held-out part of {path}")]
+
+
+class Classification(TextTask):
+    """Batches hold an `input_batch`, and one of `targets` and `weights` for each text. Logs `accuracy` too."""
+
+    def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        (train, path), (valid, _) = splits = self.read_named_splits(config, tokenizer)
+        valid_path = config.data.valid_path
         # A rare label may occur only in the held-out rows. That is our split's doing, not an error in the file.
         labels = self.labels = class_names((row[-1] for row in (train if valid_path else train + valid)), path)
         if len(labels) < 2:
@@ -77,12 +87,14 @@ class Classification(ExampleTask):
             raise InputError(f"nearly every row of {path} has a label of its own; check data.label_column.")
         if config.model.num_classes not in (None, len(labels)):
             raise InputError(f"model.num_classes={config.model.num_classes}, but {path} has {len(labels)}; unset it.")
-        self.use(
-            examples := Labelled(train, self.tokenizer, labels, config, path),
-            Labelled(valid, self.tokenizer, labels, config, valid_path or f"the held-out part of {path}"),
-        )
-        show_example(self.tokenizer, (examples.texts[0], False), (" -> ", False), (labels[examples.classes[0]], True))
-        counts = np.bincount(examples.classes, minlength=len(labels))
+
+        def encoded(rows: Rows, name: str) -> Labelled:
+            classes = np.array(class_ids([row[-1] for row in rows], labels, name), np.int32)
+            return Labelled(rows, classes, self.tokenizer, config, name)
+
+        self.use(examples := encoded(*splits[0]), encoded(*splits[1]))
+        show_example(self.tokenizer, (examples.texts[0], False), (" -> ", False), (labels[examples.targets[0]], True))
+        counts = np.bincount(examples.targets, minlength=len(labels))
         shown = ", ".join(f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False))
         log.info(f"{len(labels)} classes in the training rows: {shown}")
         if "-1" in labels and "0" in labels:

@@ -11,7 +11,7 @@ from jaxformer.data.chats import encode_instruction
 from jaxformer.data.instructions import Instruction, read_instructions
 from jaxformer.data.preview import show_example, stretches
 from jaxformer.errors import InputError
-from jaxformer.tasks.base import Batch, Sums
+from jaxformer.tasks.base import Batch, Sums, padding_for
 from jaxformer.tasks.examples import ExampleTask
 from jaxformer.tasks.samples import continuation
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -63,7 +63,9 @@ class InstructionTuning(ExampleTask):
         return self.sized_model()
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
-        sums = self.token_loss(model, (batch["inputs"],), batch["targets"], batch["weights"], train)
+        sums = self.token_loss(
+            model, (batch["inputs"], *padding_for(model, batch["mask"])), batch["targets"], batch["weights"], train
+        )
         return sums | {"tokens": batch["mask"].sum()}
 
     def sample(self, model: Any, variables: Any) -> str:

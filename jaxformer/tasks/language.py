@@ -12,7 +12,7 @@ from jaxformer.data.instructions import holds_instructions
 from jaxformer.data.preview import show_example
 from jaxformer.data.tokenizing import load_tokens
 from jaxformer.errors import InputError
-from jaxformer.tasks.base import Batch, FileTask, Sums
+from jaxformer.tasks.base import Batch, FileTask, Sums, padding_for
 from jaxformer.tasks.instructions import InstructionTuning
 from jaxformer.tasks.samples import continuation
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -104,7 +104,8 @@ class LanguageModeling(WindowTask):
             yield next_token_batch(self.data.valid, starts, self.length)
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
-        sums = self.token_loss(model, (batch["inputs"],), batch["targets"], batch["weights"], train)
+        inputs = batch["inputs"], *padding_for(model, batch.get("mask"))
+        sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train)
         return sums | {"tokens": batch["mask"].sum()} if self.chat_task else sums
 
     def sample(self, model: Any, variables: Any) -> str:

@@ -19,9 +19,9 @@ class Masker:
     """Chooses `rate` of each row's ordinary tokens. Of those, 80% become [MASK], 10% a random token, and 10% stay."""
 
     def __init__(self, tokenizer: Tokenizer, rate: float) -> None:
-        if MASK not in tokenizer.special_tokens:
+        if tokenizer.mask_token is None:
             raise InputError(f"the tokenizer {tokenizer.name} has no {MASK} token.")
-        self.rate, self.mask_id = rate, tokenizer.special_tokens[MASK]
+        self.rate, self.mask_id = rate, tokenizer.special_tokens[tokenizer.mask_token]
         self.special = list(tokenizer.special_tokens.values())
         unusable = self.special + tokenizer.undecodable_ids(tokenizer.vocab_size)
         self.ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), unusable)
@@ -57,7 +57,7 @@ class MaskedLanguageModeling(WindowTask):
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         super().setup(config, tokenizer)
-        self.tokenizer = self.tokenizer.with_special(MASK)
+        self.tokenizer = self.tokenizer.with_special(self.tokenizer.mask_token or MASK)
         self.masker = Masker(self.tokenizer, config.data.mask_rate)
         first = self.masker(*windows.rows_at(self.data.train, np.zeros(1, int), self.length), np.random.default_rng(0))
         chosen = np.isin(np.arange(self.length), first["at"][first["weights"]])

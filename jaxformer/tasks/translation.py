@@ -14,7 +14,7 @@ from jaxformer.data.preview import show_example
 from jaxformer.decoding import generate
 from jaxformer.errors import InputError
 from jaxformer.nn.models import EncoderDecoder
-from jaxformer.tasks.base import Batch, Sums
+from jaxformer.tasks.base import Batch, Sums, padding_for
 from jaxformer.tasks.examples import ExampleTask
 from jaxformer.tokenization.tokenizers import START, Tokenizer
 
@@ -27,7 +27,9 @@ class Pairs:
         self.sources = Inputs((row[:1] for row in rows), tokenizer, limit, f"{split} sources")
         if tokenizer.eos_id is None:
             raise InputError(f"the tokenizer {tokenizer.name} has no end token, which targets need; use another.")
-        targets = ([*tokenizer.encode(target), tokenizer.eos_id] for _, target in rows)
+        # BART's decoder starts from the end token, and then writes a whole text, start token and all.
+        first = [tokenizer.bos_id] if start_id == tokenizer.eos_id and tokenizer.bos_id is not None else []
+        targets = ([*first, *tokenizer.encode(target), tokenizer.eos_id] for _, target in rows)
         self.targets = Sequences(targets, limit, f"{split} targets")
         self.lengths = np.maximum(self.sources.lengths, self.targets.lengths)
 
@@ -58,7 +60,7 @@ def translate(
         show_example(tokenizer, (sources[0], False))
     ends = tokenizer.stop_ids_below(model.config.vocab_size)
     banned = set(tokenizer.undecodable_ids(model.config.vocab_size)) | {model.config.start_id}
-    options = {"banned_ids": sorted(banned - set(ends)), "eos_id": ends} | options
+    options = {"banned_ids": sorted(banned - set(ends)), "eos_id": ends} | tokenizer.decoding_rules | options
     options.setdefault("early_stopping", True)  # as in Transformers
     results, unfinished = [""] * len(texts), 0
     for indices, width in Batcher(sources.lengths, max(min(batch_size, len(places)), 1), 2).each_once():
@@ -68,6 +70,7 @@ def translate(
         for index, ids in zip(indices[indices >= 0], outputs, strict=False):
             output = list(itertools.takewhile(lambda token: token not in ends, ids))
             unfinished += output == ids
+            output = list(itertools.dropwhile(lambda token: token == tokenizer.bos_id, output))
             results[places[index]] = " ".join(tokenizer.decode(output).splitlines()).strip()
     return results, unfinished
 
@@ -98,8 +101,7 @@ class Translation(ExampleTask):
         return self.sized_model(start_id=start_id)
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
-        # The target needs no mask: its padding comes last, where no real token of a causal decoder looks.
-        inputs = batch["source"], batch["inputs"], batch["source_mask"]
+        inputs = batch["source"], batch["inputs"], batch["source_mask"], *padding_for(model, batch["weights"])
         sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train)
         return sums | {"tokens": sums["weight"] + batch["source_mask"].sum()}
 

@@ -122,6 +122,20 @@ class Tokenizer(abc.ABC):
         types, owners = np.repeat(np.array([[0, 0, 1], [0, -1, 1]]), [len(part) for part in parts], axis=1)
         return Joined(np.concatenate(parts).astype(np.int32), types, owners)
 
+    def encode_spans(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of an input, and each one's (start, end) in `text`. That of an added token is (-1, -1)."""
+        raise InputError(f"the tokenizer {self.name} cannot say where in a text its tokens are.")
+
+    @property
+    def mask_token(self) -> str | None:
+        """The special token that stands for a hidden one, if there is one."""
+        return next((t for t in (MASK, self.named_tokens.get("mask_token")) if t in self.special_tokens), None)
+
+    @property
+    def decoding_rules(self) -> dict[str, int]:
+        """Keywords of `generate` that come with an encoder-decoder."""
+        return {}
+
     @property
     def bos_id(self) -> int | None:
         """The id that the model expects at the start of each text, if there is one."""
@@ -241,6 +255,12 @@ class PieceTokenizer(Tokenizer):
             return np.concatenate(ids).astype(np.int32)
         except UnicodeEncodeError as error:
             raise InputError(f"the text holds {error.object[error.start]!r}, which is not a character.") from None
+
+    def encode_spans(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        ids = self.encode_array(text)
+        edges = np.cumsum([0, *(len(self._bytes[token]) for token in ids.tolist())])
+        characters = np.cumsum(np.frombuffer(text.encode(), np.uint8) >> 6 != 2)  # up to each byte
+        return ids, np.stack([characters[edges[:-1]] - 1, characters[edges[1:] - 1]], axis=-1)
 
     def _encode_plain(self, text: str) -> np.ndarray:
         if self.kind == "byte":

@@ -16,7 +16,7 @@ from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
 from jaxformer.nn.layers import Layer
-from jaxformer.nn.models import Transformer
+from jaxformer.nn.models import Classifier, EncoderDecoderClassifier, Transformer
 from jaxformer.ops import Compute
 from jaxformer.params import weights
 from jaxformer.storage import checkpoint
@@ -28,7 +28,7 @@ from jaxformer.tasks.base import FileTask
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations
 from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
-from jaxformer.training.transfer import adopt_architecture
+from jaxformer.training.transfer import adopt_architecture, with_usual_pooler
 from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
@@ -100,10 +100,10 @@ def define(
     generation = _generation(source, stored)
     with reading():
         tokenizer = source.tokenizer if source else tokenizer
-        resolved = _read_data(_with_architecture(asked, source, stored), task, tokenizer, generation)
+        resolved = _read_data(_with_architecture(asked, source, stored, task), task, tokenizer, generation)
 
     fast_paths = choose_fast_paths(resolved, layout.devices[0], planned=plan_for is not None)
-    model = build(parts.model or task.model_class, resolved.model, fast_paths.compute)
+    model = build(parts.model or _model_class(task, source, stored), resolved.model, fast_paths.compute)
     if isinstance(model, Transformer) and not own_task and not isinstance(model, task.model_class):
         raise InputError(f"the task {asked.task} trains a {task.model_class.__name__}, not a {type(model).__name__}.")
     frozen = _frozen_models(task, fast_paths.compute)
@@ -120,6 +120,7 @@ def define(
         generation=generation,
         columns=dict(task.columns) if isinstance(task, FileTask) else {},
         source_commit=source.provenance.commit if source else source_commit,
+        model_type=source.provenance.model_type if source else stored.model_type if stored else None,
     )
     if stored is not None:
         found = [*differences(stored.config, resolved).values(), *_other_parts(stored, record)]
@@ -142,6 +143,10 @@ def _checked(config: Config, model: Any) -> Config:
         raise InputError("train.sequence_length is for init_from; from scratch, lower model.max_length instead.")
     if loose := undeclared_fields(config):
         log.warning(f"{loose[0]} is no field, so the run will not save it; make its class a frozen dataclass.")
+    if model is None and config.model.window and not any(map(config.model.window_at, range(config.model.num_layers))):
+        log.warning("no layer takes model.window: each is a global one, or a subclass has declared the field its own.")
+    if model is None and config.model.num_experts and not config.model.has_experts:
+        raise InputError("a subclass declares model.num_experts, so the stock model does not read it; pass model=.")
     require_storable(config)
     return config
 
@@ -195,10 +200,19 @@ def _source(
     return source
 
 
-def _with_architecture(config: Config, source: Loaded | None, stored: Record | None) -> Config:
+def _model_class(task: Task, source: Loaded | None, stored: Record | None) -> type:
+    """A classifier that starts from an encoder-decoder has both its stacks."""
+    name = type(source.model).__name__ if source else stored.model_class if stored else ""
+    has_both = task.model_class is Classifier and name in ("EncoderDecoder", "EncoderDecoderClassifier")
+    return EncoderDecoderClassifier if has_both else task.model_class
+
+
+def _with_architecture(config: Config, source: Loaded | None, stored: Record | None, task: Task) -> Config:
     """With `init_from`, the config's own max_length says only how long the training sequences are."""
     if source is not None:
         architecture = source.model.config
+        if issubclass(task.model_class, Classifier) and not config.train.lora_rank:
+            architecture = with_usual_pooler(architecture, source.provenance.model_type)
     elif stored is not None and config.init_from is not None:
         architecture = stored.config.model
     else:

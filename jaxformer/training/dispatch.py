@@ -84,7 +84,8 @@ class Dispatcher:
     def _collect(self, leave: int) -> None:
         while len(self._in_flight) > leave:
             count, shape, results = self._in_flight.popleft()
-            sums, (stop_signal, negated_steps) = jax.tree.map(np.ndarray.tolist, jax.device_get(results))
+            arrays, requests = jax.device_get(results)
+            sums, (stop_signal, negated_steps) = _as_scalars(arrays), requests.tolist()
             now = time.perf_counter()
             seconds, self._clock = (now - self._clock) / count, now
             self._requested_steps = max(min(int(CALL_SECONDS / seconds), 8 * self._requested_steps, 1 << 16), 1)
@@ -131,3 +132,12 @@ class Dispatcher:
         if not totals["weight"]:
             raise InputError("the validation data has nothing to predict; give more of it.")
         return totals
+
+
+def _as_scalars(columns: dict[str, np.ndarray]) -> dict[str, list[float]]:
+    """A sum that is an array becomes one for each entry, such as `expert_load/0/3`."""
+    return {
+        "/".join([name, *map(str, index)]): column[:, *index].tolist()
+        for name, column in columns.items()
+        for index in np.ndindex(column.shape[1:])
+    }

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 KERNEL_TOLERANCE = 0.03  # of a result's norm; bfloat16's rounding makes about 0.005
 CHECK_LENGTH = 255  # one that both kernels have to round up
+CHECK_WINDOW = 4  # so short that a key too many or too few shows
 
 
 class FastPaths(NamedTuple):
@@ -43,13 +44,15 @@ def choose_fast_paths(config: Config, device: Any, planned: bool = False) -> Fas
         return FastPaths(compute, f"{kernel} needs train.precision=bfloat16")
     if refusal := kernels.head_refusal(kernel, *sizes):
         return FastPaths(compute, refusal)
-    if fault := kernel_fault(kernel, device, *sizes, planned=planned):
+    if fault := kernel_fault(kernel, device, *sizes, planned=planned, windows=bool(config.model.window)):
         log.warning(f"attention does without the {kernel} kernel, and so is slower: {fault}.")
         return FastPaths(compute, f"{kernel} failed its check")
     return FastPaths(dataclasses.replace(compute, attention_kernel=kernel), None)
 
 
-def kernel_fault(kernel: Kernel, device: Any, key_size: int, value_size: int, planned: bool = False) -> str | None:
+def kernel_fault(
+    kernel: Kernel, device: Any, key_size: int, value_size: int, planned: bool = False, windows: bool = False
+) -> str | None:
     """Why `kernel` cannot be trusted, if its results or gradients differ from the plain path's or it does not run."""
     rng, target = np.random.default_rng(0), describe(device)
     sizes = key_size, key_size, value_size, value_size
@@ -57,7 +60,7 @@ def kernel_fault(kernel: Kernel, device: Any, key_size: int, value_size: int, pl
     places = np.arange(CHECK_LENGTH)
     inputs.append(np.stack([places >= 5, places < CHECK_LENGTH - 5, places < 0]))  # padding: left, right and only
     check = jax.jit(
-        functools.partial(_relative_errors, kernel, target),
+        functools.partial(_relative_errors, kernel, target, windows),
         in_shardings=NamedSharding(Mesh(np.array([device]), ("device",)), PartitionSpec()),
         compiler_options=compiler_options(target),
     )
@@ -70,10 +73,11 @@ def kernel_fault(kernel: Kernel, device: Any, key_size: int, value_size: int, pl
     return None if error <= KERNEL_TOLERANCE else f"it differs from the plain path by {error:.1%}"
 
 
-def _relative_errors(kernel: Kernel, target: Device, *inputs: Any) -> list[jax.Array]:
+def _relative_errors(kernel: Kernel, target: Device, windows: bool, *inputs: Any) -> list[jax.Array]:
     *heads, cotangent, real = inputs
-    errors = []
-    for mask in Mask(causal=True), Mask(True, real), Mask(False, real):
+    errors, masks = [], [Mask(causal=True), Mask(True, real), Mask(False, real)]
+    masks += [dataclasses.replace(mask, window=CHECK_WINDOW) for mask in masks if windows]
+    for mask in (mask for mask in masks if kernels.refusal(kernel, heads[0], heads[1], heads[2], mask) is None):
         dense = mask.dense(CHECK_LENGTH, CHECK_LENGTH)
         plain: Any = functools.partial(attention, mask=dense, compute=Compute(device=target))
         fused = functools.partial(kernels.fused, kernel, mask=mask, scale=heads[0].shape[-1] ** -0.5, device=target)

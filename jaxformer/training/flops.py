@@ -7,6 +7,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jaxformer.ops import Compute
+
+UNPADDED = Compute(expert_tile=1)  # the path to count on
+
 # TFLOP/s of dense bfloat16 matmuls for one JAX device, from the makers' data sheets, by `device_kind`.
 BFLOAT16_PEAKS = {
     "NVIDIA A100-SXM4-40GB": 312,
@@ -34,7 +38,7 @@ def peak(device_kind: str, precision: str) -> float | None:
 def count(function: Callable[..., Any], *arguments: Any) -> int:
     """The multiplications and additions in the matmuls of `function(*arguments)`, which may be mere shapes.
 
-    Count a model on its plain path: the fast ones skip masked scores, or compute some things twice.
+    Count a model with `UNPADDED`: the other paths skip masked scores, pad, or compute some things twice.
     """
     return _matmul_flops(jax.make_jaxpr(function)(*arguments).jaxpr)
 

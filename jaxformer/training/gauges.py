@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxformer.nn.layers import Layer
-from jaxformer.ops.compute import Compute
 from jaxformer.params import weights
 from jaxformer.training import flops
 from jaxformer.training.experiment import Experiment
@@ -53,7 +52,7 @@ class Gauges:
         steps, params = self._experiment.steps, self._experiment.shapes.params
 
         def plain(model: Any) -> Any:
-            return model.clone(compute=Compute()) if isinstance(model, Layer) else model
+            return model.clone(compute=flops.UNPADDED) if isinstance(model, Layer) else model
 
         frozen_models = {name: plain(model) for name, model in steps.objective.frozen_models.items()}
         objective = dataclasses.replace(

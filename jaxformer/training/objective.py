@@ -13,6 +13,7 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxformer.errors import InputError
+from jaxformer.nn.experts import LOADS
 from jaxformer.storage.loading import describe_custom
 from jaxformer.tasks.base import Sums, Task
 from jaxformer.training.progress import COUNTS
@@ -55,7 +56,7 @@ class Objective:
         )
         if not (isinstance(sums, dict) and {"loss", "weight"} <= set(sums)) or any(map(jnp.ndim, sums.values())):
             raise InputError("a task's loss must return a dict of scalar sums, with the keys loss and weight.")
-        if dropped := sorted(set(sown) - {"losses"}):
+        if dropped := sorted(set(sown) - {"losses", LOADS}):
             warnings.warn(
                 f"the trainer drops the variables {dropped}; it trains on what is sown in 'losses'.", stacklevel=1
             )
@@ -67,6 +68,8 @@ class Objective:
         weight = jax.lax.stop_gradient(sums["weight"])
         means = _sown_losses(sown.get("losses", {}), taken={*sums, *COUNTS})
         auxiliary = {name: jnp.where(weight > 0, weight * mean, 0) for name, mean in means.items()}
+        if loads := [share for shares in flatten_dict(sown.get(LOADS, {})).values() for share in shares if train]:
+            sums[LOADS] = weight * jnp.stack(loads)
         return sum(auxiliary.values(), sums["loss"]), sums | auxiliary
 
     def _bound(self, frozen: Any) -> dict[str, Any]:

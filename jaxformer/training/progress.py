@@ -4,12 +4,18 @@ import dataclasses
 import math
 from typing import Any
 
+from jaxformer.nn.experts import LOADS
+
 COUNTS = "weight", "tokens", "seconds", "grad_norm", "updates", "shape"  # among a step's results, but no metrics
 
 
 def means(sums: dict[str, float], prefix: str) -> dict[str, float]:
     """The loss and the task's other metrics, each divided by the weight."""
-    return {f"{prefix}_{name}": total / sums["weight"] for name, total in sums.items() if name not in COUNTS}
+    return {
+        name if name.startswith(f"{LOADS}/") else f"{prefix}_{name}": total / sums["weight"]
+        for name, total in sums.items()
+        if name not in COUNTS
+    }
 
 
 @dataclasses.dataclass

@@ -103,7 +103,7 @@ class Steps:
                 return optax.tree.add(total, gradients), sums
 
             total, sums = jax.lax.scan(add, optax.tree.zeros_like(part), jnp.arange(count))
-            return total, jax.tree.map(jnp.sum, sums)
+            return total, jax.tree.map(lambda x: x.sum(axis=0), sums)
 
         return self.layout.total(on_device, (params, frozen), self.trainable(params), batches, step)
 
@@ -152,5 +152,6 @@ class Steps:
             state, sums = update(carry[0], index)
             return state, {name: column.at[index].set(sums[name]) for name, column in carry[1].items()}
 
-        slots, names = jax.tree.leaves(batches)[0].shape[1], update.eval_shape(state, count)[1]
-        return jax.lax.fori_loop(jnp.int32(0), count, body, (state, {name: jnp.zeros(slots) for name in names}))
+        slots, shapes = jax.tree.leaves(batches)[0].shape[1], update.eval_shape(state, count)[1]
+        columns = {name: jnp.zeros((slots, *x.shape)) for name, x in shapes.items()}
+        return jax.lax.fori_loop(jnp.int32(0), count, body, (state, columns))

@@ -12,6 +12,7 @@ from jaxformer.config.sources import extended, own_fields
 from jaxformer.data.labels import match_classes
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
+from jaxformer.hf.families import FAMILIES
 from jaxformer.params import lora, weights
 from jaxformer.storage.loading import Loaded
 from jaxformer.training.step import Steps
@@ -20,9 +21,9 @@ log = logging.getLogger(__name__)
 
 
 def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
-    """The source's architecture. Dropout, the classes, their pooling and a subclass's fields belong to the new run."""
+    """The source's architecture. Regularisers, classes, their pooling and a subclass's fields belong to the new run."""
     names = [field.name for field in dataclasses.fields(ModelConfig) if field.name.endswith("dropout")]
-    names += ["num_classes", *own_fields(own)]
+    names += ["num_classes", "balance_weight", *own_fields(own)]
     if not (source.num_classes or source.pooler):
         names.append("pooling")
     for name in own_fields(own):
@@ -33,14 +34,21 @@ def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
     return extended(own, dataclasses.asdict(source) | {name: getattr(own, name) for name in names})
 
 
+def with_usual_pooler(config: ModelConfig, model_type: str | None) -> ModelConfig:
+    """With the layer that the family's classifiers add to the pretrained model, so that ours can be exported."""
+    family = FAMILIES.get(model_type or "")
+    adds_pooler = family is not None and "pooler" in family.heads | family.classifier_heads
+    return dataclasses.replace(config, pooler=True) if adds_pooler else config
+
+
 def carry_over(source: Loaded, labels: list[str] | None, steps: Steps, example: Any) -> Any:
     """The run's parameters, with the source's values wherever it has the same name. The rest is announced."""
     wanted, old = weights.flatten(steps.inventory.shapes), weights.flatten(source.variables["params"])
     head = {name: old.pop(name) for name in list(old) if name.startswith("classifier/")}
-    if labels == source.labels:
+    if labels == source.labels or (labels is None and len(source.labels or ()) == 1):  # the latter is a score
         old |= head
     elif columns := _class_columns(labels or [], source):
-        old |= {name: value[..., columns] for name, value in head.items()}
+        old |= {name: np.asarray(value)[..., columns] for name, value in head.items()}
     for name in [name for name in wanted if name in old and not _carries(name, old[name].shape, wanted[name].shape)]:
         log.warning(
             f"{name} has the shape {wanted[name].shape}, but {old.pop(name).shape} in {source.name}; it starts anew."

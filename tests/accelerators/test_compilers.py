@@ -33,12 +33,14 @@ FSDP, ACCUMULATION = {"train__parallel": "fsdp"}, {"train__accumulation": 2}
 REMAT, SCAN = {"train__remat": True}, {"train__scan_layers": True, "model__num_layers": 2}
 MUON, GQA = {"optimizer__name": "muon"}, {"model__num_kv_heads": 1, "model__positions": "rotary"}
 LORA, DROPOUT = {"train__lora_rank": 2}, {"model__dropout": 0.1, "model__attention_dropout": 0}
+WINDOW, EXPERTS = {"model__window": 32}, {"model__num_experts": 4}
+SWITCHES = {"model__parallel_residual": True, "model__norm_position": "sandwich", "model__rotary_fraction": 0.5}
 
 # Each task meets both layouts and both counts of devices, and each switch both layouts. All but lm have padding.
 RUNS = {
     "lm, pmap": ("lm", 1, MUON | DROPOUT | {"train__deterministic": True}),
-    "lm, 4 x pmap": ("lm", 4, ACCUMULATION | SCAN | GQA),
-    "lm, 4 x fsdp": ("lm", 4, FSDP | ACCUMULATION | REMAT | SCAN | GQA),
+    "lm, 4 x pmap": ("lm", 4, ACCUMULATION | SCAN | GQA | SWITCHES),
+    "lm, 4 x fsdp": ("lm", 4, FSDP | ACCUMULATION | REMAT | SCAN | GQA | WINDOW | EXPERTS | MUON),
     "chats, 4 x fsdp": ("chats", 4, FSDP | LORA),
     "translation, 4 x pmap": ("translation", 4, REMAT),
     "translation, fsdp": ("translation", 1, FSDP),
@@ -47,6 +49,9 @@ RUNS = {
     "masked_lm, 2 x 2 x fsdp": ("masked_lm", 4, FSDP | MUON | {"train__replicas": 2}),
     "classification, pmap": ("classification", 1, ACCUMULATION),
     "classification, 4 x fsdp": ("classification", 4, FSDP),
+    "lm with experts, pmap": ("lm", 1, WINDOW | EXPERTS | LORA),
+    "regression, pmap": ("regression", 1, {}),
+    "token_classification, 4 x fsdp": ("token_classification", 4, FSDP | EXPERTS),
 }
 
 
@@ -58,6 +63,8 @@ def long_files(tmp_path_factory):
     for name in "source.txt", "target.txt":
         (folder / name).write_text("".join(f"{text}c\n" for text in texts))
     (folder / "labels.csv").write_text("text,label\n" + "".join(f"{text}c,{text[0]}\n" for text in texts))
+    (folder / "scores.csv").write_text("text,score\n" + "".join(f"{text}c,{len(text) % 3}\n" for text in texts))
+    (folder / "tags.conll").write_text("".join(f"{text} O\nc B-C\n\n" for text in texts))
     (folder / "chats.jsonl").write_text("".join(json.dumps({"prompt": "p", "completion": t}) + "\n" for t in texts))
     return folder
 
@@ -67,6 +74,8 @@ def run_config(task, folder, tmp_path, **fields):
     usual |= {"data__tokenizer": "byte", "train__sample_tokens": 4}
     if task == "chats":
         task, usual["data__path"] = "lm", folder / "chats.jsonl"
+    if name := {"regression": "scores.csv", "token_classification": "tags.conll"}.get(task):
+        usual["data__path"] = folder / name
     config = tiny_config(task, folder, **usual | fields)
     if not config.train.lora_rank:
         return config
@@ -87,6 +96,7 @@ def test_every_program_of_a_run_compiles_with_the_fused_kernel(long_files, tmp_p
     if vendor == "gpu":  # with a dense mask, the call would be to fmhaScaleBiasSoftmax
         assert not re.search(r"fmha\w*Bias", plan.program.as_text())
         assert ("PADDING" in plan.program.as_text()) == (task not in ("lm", "chats"))
+        assert bool(re.search(r'"sliding_window_length":32', plan.program.as_text())) == ("model__window" in fields)
     if vendor == "gpu" and run == "translation, 4 x fsdp":  # the 32 x 64 matrices are the feed-forward's
         text = plan.program.as_text()
         gathered = "".join(re.findall(r"= (.*) all-gather-start\(", text))
@@ -115,7 +125,7 @@ def test_every_train_step_lowers_for_a_tpu_without_its_compiler(long_files, tmp_
 
 @pytest.mark.parametrize(("name", "kernel"), [("h100", "cudnn"), ("a100", "cudnn"), ("tpu-v5e", "splash")])
 def test_the_start_up_check_compiles(name, kernel):
-    assert fast_paths.kernel_fault(kernel, accelerator(name).devices(1)[0], 64, 64, planned=True) is None
+    assert fast_paths.kernel_fault(kernel, accelerator(name).devices(1)[0], 64, 64, planned=True, windows=True) is None
 
 
 @pytest.mark.parametrize("name", ["h100", "tpu-v6e"])
@@ -129,6 +139,14 @@ def test_what_a_kernel_cannot_do_is_done_in_blocks(long_files, tmp_path, name, f
     (choice,) = plan.attention
     assert choice.path == "blockwise" and reason in choice.reason and not kernels_in(plan.program)
     assert not re.search(r"\[(1024,1024|1048576)\b\S* gather\(", plan.program.as_text())  # none for each pair
+
+
+def test_an_encoders_window_is_done_in_blocks_beside_cudnn_in_its_global_layers(long_files, tmp_path):
+    fields = WINDOW | {"model__max_length": 2048, "model__num_layers": 2, "model__global_every": 2}
+    config, target = run_config("masked_lm", long_files, tmp_path, **fields), accelerator("h100")
+    plan = make_plan(define_planned(config, target.devices(1)), target.capacity, all_programs=False)
+    assert [choice.path for choice in plan.attention] == ["blockwise", "cudnn"]
+    assert not re.search(r"\[[\d,]*2048,2048\]", plan.program.as_text())
 
 
 @pytest.mark.parametrize(("task", "count", "fields"), [("lm", 1, MUON), ("classification", 4, FSDP)])

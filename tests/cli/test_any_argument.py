@@ -27,6 +27,7 @@ USUAL = {
     "translate": ["translation", "--input=two.txt", "--max-new-tokens=2", "--beams=1"],
     "predict": ["classification", "--input=two.txt"],
     "eval": ["lm", "--metric=perplexity", "--data=two.txt"],
+    "embed": ["masked_lm", "--input=two.txt", "--out=out.npy"],
     "prepare": ["text.txt", "--tokenizer=byte", "--out=out"],
     "export": ["lm", "--out=out", "--format=jaxformer"],
     "inspect": ["lm"],

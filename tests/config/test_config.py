@@ -44,7 +44,8 @@ def random_value(hint, rng):
 @pytest.mark.parametrize("name", FIELDS)
 def test_any_field_takes_the_value_typed_and_no_other_changes(name):
     rng = random.Random(name)
-    base = jf.Config(model=jf.ModelConfig(head_dim=2, rotary_keep_below=1e-9, rotary_stretch_above=9))
+    needed = {"model.global_every": {"window": 4}, "model.experts_per_token": {"num_experts": 4}}.get(name, {})
+    base = jf.Config(model=jf.ModelConfig(head_dim=2, rotary_keep_below=1e-9, rotary_stretch_above=9, **needed))
     for _ in range(10):
         value = random_value(FIELDS[name], rng)
         if value is None and name.startswith("model.rotary"):

@@ -43,6 +43,13 @@ def test_fsdp_with_accumulation_gives_the_losses_of_pmap_and_of_one_device(files
     assert_same_losses(tmp_path / "pmap", tmp_path / "one")
 
 
+def test_experts_and_windows_give_the_same_under_fsdp(files, tmp_path):
+    fields = {"model__num_experts": 4, "model__window": 5, "optimizer__name": "muon", "train__steps": 6}
+    jf.train(config := tiny_config("lm", files, **SHORT | fields), tmp_path / "one")
+    assert train_on((changed(config, train__parallel="fsdp"), tmp_path / "fsdp", 4))[0] < 0.3
+    assert_same_losses(tmp_path / "fsdp", tmp_path / "one")
+
+
 def test_sown_losses_and_a_frozen_model_give_the_same_on_every_layout(files, tmp_path):
     config = tiny_config("lm", files, optimizer__name="muon", **SHORT | {"train__steps": 10})
     jf.train(config, tmp_path / "one", **layouts.parts())

@@ -11,6 +11,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.hf.checkpoints import write_model
+from jaxformer.nn.models import parameter_shapes
 from jaxformer.params import weights
 from tests.support import assert_same_bits, finish, random_tokens, random_variables, start
 
@@ -39,6 +40,13 @@ def rewrite(folder, tensors=lambda tensors: tensors, **options):
         ("bert", jf.Encoder, {"pooler": False}),
         ("bert", jf.Classifier, {"num_classes": 2}),
         ("t5", jf.EncoderDecoder, {"activation": "geglu", "tie_embeddings": False, "scale_logits": False}),
+        ("mistral", jf.GPT, {"window": 3}),
+        ("qwen2", jf.GPT, {"window": 3, "global_every": 2}),
+        ("qwen3_moe", jf.GPT, {"num_experts": 3, "experts_per_token": 1, "balance_weight": 0.3}),
+        ("gpt_neox", jf.GPT, {"rotary_fraction": 0.5, "parallel_residual": False}),
+        ("distilbert", jf.Classifier, {"num_classes": 2}),
+        ("modernbert", jf.MaskedLM, {"window": 3}),
+        ("bart", jf.EncoderDecoder, {"pooler": False}),
     ],
 )
 def test_export_then_import_returns_the_same_bits(tmp_path, preset, kind, changes):
@@ -76,7 +84,19 @@ def test_bfloat16_shards_without_a_prefix_with_buffers_and_a_copied_head(tmp_pat
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True is not implemented"),
         ({"activation_function": "mish"}, "activation_function=mish"),
         ({"model_type": "llama", "architectures": None, "rope_scaling": {"type": "yarn"}}, "rope_type yarn"),
-        ({"model_type": "mamba"}, "not supported. These are: gpt2 (GPT2LMHeadModel"),
+        ({"model_type": "mamba"}, "not supported. These are: gpt2, llama"),
+        (
+            {"model_type": "gemma3_text", "architectures": None, "final_logit_softcapping": 30},
+            "final_logit_softcapping=30",
+        ),
+        (
+            {"model_type": "gemma3_text", "architectures": None, "use_bidirectional_attention": True},
+            "use_bidirectional",
+        ),
+        ({"model_type": "qwen3_moe", "architectures": None, "mlp_only_layers": [0]}, "mlp_only_layers=[0]"),
+        ({"model_type": "qwen3", "architectures": None, "layer_types": ["chunked_attention"]}, "layer_types="),
+        ({"model_type": "roberta", "architectures": None, "pad_token_id": 0}, "pad_token_id=0"),
+        ({"model_type": "bart", "architectures": None, "decoder_ffn_dim": 3}, "decoder_ffn_dim=3"),
         ({"architectures": ["GPT2ForQuestionAnswering"]}, "GPT2ForQuestionAnswering"),
     ],
 )
@@ -85,6 +105,33 @@ def test_what_does_not_fit_is_named(tmp_path, cli, change, message):
     rewrite(tmp_path / "out", **change)
     code, _, err = cli("generate", tmp_path / "out")
     assert (code, err.count("\n")) == (2, 1) and message in err
+
+
+def test_a_bfloat16_checkpoint_loads_sharded_in_little_more_memory_than_its_size(tmp_path):
+    sizes = {"vocab_size": 60_000, "d_model": 512, "num_layers": 12, "tie_embeddings": True}
+    model = jf.GPT(jf.preset("llama", **SIZES | sizes))
+    params = jax.tree.map(lambda x: np.ones(x.shape, np.float32), parameter_shapes(model))
+    write_model(folder := tmp_path / "out", "GPT", model.config, params, None, None)
+    rewrite(folder, lambda tensors: {name: x.astype(jnp.bfloat16) for name, x in tensors.items()})
+    written(tmp_path / "first", "llama")
+    script = f"""import re, jaxformer as jf
+def now(what): return 1024 * int(re.search(what + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+jf.load("{tmp_path}/first", sharded=True)
+before = now("VmRSS")
+model, variables, _ = jf.load("{folder}", dtype="bfloat16", sharded=True)
+table = variables["params"]["tokens"]["embedding"]
+print(now("VmHWM") - before, table.addressable_shards[0].data.nbytes)"""
+    growth, shard = map(int, finish(start("-c", script, env={"JAX_NUM_CPU_DEVICES": "2"}))[0].split())
+    assert shard == 60_000 * 512 and 0.9 < growth / (folder / "model.safetensors").stat().st_size < 1.3
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_weights_that_are_held_in_bfloat16_give_the_same_text(tmp_path, precision):
+    written(tmp_path / "out", "qwen3_moe", num_experts=3, experts_per_token=2, tie_embeddings=precision == "float32")
+    rewrite(tmp_path / "out", lambda tensors: {name: x.astype(jnp.bfloat16) for name, x in tensors.items()})
+    narrow, wide = (jf.load(tmp_path / "out", precision=precision, dtype=t)[:2] for t in ("bfloat16", "float32"))
+    assert narrow[1]["params"]["tokens"]["embedding"].dtype == jnp.bfloat16
+    assert_same_bits(*(jf.generate(*loaded, [1, 2], max_new_tokens=8, temperature=0.0) for loaded in (narrow, wide)))
 
 
 def test_truncated_and_pickled_weights_are_refused(tmp_path):

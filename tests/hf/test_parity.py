@@ -1,5 +1,6 @@
 """Against PyTorch and Transformers: tiny random models of every family, and real checkpoints."""
 
+import inspect
 import json
 import runpy
 
@@ -19,6 +20,10 @@ from tests.support import ROOT, assert_same_bits, finish, random_tokens, start, 
 pytestmark = pytest.mark.parity
 GPT2, SMOL, MINILM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "sentence-transformers/all-MiniLM-L6-v2"
 BERT, T5, FLAN = "google-bert/bert-base-uncased", "google-t5/t5-small", "google/flan-t5-small"
+PYTHIA, ROBERTA, XLM = "EleutherAI/pythia-70m", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
+MODERN, DISTIL = "answerdotai/ModernBERT-base", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+BART, MNLI = "facebook/bart-base", "facebook/bart-large-mnli"
+LARGER = SMOL, MINILM, BERT, T5, FLAN, ROBERTA, XLM, MODERN, DISTIL, BART, MNLI
 TEXTS = ["The quick brown fox jumps over the lazy dog, twice.", "Hi", "In 1984, naïve café-goers paid $12.50!"]
 ODD = [
     *TEXTS,
@@ -29,9 +34,16 @@ ODD = [
     "x  \n y",
 ]
 AUTO = {"GPT": "ForCausalLM", "MaskedLM": "ForMaskedLM", "Classifier": "ForSequenceClassification", "Encoder": ""}
+AUTO |= {"TokenClassifier": "ForTokenClassification", "EncoderDecoderClassifier": AUTO["Classifier"]}
 LLAMA = {"hidden_size": 24, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 20}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 T5_SIZES = {"d_model": 16, "d_kv": 6, "num_heads": 2, "num_layers": 2, "d_ff": 20, "decoder_start_token_id": 0}
+GROUPED = LLAMA | {"num_key_value_heads": 2}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+DISTILBERT = {"dim": 16, "n_heads": 2, "n_layers": 2, "hidden_dim": 20}
+MODERNBERT = LLAMA | {"local_attention": 6, "local_rope_theta": 30.0}
+BART_SIZES = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 2, "pad_token_id": 1}
+BART_SIZES |= {f"{side}coder_{size}": 4 for side in ("en", "de") for size in ("ffn_dim", "attention_heads")}
 TINY = {
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 40}),
     "gpt2 untied": (
@@ -73,6 +85,28 @@ TINY = {
         "T5ForConditionalGeneration",
         T5_SIZES | {"feed_forward_proj": "gated-gelu", "num_decoder_layers": 1, "tie_word_embeddings": False},
     ),
+    "mistral": ("MistralForCausalLM", GROUPED | {"sliding_window": 5}),
+    "qwen2": ("Qwen2ForCausalLM", GROUPED | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("Qwen3ForCausalLM", GROUPED | {"head_dim": 8, "tie_word_embeddings": True}),
+    "qwen3 moe": ("Qwen3MoeForCausalLM", GROUPED | EXPERTS | {"norm_topk_prob": True}),
+    "qwen3 moe raw": ("Qwen3MoeForCausalLM", GROUPED | EXPERTS | {"use_sliding_window": True, "sliding_window": 4}),
+    "gemma 3": (
+        "Gemma3ForCausalLM",
+        GROUPED
+        | {"head_dim": 8, "query_pre_attn_scalar": 5, "sliding_window": 5, "sliding_window_pattern": 2}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 30.0},
+    ),
+    "neox": ("GPTNeoXForCausalLM", LLAMA | {"num_attention_heads": 2, "rotary_pct": 0.5, "rotary_emb_base": 70}),
+    "bert tagger": ("BertForTokenClassification", LLAMA | {"num_labels": 3}),
+    "roberta": ("RobertaForMaskedLM", LLAMA | {"pad_token_id": 1}),
+    "xlm-roberta": ("XLMRobertaForSequenceClassification", LLAMA | {"pad_token_id": 1, "num_labels": 1}),
+    "distilbert": ("DistilBertForMaskedLM", DISTILBERT),
+    "distilbert classifier": ("DistilBertForSequenceClassification", DISTILBERT),
+    "modernbert": ("ModernBertForMaskedLM", MODERNBERT),
+    "modernbert classifier": ("ModernBertForSequenceClassification", MODERNBERT | {"classifier_bias": True}),
+    "modernbert tagger": ("ModernBertForTokenClassification", MODERNBERT | {"norm_bias": True}),
+    "bart": ("BartForConditionalGeneration", BART_SIZES | {"scale_embedding": True}),
+    "bart classifier": ("BartForSequenceClassification", BART_SIZES),
 }
 
 
@@ -93,9 +127,10 @@ def theirs(source, model):
 def tiny_reference(name):
     kind = getattr(transformers, TINY[name][0])
     torch.manual_seed(0)
-    reference = kind(kind.config_class(vocab_size=50, pad_token_id=None, **TINY[name][1])).eval()
+    reference = kind(kind.config_class(**{"vocab_size": 50, "pad_token_id": None} | TINY[name][1])).eval()
     for parameter in reference.parameters():
         parameter.data.normal_(std=0.3)
+    getattr(reference, "final_logits_bias", torch.zeros(1)).normal_()
     return reference
 
 
@@ -106,13 +141,16 @@ def padded(rows):
 
 def both_outputs(model, reference, tokens, mask):
     """(function of our variables, their output), at the real positions of a padded batch."""
-    inputs, options = {"input_ids": tokens, "attention_mask": mask}, {"mask": mask}
+    inputs, options = {"input_ids": np.where(mask, tokens, 1), "attention_mask": mask}, {"mask": mask}
     if isinstance(model, jf.EncoderDecoder):
         inputs["decoder_input_ids"] = target = np.roll(tokens, 1, axis=0)
         options = {"target": target, "source_mask": mask}
-    else:
+    elif (
+        "position_ids" in inspect.signature(reference.forward).parameters
+        and "roberta" not in reference.config.model_type
+    ):
         inputs["position_ids"] = np.maximum(mask.cumsum(-1) - 1, 0)
-    if model.config.num_token_types:
+    if (model.config.num_token_types or 0) > 1:
         inputs["token_type_ids"] = options["token_types"] = tokens % 2
     real = ... if isinstance(model, jf.Classifier) else mask
     output = reference(**{name: torch.tensor(value).long() for name, value in inputs.items()})[0]
@@ -126,6 +164,7 @@ def assert_within_1e4_of_largest(found, expected):
 def assert_export_is_exact(cli, source, out, loaded):
     assert cli("export", source, f"--out={out}")[0] == 0
     assert_same_bits(jf.load(out)[1], loaded[1])
+    assert loaded[0].provenance.model_type in (None, json.loads((out / "config.json").read_text())["model_type"])
     return theirs(out, loaded[0])
 
 
@@ -134,23 +173,60 @@ def test_tiny_models_agree_in_outputs_and_gradients_both_ways(name, tmp_path, cl
     reference = tiny_reference(name)
     reference.save_pretrained(tmp_path / "theirs", max_shard_size="8KB")
     model, variables, _ = loaded = jf.load(tmp_path / "theirs")
-    tokens, mask = random_tokens(3, 30, vocab=50), np.arange(30) < np.array([[30], [9], [21]])
-    mask[2] = mask[2] if isinstance(model, jf.Classifier) else mask[2, ::-1]  # their classifier reads position 0
+    tokens, mask = 3 + random_tokens(3, 30, vocab=47), np.arange(30) < np.array([[30], [9], [21]])
+    tokens[range(3), mask.sum(-1) - 1] = 2  # BART's classifier reads the end token
+    if not (isinstance(model, jf.Classifier) or name == "bart"):  # in Transformers these take no padding on the left
+        mask[2] = mask[2, ::-1]
     ours, expected = both_outputs(model, reference, tokens, mask)
     found, pull_back = jax.vjp(jax.jit(ours), variables)
     assert_within_1e4_of_largest(found, expected.detach().numpy())
 
     direction = np.random.default_rng(0).standard_normal(found.shape, np.float32)
     expected.backward(torch.tensor(direction))
-    write_model(
-        tmp_path / "gradients", type(model).__name__, model.config, pull_back(direction)[0]["params"], None, None
-    )
-    gradients = weights.read_file(tmp_path / "gradients/model.safetensors")
-    pairs = [(gradients[name], p.grad.numpy()) for name, p in reference.named_parameters() if p.grad is not None]
+    gradients = weights.flatten(pull_back(direction)[0]["params"])
+    gradients |= {
+        n: x + 1 for n, x in gradients.items() if "gemma" in name and n.endswith("gain")
+    }  # it stores gain - 1
+    kind, family = type(model).__name__, reference.config.model_type
+    write_model(tmp_path / "gradients", kind, model.config, weights.nest(gradients), None, None, model_type=family)
+    ours = theirs(tmp_path / "gradients", model).state_dict()
+    pairs = [(ours[name].numpy(), p.grad.numpy()) for name, p in reference.named_parameters() if p.grad is not None]
     assert_within_1e4_of_largest(*(np.hstack([pair[side].ravel() for pair in pairs]) for side in (0, 1)))
 
     exported = assert_export_is_exact(cli, tmp_path / "theirs", tmp_path / "ours", loaded)
     assert_within_1e4_of_largest(found, both_outputs(model, exported, tokens, mask)[1].detach().numpy())
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma 3", "qwen3 moe raw", "neox"])
+def test_greedy_text_agrees_past_the_window(name, tmp_path):
+    (reference := tiny_reference(name)).save_pretrained(tmp_path)
+    rows = [[3, 4, 5, 6, 7, 8, 9, 10], [11, 12]]
+    found = jf.generate(*jf.load(tmp_path)[:2], rows, max_new_tokens=14, temperature=0.0).tolist()
+    options = {"max_new_tokens": 14, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    assert found == [reference.generate(torch.tensor([row]), **options)[0, -14:].tolist() for row in rows]
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_the_decoding_rules_of_barts_checkpoints_agree(beams, tmp_path):
+    (reference := tiny_reference("bart")).save_pretrained(tmp_path)
+    source, loaded = [[0, 5, 6, 7, 2]], jf.load(tmp_path)[:2]
+    options = {"max_new_tokens": 20, "temperature": 0.0, "beams": beams if beams > 1 else None}
+    end = int(jf.generate(*loaded, source, **options)[0, 1])  # so that it would end early
+    rules = {"forced_bos_token_id": 0, "min_length": 9, "no_repeat_ngram_size": 2, "forced_eos_token_id": None}
+    expected = reference.generate(torch.tensor(source), max_new_tokens=20, num_beams=beams, eos_token_id=end, **rules)
+    found = jf.generate(*loaded, source, **options, eos_id=end, first_id=0, min_new_tokens=8, no_repeat_ngram=2)
+    assert found[0].tolist() == [*expected[0, 1:].tolist(), *[end] * 20][:20]
+
+
+@pytest.mark.slow
+def test_bart_summarises_as_in_transformers(tmp_path, cli):
+    name = "facebook/bart-large-cnn"
+    text = "The harbour was closed on Monday after a storm sank two boats. Nobody was hurt, the coast guard said."
+    (tmp_path / "news.txt").write_text(text)
+    code, out, err = cli("translate", name, f"--input={tmp_path}/news.txt", "--beams=1", "--max-new-tokens=100")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = theirs(name, None).generate(**tokenizer(text, return_tensors="pt"), num_beams=1)
+    assert (code, out.strip()) == (0, tokenizer.decode(ids[0], skip_special_tokens=True).strip()), err
 
 
 def test_relative_buckets_equal_t5s_at_every_distance():
@@ -162,9 +238,7 @@ def test_relative_buckets_equal_t5s_at_every_distance():
         assert_same_bits(jf.nn.relative_buckets(offsets, 32, 128, causal), expected.numpy())
 
 
-@pytest.mark.parametrize(
-    "name", [GPT2, *(pytest.param(n, marks=pytest.mark.slow) for n in (SMOL, MINILM, BERT, T5, FLAN))]
-)
+@pytest.mark.parametrize("name", [GPT2, PYTHIA, *(pytest.param(n, marks=pytest.mark.slow) for n in LARGER)])
 def test_real_checkpoints_agree(name, tmp_path, cli):
     model, variables, tokenizer = loaded = jf.load(name)
     reference, rows = theirs(name, model), [tokenizer.encode(text, add_special=True) for text in TEXTS]
@@ -174,6 +248,7 @@ def test_real_checkpoints_agree(name, tmp_path, cli):
     assert_within_1e4_of_largest(found, expected.detach().numpy())
     if isinstance(model, jf.GPT | jf.EncoderDecoder):
         options = {"max_new_tokens": 50, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        options |= {"num_beams": 1, "no_repeat_ngram_size": 0, "forced_bos_token_id": None, "forced_eos_token_id": None}
         greedy = reference.generate(torch.tensor(rows[:1]), **options)[0, -50:].tolist()
         assert jf.generate(model, variables, rows[0], max_new_tokens=50, temperature=0.0).tolist() == greedy
     exported = assert_export_is_exact(cli, name, tmp_path / "out", loaded)
@@ -193,7 +268,7 @@ def test_four_beams_equal_transformers_on_t5():
         assert ours == expected + [1] * (30 - len(expected))
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOL, MINILM, BERT, T5, FLAN])
+@pytest.mark.parametrize("name", [GPT2, SMOL, MINILM, BERT, T5, FLAN, PYTHIA, ROBERTA, XLM, MODERN, DISTIL, BART])
 def test_hub_tokenizers_give_transformers_ids(name):
     tokenizer, reference = jf.load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
     texts = [*ODD, "long " * 600]
@@ -238,7 +313,7 @@ def test_the_chat_template_gives_transformers_ids_and_marks_only_replies():
 
 
 @pytest.mark.parametrize(
-    ("preset", "tokenizer"), [("gpt2", "bpe"), ("llama", "char"), ("gpt2", "gpt2"), ("llama", "byte")]
+    ("preset", "tokenizer"), [("gpt2", "bpe"), ("llama", "char"), ("gpt2", "gpt2"), ("portable", "byte")]
 )
 def test_a_model_trained_here_loads_in_transformers(preset, tokenizer, files, tmp_path, cli):
     (tmp_path / "text.txt").write_text(" ".join(ODD) * 20, "utf-8")
@@ -292,7 +367,7 @@ def assert_insides_agree(source, model, variables, tokens, mask):
         assert_within_1e4_of_largest(ours.swapaxes(1, 2)[mask], table.numpy().swapaxes(1, 2)[mask])
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "bert masked"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert masked", "gemma 3", "qwen3 moe", "neox"])
 def test_tiny_models_agree_in_attention_weights_and_hidden_states(name, tmp_path):
     tiny_reference(name).save_pretrained(tmp_path)
     mask = np.arange(30) < np.array([[30], [9]])
@@ -309,7 +384,9 @@ def test_real_checkpoints_agree_in_attention_weights_and_hidden_states(name):
 def test_inspect_counts_the_parameters_that_transformers_has(name, tmp_path, cli):
     (reference := tiny_reference(name)).save_pretrained(tmp_path, max_shard_size="8KB")
     assert open_abstract(tmp_path).model.config == jf.load(tmp_path)[0].config
-    assert f" {reference.num_parameters():,}\n" in cli("inspect", tmp_path, "--length=4")[1]
+    # We leave out the two rows of positions that RoBERTa and BART never read, and count BART's bias of the logits.
+    more = {"roberta": -2 * 24, "xlm-roberta": -2 * 24, "bart": -4 * 16 + 50, "bart classifier": -4 * 16}.get(name, 0)
+    assert f" {reference.num_parameters() + more:,}\n" in cli("inspect", tmp_path, "--length=4")[1]
 
 
 def test_inspect_downloads_no_weights(tmp_path):

@@ -53,7 +53,7 @@ def test_every_model_takes_a_block_and_a_norm_for_all_places(kind):
     norms = {name.removesuffix("/gain") for name in stock if name.endswith("/gain")}
     assert {name.removesuffix("/half") for name in own if name.endswith("/half")} == norms
     assert not any(name.endswith("/gain") for name in own)
-    assert sum(name.endswith("/gate") for name in own) == (4 if kind is jf.EncoderDecoder else 2)
+    assert sum(name.endswith("/gate") for name in own) == (4 if "EncoderDecoder" in kind.__name__ else 2)
 
 
 def test_a_subclass_may_still_call_its_own_things_norm_and_block():
@@ -72,7 +72,7 @@ def test_a_subclass_may_still_call_its_own_things_norm_and_block():
     assert jf.GPT(small(), norm=Halving).clone(block=Gated).custom_parts() == {"norm": Halving, "block": Gated}
 
 
-@pytest.mark.parametrize("kind", MODELS.values())
+@pytest.mark.parametrize("kind", [kind for name, kind in MODELS.items() if name != "EncoderDecoderClassifier"])
 def test_embeddings_stand_for_rows_of_the_table_and_padding_is_never_read(kind):
     model, (tokens, *rest) = (
         kind(small(num_classes=2, num_layers=1, scale_embeddings=True, num_token_types=2)),

@@ -46,6 +46,16 @@ def test_splash_passes_the_start_up_check(monkeypatch):
     assert fast_paths.kernel_fault("splash", jax.devices()[0], 16, 16) is None
 
 
+@pytest.mark.parametrize("kernel", ["splash", "cudnn"])
+def test_the_start_up_check_covers_windows_and_finds_one_that_is_a_key_too_wide(cudnn, monkeypatch, kernel):
+    if kernel == "splash":
+        monkeypatch.setattr(fast_paths, "CHECK_LENGTH", 127)
+    assert fast_paths.kernel_fault(kernel, jax.devices()[0], 8, 8, windows=True) is None
+    if kernel == "cudnn":
+        monkeypatch.setattr(kernels, "_reach", lambda mask: (mask.window, 0))
+        assert "differs" in fast_paths.kernel_fault(kernel, jax.devices()[0], 8, 8, windows=True)
+
+
 def test_cudnn_passes_the_start_up_check_and_is_told_of_padding_as_lengths(cudnn):
     assert fast_paths.kernel_fault("cudnn", jax.devices()[0], 8, 8) is None
     told = [(call["is_causal"], "key_value_seq_lengths" in call) for call in cudnn]
@@ -83,6 +93,8 @@ def test_cudnn_is_right_at_odd_lengths_and_with_padding_anywhere(cudnn, causal, 
         ("cudnn", {}, 8, {"attention_mask": np.eye(8, dtype=bool)}, "no mask but"),
         ("cudnn", {}, 8, {"cache": jf.nn.Cache.empty((), 8)}, "KV cache"),
         ("cudnn", {"dropout": 0.1}, 8, {"train": True, "rngs": {"dropout": jax.random.key(0)}}, "dropout"),
+        ("cudnn", {"window": 3}, 9, {}, None),
+        ("cudnn", {"window": 3}, 9, {"mask": np.arange(9) != 4}, "window only if"),
         ("splash", {}, 90, {}, "more than double"),
         ("splash", {}, 91, {}, None),
     ],

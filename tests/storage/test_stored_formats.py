@@ -46,4 +46,8 @@ def test_stored_runs_keep_the_batches_of_data_that_is_now_read_otherwise(tmp_pat
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1_reading", tmp_path / "stored"))
     config, expected = make_reading.experiment(name), json.loads(Path("expected.json").read_text())[name]
     assert make_reading.batches(define(config, RunFolder(name)).task) == expected
-    assert make_reading.batches(define(config, RunFolder("new")).task) != expected
+    if name == "encoding":  # a new run has to name it
+        with pytest.raises(jf.InputError, match=r"data\.encoding"):
+            define(config, RunFolder("new"))
+    else:
+        assert make_reading.batches(define(config, RunFolder("new")).task) != expected

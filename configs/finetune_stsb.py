@@ -1,0 +1,27 @@
+"""MiniLM-L6, fine-tuned to score how alike two sentences are, on STS-B.
+
+Its texts may not be passed on, so give your own copy: --config.data.path=stsb-en-train.csv
+"""
+
+import jaxformer as jf
+
+
+def get_config() -> jf.Config:
+    return jf.Config(
+        task="regression",
+        init_from="sentence-transformers/all-MiniLM-L6-v2",
+        model=jf.ModelConfig(dropout=0.1, hidden_dropout=0.0, attention_dropout=0.0),
+        data=jf.DataConfig(path="stsb/stsb-en-train.csv"),
+        train=jf.TrainConfig(
+            steps=480, batch_size=32, freeze="tokens", log_every=40, eval_every=480, checkpoint_every=240
+        ),
+        optimizer=jf.OptimizerConfig(
+            learning_rate=1e-4,
+            head_rate_scale=10.0,
+            schedule="linear",
+            warmup=0.1,
+            final_rate_scale=0.0,
+            beta2=0.999,
+            weight_decay=0.01,
+        ),
+    )

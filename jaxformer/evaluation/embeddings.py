@@ -1,0 +1,39 @@
+"""One vector for each text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxformer.data.batching import Inputs
+from jaxformer.errors import InputError
+from jaxformer.evaluation.inference import map_rows
+from jaxformer.hf.sentence_embeddings import Pooling
+from jaxformer.nn.functions import pool
+from jaxformer.nn.models import EncoderDecoder, SingleStack
+from jaxformer.storage.loading import Loaded
+
+
+def embeddings(loaded: Loaded, texts: Sequence[str], batch_size: int) -> np.ndarray:
+    """As the checkpoint's files for sentence-transformers say, or else as that library does without them."""
+    model = loaded.model
+    if not isinstance(model, SingleStack | EncoderDecoder):
+        raise InputError(f"embed needs a model that reads one text, but {loaded.name} is a {type(model).__name__}.")
+    loaded.require("embed", type(model))
+    how = loaded.provenance.pooling or Pooling(("last",) if getattr(model, "causal", False) else ("mean",))
+    if how.refusal:
+        raise InputError(f"{loaded.name} cannot embed: {how.refusal}.")
+
+    def pooled(model: Any, batch: Any) -> Any:
+        hidden = model.encode(*batch) if isinstance(model, EncoderDecoder) else model.hidden_states(*batch)[0]
+        vectors = jnp.concatenate([pool(hidden, batch[1], mode) for mode in how.modes], axis=-1)
+        return (
+            vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12) if how.normalize else vectors
+        )
+
+    rows = ([(how.prompt + text).lower() if how.lower_case else how.prompt + text] for text in texts)
+    limit = min(how.max_length or model.config.max_length, model.config.max_length)
+    inputs = Inputs(rows, loaded.tokenizer, limit, "texts")
+    vectors = map_rows(pooled, loaded, inputs, inputs.padded, batch_size)
+    return np.array(vectors, np.float32).reshape(len(texts), len(how.modes) * model.config.d_model)

@@ -1,0 +1,65 @@
+"""RoPE and sliding windows, as Transformers' configs spell them now and used to."""
+
+import itertools
+
+from jaxformer.config import ModelConfig
+from jaxformer.errors import InputError
+from jaxformer.hf.families.family import Options
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def read_rope(options: Options, base: float = 10_000.0, fraction: float | None = None) -> Options:
+    """`base` and `fraction` are the defaults. Without the latter, the family has no partial RoPE."""
+    rope = {"rope_theta": options.get("rope_theta", base), "partial_rotary_factor": fraction or 1}
+    rope |= options.get("rope_scaling") or options.get("rope_parameters") or {}
+    kind, part = rope.get("rope_type", rope.get("type", "default")), rope["partial_rotary_factor"]
+    if kind not in ("default", "linear", "llama3"):
+        raise InputError(f"rope_scaling with the rope_type {kind} is not implemented; default, linear and llama3 are")
+    if part != 1 and fraction is None:
+        raise InputError(f"partial_rotary_factor={part} is not implemented")
+    fields = {"position_base": rope["rope_theta"], "rotary_stretch": 1.0 if kind == "default" else rope["factor"]}
+    if kind == "llama3":
+        fields["rotary_keep_below"] = rope["original_max_position_embeddings"] / rope["high_freq_factor"]
+        fields["rotary_stretch_above"] = rope["original_max_position_embeddings"] / rope["low_freq_factor"]
+    return fields | {"rotary_fraction": part}
+
+
+def write_rope(config: ModelConfig) -> Options:
+    """In the older keys, which every release of Transformers reads."""
+    scaling: Options = {"rope_type": "linear", "factor": config.rotary_stretch}
+    if config.rotary_keep_below and config.rotary_stretch_above:
+        length = round(config.rotary_stretch_above)
+        scaling |= {"rope_type": "llama3", "original_max_position_embeddings": length}
+        scaling |= {"high_freq_factor": length / config.rotary_keep_below}
+        scaling |= {"low_freq_factor": length / config.rotary_stretch_above}
+    return {"rope_theta": config.position_base} | ({} if config.rotary_stretch == 1 else {"rope_scaling": scaling})
+
+
+def read_two_ropes(options: Options, full_base: float, sliding_base: float) -> Options:
+    """For a family whose windowed layers have a RoPE of their own."""
+    each = options.get("rope_parameters") or {}
+    sliding = read_rope({"rope_parameters": each.get(SLIDING)}, sliding_base)
+    if sliding["rotary_stretch"] != 1:
+        raise InputError(f"rope_parameters with a factor for {SLIDING} is not implemented")
+    full = read_rope({"rope_parameters": (each.get(FULL) or {}) | (options.get("rope_scaling") or {})}, full_base)
+    return full | {"window_position_base": sliding["position_base"]}
+
+
+def read_windows(options: Options, window: int | None, layers: int, **usual: int | bool | None) -> Options:
+    """The fields that give their `layer_types`. Without that list they are the `usual` ones."""
+    if not (types := options.get("layer_types")):
+        return {"window": window, **usual} if window else {}
+    if set(types) == {FULL}:
+        return {}
+    start = types.index(SLIDING) if SLIDING in types else 0
+    for every, first, window_from in itertools.product((None, *range(2, layers + 1)), (False, True), (0, start)):
+        fields: Options = {"window": window, "global_every": every, "global_first": first, "window_from": window_from}
+        if window and layer_types(ModelConfig(num_layers=layers, **fields)) == types:
+            return fields
+    raise InputError(f"layer_types={types} is not implemented; a window with full attention at regular steps is")
+
+
+def layer_types(config: ModelConfig) -> list[str]:
+    """Which layers have the window."""
+    return [SLIDING if config.window_at(layer) else FULL for layer in range(config.num_layers)]

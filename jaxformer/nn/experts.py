@@ -1,0 +1,81 @@
+"""A mixture of experts in place of the feed-forward (Shazeer et al., 2017)."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxformer import ops
+from jaxformer.nn import taps
+from jaxformer.nn.functions import softmax
+from jaxformer.nn.initializers import Place, initializer
+from jaxformer.nn.layers import Dense, Layer, hidden_units
+
+LOADS = "expert_load"  # the collection into which each layer sows its experts' shares of the tokens
+
+
+class ExpertDense(Dense):
+    """xW + b with a W and a b for each expert."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "tiles tile inputs"], experts: Int[Array, " tiles"]) -> Array:  # type: ignore[override]
+        count = self.config.num_experts or 1
+
+        def each_alone(key: Array, shape: tuple[int, ...]) -> Array:
+            return jax.vmap(lambda key: initializer(self.config, self.place)(key, shape[1:]))(
+                jax.random.split(key, count)
+            )
+
+        self.param("kernel", each_alone, (count, x.shape[-1], self.features), role="matrix")
+        if self.use_bias:
+            self.param("bias", nn.initializers.zeros, (count, self.features), role="vector")
+        return ops.expert_linear(x, experts, self.variables["params"], self.compute)
+
+
+class Experts(Layer):
+    """Σ gᵢ FeedForwardᵢ(x) over the `experts_per_token` experts with the largest gates g = softmax(xW)."""
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "*batch length d_model"],
+        train: bool = False,
+        real: Bool[Array, "*batch length"] | None = None,
+    ) -> Float[Array, "*batch length d_model"]:
+        config, count = self.config, self.config.num_experts or 1
+        exactly = dataclasses.replace(self.compute, precision="float32")  # a rounding would change the choice
+        logits = Dense(config, exactly, count, False, "inner", name="router")(ops.widen(x))
+        probabilities = softmax(taps.tap("router", logits), compute=self.compute)
+        gates, chosen = jax.lax.top_k(probabilities, config.active_experts)
+        if config.normalizes_gates:
+            gates = gates / gates.sum(axis=-1, keepdims=True)
+        if not self.is_initializing():
+            self._balance(probabilities, chosen, jnp.ones(x.shape[:-1], bool) if real is None else real)
+        routing = ops.route(chosen, count, self.compute)
+
+        def dense(name: str, x: Array, features: int, bias: bool, place: Place = "inner") -> Array:
+            return ExpertDense(config, self.compute, features, bias, place, name=name)(x, routing.experts)
+
+        hidden = hidden_units(self, dense, routing.dispatch(x[..., None, :]))
+        if taps.listening():  # for each token, the units of its experts side by side
+            by_token = taps.tap("hidden", routing.collect(hidden).reshape(*x.shape[:-1], -1))
+            hidden = routing.dispatch(by_token.reshape(*chosen.shape, -1))
+        hidden = self.drop(hidden, "hidden", train)
+        outputs = dense("output", hidden, config.d_model, config.feed_forward_bias, "feed_forward_output")
+        return ops.narrow(jnp.sum(gates[..., None] * routing.collect(outputs), axis=-2), self.compute)
+
+    @nn.nowrap
+    def _balance(self, probabilities: Array, chosen: Array, real: Bool[Array, "*batch length"]) -> None:
+        """Sow N Σ fᵢPᵢ (Fedus et al., 2022, equation 4), which is 1 when the N experts have equal loads f.
+
+        It is taken within each sequence, so that it does not depend on how a batch is split.
+        """
+        config, count = self.config, probabilities.shape[-1]
+        tokens = jnp.maximum(real.sum(), 1)
+        loads = jnp.sum(jax.nn.one_hot(chosen, count).mean(axis=-2), axis=-2, where=real[..., None])
+        shares = loads / jnp.maximum(real.sum(axis=-1, keepdims=True), 1)
+        balance = count * jnp.sum(shares[..., None, :] * probabilities, where=real[..., None]) / tokens
+        self.sow("losses", "balance", config.balance_weight * balance / config.num_layers)
+        self.sow(LOADS, "share", loads.reshape(-1, count).sum(axis=0) / tokens)

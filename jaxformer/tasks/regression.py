@@ -1,0 +1,46 @@
+"""Predicting a number for a text, or for a pair of texts."""
+
+import logging
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxformer.config import Config, ModelConfig
+from jaxformer.data.labels import as_scores
+from jaxformer.data.preview import show_example
+from jaxformer.errors import InputError
+from jaxformer.tasks.base import Sums
+from jaxformer.tasks.classification import Labelled, TextTask, class_logits
+from jaxformer.tokenization.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Regression(TextTask):
+    """A `Classifier` with one output, under the squared error. Batches are those of `Classification`."""
+
+    scores = True
+
+    def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        if config.model.num_classes not in (None, 1):
+            raise InputError(f"model.num_classes={config.model.num_classes}, but regression has one output; unset it.")
+        if config.train.label_smoothing:
+            raise InputError("train.label_smoothing is for classes; unset it for regression.")
+        train, valid = (
+            Labelled(rows, as_scores([row[-1] for row in rows], name), self.tokenizer, config, name)
+            for rows, name in self.read_named_splits(config, tokenizer)
+        )
+        self.use(train, valid)
+        scores = train.targets
+        show_example(self.tokenizer, (train.texts[0], False), (" -> ", False), (f"{scores[0]:g}", True))
+        log.info(
+            f"scores from {scores.min():g} to {scores.max():g}; their mean alone has a loss of {scores.var():.4g}."
+        )
+        if np.abs(scores).mean() > 30:
+            log.warning("the output starts near 0, and will be slow to reach such scores; standardise them.")
+        return self.sized_model(num_classes=1)
+
+    def loss(self, model: Any, batch: Any, train: bool) -> Sums:
+        errors, weights = class_logits(model, batch, train)[:, 0] - batch["targets"], batch["weights"]
+        return {"loss": jnp.sum(errors**2, where=weights), "weight": weights.sum(), "tokens": batch["mask"].sum()}
