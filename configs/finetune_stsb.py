@@ -13,11 +13,10 @@ def get_config() -> jf.Config:
         model=jf.ModelConfig(dropout=0.1, hidden_dropout=0.0, attention_dropout=0.0),
         data=jf.DataConfig(path="stsb/stsb-en-train.csv"),
         train=jf.TrainConfig(
-            steps=480, batch_size=32, freeze="tokens", log_every=40, eval_every=480, checkpoint_every=240
+            steps=640, batch_size=32, freeze="tokens", log_every=40, eval_every=640, checkpoint_every=320
         ),
         optimizer=jf.OptimizerConfig(
-            learning_rate=1e-4,
-            head_rate_scale=10.0,
+            learning_rate=2e-4,
             schedule="linear",
             warmup=0.1,
             final_rate_scale=0.0,

@@ -4,12 +4,12 @@ import logging
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data.labels import as_scores
 from jaxformer.data.preview import show_example
 from jaxformer.errors import InputError
+from jaxformer.nn.models import Classifier
 from jaxformer.tasks.base import Sums
 from jaxformer.tasks.classification import Labelled, TextTask, class_logits
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -21,6 +21,7 @@ class Regression(TextTask):
     """A `Classifier` with one output, under the squared error. Batches are those of `Classification`."""
 
     scores = True
+    mean = 0.0
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         if config.model.num_classes not in (None, 1):
@@ -33,14 +34,16 @@ class Regression(TextTask):
         )
         self.use(train, valid)
         scores = train.targets
+        self.mean = float(scores.mean())
         show_example(self.tokenizer, (train.texts[0], False), (" -> ", False), (f"{scores[0]:g}", True))
-        log.info(
-            f"scores from {scores.min():g} to {scores.max():g}; their mean alone has a loss of {scores.var():.4g}."
-        )
-        if np.abs(scores).mean() > 30:
-            log.warning("the output starts near 0, and will be slow to reach such scores; standardise them.")
+        log.info(f"scores from {scores.min():g} to {scores.max():g}; their mean has a loss of {scores.var():.4g}.")
+        if scores.std() > 10:
+            log.warning("the output will be slow to reach scores that lie so far apart; scale them down.")
         return self.sized_model(num_classes=1)
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
         errors, weights = class_logits(model, batch, train)[:, 0] - batch["targets"], batch["weights"]
+        if isinstance(model, Classifier) and model.is_initializing():
+            # Else the first steps would bend pretrained features just to reach the mean.
+            model.classifier.put_variable("params", "bias", jnp.full(1, self.mean, jnp.float32))
         return {"loss": jnp.sum(errors**2, where=weights), "weight": weights.sum(), "tokens": batch["mask"].sum()}

@@ -96,6 +96,13 @@ def test_regression_learns_scores_of_pairs_from_a_table_without_a_header(files, 
     )
     value = json.loads(cli("eval", run, "--metric=spearman", f"--data={path}", "--json")[1])["value"]
     assert value == pytest.approx(scipy.stats.spearmanr(found, scores).statistic, abs=1e-3) and value > 0.8
+    shifted = write(tmp_path / "c.csv", "text,score\n" + "one,1999\ntwo,2001\n" * 9)
+    assert (
+        jf.train(tiny_config("regression", files, data__path=shifted, train__steps=1), tmp_path / "c").metrics[
+            "valid_loss"
+        ]
+        < 9
+    )
     with pytest.raises(jf.InputError, match="the score 'none'"):
         jf.train(tiny_config("regression", files, data__path=files / "labels.csv"), tmp_path / "other")
 
