@@ -13,7 +13,7 @@ import numpy as np
 from jaxformer.config import Config
 from jaxformer.distributed import memory
 from jaxformer.errors import InputError
-from jaxformer.nn.models import Decoder, EncoderDecoder, parameter_shapes
+from jaxformer.nn.models import Classifier, Decoder, EncoderDecoder, parameter_shapes
 from jaxformer.ops import Compute
 from jaxformer.params import lora, weights
 from jaxformer.params.roles import Inventory
@@ -121,6 +121,8 @@ def _one_sequence(model: Any, length: int) -> tuple[list[Any], int, str]:
     tokens = jax.ShapeDtypeStruct((1, length), np.int32)
     if isinstance(model, EncoderDecoder):
         return [tokens, tokens], 2 * length, f"{length:,} source and {length:,} target tokens"
+    if isinstance(model, Classifier) and model.config.siamese:
+        return [jax.ShapeDtypeStruct((2, length), np.int32)], 2 * length, f"twice {length:,} tokens"
     memories = (
         [jax.ShapeDtypeStruct((1, length, model.config.d_model), np.float32)] if isinstance(model, Decoder) else []
     )

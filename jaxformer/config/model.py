@@ -7,6 +7,7 @@ from jaxformer.config.checks import Checked, Count, Depth, Fraction, Index, NonN
 from jaxformer.errors import InputError
 
 DropoutSite = Literal["embedding", "attention", "hidden", "residual"]
+_SWITCHES = "window", "global_every", "num_experts", "experts_per_token"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,6 +76,7 @@ class ModelConfig(Checked):
     pooler: bool = False
     pooler_activation: Literal["tanh", "relu"] = "tanh"
     pooling: Literal["mean", "first", "last"] = "mean"
+    siamese: bool = False
     start_id: Index = 0
 
     dropout: Rate = 0.0
@@ -84,9 +86,15 @@ class ModelConfig(Checked):
     residual_dropout: Rate | None = None
 
     init: Literal["gpt2", "xavier", "zero_output", "scaled_feed_forward"] = "gpt2"
+    own_switches: str = ""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        # A field that a subclass declares is for its author's layers. That is noted, so that it is stored too.
+        own = [
+            name for name in _SWITCHES if self.__dataclass_fields__[name] is not ModelConfig.__dataclass_fields__[name]
+        ]
+        object.__setattr__(self, "own_switches", ",".join(own) or self.own_switches)
         if self.head_dim is None and self.d_model % self.num_heads:
             raise InputError(
                 f"model.d_model={self.d_model} does not divide into model.num_heads={self.num_heads}; "
@@ -172,8 +180,7 @@ class ModelConfig(Checked):
         return None if is_global else self.window
 
     def _is_stock(self, name: str) -> bool:
-        """A field that a subclass declares is for its author's layers to read, even if we have one of that name."""
-        return self.__dataclass_fields__[name] is ModelConfig.__dataclass_fields__[name]
+        return name not in self.own_switches.split(",")
 
     def dropout_at(self, site: DropoutSite) -> float:
         """A site's own dropout rate if it has one, else the common rate."""

@@ -89,8 +89,9 @@ def flatten(config: Config | ModelConfig) -> dict[str, Any]:
 
 
 def own_fields(model: ModelConfig) -> list[str]:
-    """The fields that a subclass has added."""
-    return [name for name in flatten(model) if name not in ModelConfig.__dataclass_fields__]
+    """The fields that a subclass has added, or has declared its own."""
+    own = model.own_switches.split(",")
+    return [name for name in flatten(model) if name not in ModelConfig.__dataclass_fields__ or name in own]
 
 
 def require_storable(config: Config | ModelConfig) -> None:

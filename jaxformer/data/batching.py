@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxformer.data import first_release
+from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,26 @@ class Inputs(Sequences):
         _report_cuts(cut, len(ids), limit, what)
         super().__init__(ids, limit, what)
         self.types = Sequences(types, limit, what) if types else None
+
+
+class InputsApart:
+    """Pairs whose texts a model reads one by one."""
+
+    types = None
+
+    def __init__(self, rows: Sequence[Sequence[str]], tokenizer: Tokenizer, limit: int, what: str) -> None:
+        if any(len(row) != 2 for row in rows):
+            raise InputError(f"model.siamese needs pairs, but the {what} are single; set data.pair_column.")
+        self._texts = Inputs(([text] for row in rows for text in row), tokenizer, limit, what)
+        self.lengths = self._texts.lengths.reshape(-1, 2).max(axis=-1)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return np.concatenate([self._texts[2 * index], self._texts[2 * index + 1]])
+
+    def padded(self, indices: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """(tokens, mask), each [pairs, 2, width]."""
+        tokens, mask = self._texts.padded((2 * indices[:, None] + [0, 1]).ravel(), width)
+        return tokens.reshape(-1, 2, width), mask.reshape(-1, 2, width)
 
 
 @dataclasses.dataclass(eq=False)

@@ -26,7 +26,7 @@ _USUAL_NAMES = {
 }
 # Only beside a target: alone, "source" is where a text is from, and a prompt is half of an example.
 _SOURCE_NAMES = ("source", "src", "input", "prompt")
-_SCORE_NAMES = ("score", "label", "labels", "similarity", "similarity_score", "relatedness_score", "rating", "target")
+_SCORE_NAMES = ("score", "similarity", "similarity_score", "relatedness_score", "rating", "label", "labels", "target")
 _ROW_NUMBERS = ("id", "idx", "index", "row", "no", "#", "unnamed:_0")
 _PLACEHOLDER = re.compile(r"no_\w+|none|null|nan|n/?a|[\W_0]+", re.IGNORECASE)
 # In the order that models are trained on.

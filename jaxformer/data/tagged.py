@@ -1,8 +1,8 @@
 """Sentences with a tag for each word: CoNLL's columns, or records that hold two lists."""
 
-import collections
 import itertools
 import re
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +18,8 @@ from jaxformer.errors import InputError
 Sentence = tuple[list[str], list[str]]
 _NAMES = {"text": ("tokens", "words", "token", "word"), "label": ("ner_tags", "tags", "labels", "ner", "tag", "label")}
 _COMMENT = re.compile(r"#\s*[\w.]+ = ")
+_ROW_NUMBER = re.compile(r"\d+([-.]\d+)?")
+_ENTITY_TAG = re.compile(r"[OBI]|[BIMESLU][-_].+")
 
 
 def read_tagged(name: str, data: DataConfig) -> list[Sentence]:
@@ -56,35 +58,63 @@ def _list_for(role: str, record: dict[str, Any], source: Source, number: int) ->
 
 def _from_columns(source: Source) -> Iterator[Sentence]:
     """A word on each line, and a blank line after each sentence."""
-    lines = [(number, line.strip(" \t\r")) for number, line in enumerate(source.text.lines(), 1)]
-    lines = [
-        (number, "" if line.startswith("-DOCSTART-") else line) for number, line in lines if not _COMMENT.match(line)
-    ]
-    separator = source.data.delimiter or ("\t" if 2 * sum("\t" in line for _, line in lines) > len(lines) else None)
-    rows = [(number, line.split(separator) if separator else re.findall(r"[^ \t]+", line)) for number, line in lines]
-    rows = [(number, [cell.strip() for cell in cells] if any(cells) else []) for number, cells in rows]
-    if not (widths := collections.Counter(len(cells) for _, cells in rows if cells)):
+    rows = _cells(source)
+    if not (filled := [cells for cells in rows if cells and not cells[0].startswith("#")]):
         return
-    if (width := widths.most_common(1)[0][0]) < 2:
+    header = [column_key(cell) for cell in filled[0]]
+    named = all(set(names).intersection(header) for names in _NAMES.values())
+    if not (named if source.data.header is None else source.data.header):
+        header = []
+    elif column := next((name for name in header if name.startswith("sentence")), None):
+        raise InputError(
+            f"{source.path} tells its sentences apart by the column {column}; put a blank line after each."
+        )
+    else:
+        rows.remove(filled.pop(0))
+    if not (columns := list(zip(*filled, strict=True))):
+        return
+    numbered = len(columns) > 2 and all(map(_ROW_NUMBER.fullmatch, columns[0]))
+    tag = _column(source, "label", header, len(columns), _usual_tag(source, columns, numbered))
+    word = _column(source, "text", header, len(columns), 1 if numbered or tag == 0 else 0)
+    if len(columns) > 2 and not source.data.label_column:
+        source.warn(f"taking column {tag + 1} of {len(columns)} as the tag. Set data.label_column if that is wrong.")
+    tags = {"#", *columns[tag]}
+
+    def is_word(cells: list[str]) -> bool:
+        """Ranges and decimals number what is no word of its own. A comment has no tag, but a hashtag has."""
+        return cells[0].isdigit() if numbered else cells[0].split()[:1] != ["#"] or cells[tag] in tags
+
+    for _, block in itertools.groupby(rows, bool):
+        if words := [cells for cells in block if cells and is_word(cells)]:
+            yield [cells[word] for cells in words], [cells[tag] for cells in words]
+
+
+def _cells(source: Source) -> list[list[str]]:
+    """Of each line but the comments that are not like the others. All have as many, or none."""
+    lines = {number: line.strip(" \t\r") for number, line in enumerate(source.text.lines(), 1)}
+    lines = {n: "" if line.startswith("-DOCSTART-") else line for n, line in lines.items() if not _COMMENT.match(line)}
+    tabbed = 2 * sum("\t" in line for line in lines.values()) > sum(map(bool, lines.values()))
+    separator = re.escape(source.data.delimiter or "\t" * tabbed) or r"[ \t]+"
+    rows = {n: [cell.strip() for cell in re.split(separator, line)] if line else [] for n, line in lines.items()}
+    width = statistics.mode([len(cells) for cells in rows.values() if cells] or [2])
+    if width < 2:
         raise InputError(f"{source.path} needs a word and its tag on each line, with a space or a tab between them.")
-    rows = [(number, cells) for number, cells in rows if len(cells) in (0, width) or not cells[0].startswith("#")]
-    if odd := next(((number, len(cells)) for number, cells in rows if len(cells) not in (0, width)), None):
-        raise InputError(f"{source.path}, line {odd[0]}, has {odd[1]} columns, where most lines have {width}.")
-    blocks = [list(block) for filled, block in itertools.groupby((cells for _, cells in rows), bool) if filled]
-    named = not {*_NAMES["text"]}.isdisjoint(header := [column_key(cell) for cell in blocks[0][0]])
-    has_header = (
-        named and not {*_NAMES["label"]}.isdisjoint(header) if source.data.header is None else source.data.header
-    )
-    blocks[0] = blocks[0][has_header:]
-    if is_conllu := source.ending == ".conllu":  # ranges and decimals number what is not a word of its own
-        blocks = [[cells for cells in block if cells[0].isdigit()] for block in blocks]
-    numbered = width > 2 and all(cells[0] == str(n) for block in blocks for n, cells in enumerate(block, 1))
-    usual = {"text": int(numbered), "label": 3 if is_conllu else width - 1}
-    word, tag = (_column(source, role, header if has_header else [], width, usual[role]) for role in _NAMES)
-    if width > 2 and not source.data.label_column:
-        source.warn(f"taking column {tag + 1} of {width} as the tag. Set data.label_column if that is wrong.")
-    for block in filter(None, blocks):
-        yield [cells[word] for cells in block], [cells[tag] for cells in block]
+    for number, cells in rows.items():
+        if len(cells) not in (0, width) and not cells[0].startswith("#"):
+            raise InputError(f"{source.path}, line {number}, has {len(cells)} columns, where most lines have {width}.")
+    return [cells for cells in rows.values() if len(cells) in (0, width)]
+
+
+def _usual_tag(source: Source, columns: list[tuple[str, ...]], numbered: bool) -> int:
+    """A column that marks entities: of two, the last as in CoNLL-2003, or after numbers the first as in GermEval."""
+    if source.ending == ".conllu" and len(columns) > 3:
+        return 3
+    marking = [
+        index
+        for index, cells in enumerate(columns)
+        if all(map(_ENTITY_TAG.fullmatch, set(cells) - {"_"})) and set(cells) != {"_"}
+    ]
+    return marking[0 if numbered else -1] if marking else len(columns) - 1
 
 
 def _column(source: Source, role: str, header: list[str], width: int, usual: int) -> int:

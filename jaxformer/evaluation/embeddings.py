@@ -10,7 +10,7 @@ from jaxformer.data.batching import Inputs
 from jaxformer.errors import InputError
 from jaxformer.evaluation.inference import map_rows
 from jaxformer.hf.sentence_embeddings import Pooling
-from jaxformer.nn.functions import pool
+from jaxformer.nn.functions import pool, unit
 from jaxformer.nn.models import EncoderDecoder, SingleStack
 from jaxformer.storage.loading import Loaded
 
@@ -21,16 +21,14 @@ def embeddings(loaded: Loaded, texts: Sequence[str], batch_size: int) -> np.ndar
     if not isinstance(model, SingleStack | EncoderDecoder):
         raise InputError(f"embed needs a model that reads one text, but {loaded.name} is a {type(model).__name__}.")
     loaded.require("embed", type(model))
-    how = loaded.provenance.pooling or Pooling(("last",) if getattr(model, "causal", False) else ("mean",))
+    how = loaded.pooling or Pooling(("last",) if getattr(model, "causal", False) else ("mean",))
     if how.refusal:
         raise InputError(f"{loaded.name} cannot embed: {how.refusal}.")
 
     def pooled(model: Any, batch: Any) -> Any:
         hidden = model.encode(*batch) if isinstance(model, EncoderDecoder) else model.hidden_states(*batch)[0]
         vectors = jnp.concatenate([pool(hidden, batch[1], mode) for mode in how.modes], axis=-1)
-        return (
-            vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12) if how.normalize else vectors
-        )
+        return unit(vectors) if how.normalize else vectors
 
     rows = ([(how.prompt + text).lower() if how.lower_case else how.prompt + text] for text in texts)
     limit = min(how.max_length or model.config.max_length, model.config.max_length)

@@ -18,17 +18,17 @@ OUTSIDE = "O"
 
 
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """(type, first word, word after the last), as conlleval reads IOB1, IOB2 and IOBES. Other tags mark one word."""
+    """(type, first word, word after the last), as conlleval reads them. A tag without a prefix marks one word."""
     found: list[tuple[str, int, int]] = []
     open_kind = None
     for index, tag in enumerate(tags):
-        prefix, kind = match.groups() if (match := re.fullmatch(r"([BIESLU])[-_](.+)", tag)) else ("S", tag)
+        prefix, kind = match.groups() if (match := re.fullmatch(r"([BIMESLU])[-_](.+)", tag)) else ("S", tag)
         prefix, kind = (tag, "") if tag in ("B", "I") else (prefix, kind)
-        if prefix in "IEL" and kind == open_kind:
+        if prefix in "IMEL" and kind == open_kind:
             found[-1] = kind, found[-1][1], index + 1
         elif tag != OUTSIDE:
             found.append((kind, index, index + 1))
-        open_kind = kind if prefix in "BI" else None
+        open_kind = kind if prefix in "BIM" else None
     return found
 
 

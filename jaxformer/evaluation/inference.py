@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformer import decoding
-from jaxformer.data.batching import Batcher, Inputs, Sequences
+from jaxformer.data.batching import Batcher, InputsApart, Sequences
 from jaxformer.data.chats import chat_prompt
 from jaxformer.data.instructions import Message
 from jaxformer.data.preview import show_example
@@ -20,7 +20,7 @@ from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM
 from jaxformer.params import weights
 from jaxformer.storage.loading import Loaded
 from jaxformer.tasks import translation
-from jaxformer.tasks.classification import class_logits, input_batch
+from jaxformer.tasks.classification import class_logits, encode_texts, input_batch
 from jaxformer.tokenization.tokenizers import MASK
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,11 @@ def translate(
 
 
 def map_rows(
-    function: Callable[..., Any], loaded: Loaded, texts: Sequences, batch_of: Callable[..., Any], batch_size: int
+    function: Callable[..., Any],
+    loaded: Loaded,
+    texts: Sequences | InputsApart,
+    batch_of: Callable[..., Any],
+    batch_size: int,
 ) -> list[np.ndarray]:
     """`function(bound model, batch_of(indices, width))` for each sequence, computed in batches of like length."""
     if len(texts.lengths):
@@ -104,7 +108,9 @@ def map_rows(
 def logits_of(loaded: Loaded, rows: Sequence[Sequence[str]], batch_size: int) -> list[np.ndarray]:
     """A classifier's logits for each text or pair."""
     config = loaded.model.config
-    texts = Inputs(([text.strip() for text in row] for row in rows), loaded.tokenizer, config.max_length, "texts")
+    texts = encode_texts(
+        [[text.strip() for text in row] for row in rows], loaded.tokenizer, config, config.max_length, "texts"
+    )
     return map_rows(class_logits, loaded, texts, functools.partial(input_batch, texts, config), batch_size)
 
 

@@ -202,6 +202,8 @@ def f1(loaded: Loaded, request: Request) -> dict[str, Any]:
     trained = loaded.config.data if loaded.config else request.data
     columns = {name: getattr(request.data, name) or getattr(trained, name) for name in ("text_column", "label_column")}
     words, wanted = zip(*read_tagged(path, dataclasses.replace(request.data, **columns))[: request.limit], strict=True)
+    if all(tag.isdigit() for tags in wanted for tag in tags):
+        raise InputError(f"the tags of {path} are numbers, which mark no entities; write them as B-PER, I-PER and O.")
     places = match_classes((tag for tags in wanted for tag in tags), names)
     if unknown := [tag for tag, place in places.items() if place is None]:
         message = f"{path} has the tags {', '.join(unknown[:9])}, but {loaded.name} has {', '.join(names[:9])}"

@@ -37,6 +37,7 @@ def read_model(files: ModelFiles, shapes_only: bool = False) -> tuple[str, Model
         log.warning(f"the weights of {files.name} are not within reach, so this goes by its config.json alone.")
     else:
         kind = kind if options.get("architectures") else _kind_by_heads(family, config, tensors) or kind
+        kind = _without_head(family, config, kind, tensors, options) or kind
         config = _as_the_weights_say(family, config, kind, tensors, files.name)
     if labels := _labels(options) if kind.endswith("Classifier") else None:
         config = dataclasses.replace(config, num_classes=len(labels))
@@ -71,6 +72,18 @@ def _kind_by_heads(family: Family, config: ModelConfig, tensors: dict[str, Tenso
         if kind in family.classes.values() and _their_name(family, config, kind, head) in tensors:
             return kind
     return None
+
+
+def _without_head(
+    family: Family, config: ModelConfig, kind: str, tensors: dict[str, Tensor], options: Options
+) -> str | None:
+    """Embedding models come without a head, and some still name the class that had one."""
+    theirs = functools.partial(_their_name, family, config, kind)
+    if kind == "MaskedLM" and not {theirs("transform/dense/kernel"), theirs("head/bias")} & tensors.keys():
+        return "Encoder"
+    is_bare = not any("LM" in name for name in options.get("architectures") or ["LM"])
+    lacks_head = not config.tie_embeddings and theirs("head/kernel") not in tensors
+    return "CausalEncoder" if kind == "GPT" and is_bare and lacks_head else None
 
 
 def _as_the_weights_say(
@@ -145,6 +158,8 @@ def write_model(
     weights.write_file(folder / "model.safetensors", tensors)
     if tokenizer is not None:
         write_tokenizer(tokenizer, folder)
+        if options["model_type"] == "qwen2" != model_type:
+            log.warning("for qwen2, AutoTokenizer splits text Qwen's way; load this one with PreTrainedTokenizerFast.")
         name_inputs(folder, token_types=(config.num_token_types or 0) > 1)
     if isinstance(tokenizer, HubTokenizer) and tokenizer.generation:
         starts = {name: value for name, value in options.items() if name.endswith("_token_id") and value is not None}

@@ -76,7 +76,7 @@ def _differences(wanted: ModelConfig, possible: ModelConfig, kind: str, family: 
         ("num_decoder_layers", "start_id"): not kind.startswith("EncoderDecoder"),
         ("tie_embeddings", "head_bias", "head_transform", "scale_logits"): kind == "Encoder" or labels,
         ("head_bias",): "head_bias" in family.optional,
-        ("classifier_transform",): not labels,
+        ("classifier_transform", "siamese"): not labels,
         ("transform_bias",): not (wanted.head_transform or wanted.classifier_transform),
         ("norm_bias",): wanted.norm == "rmsnorm",
         ("attention_output_bias",): wanted.attention_output_bias is possible.attention_output_bias is None,

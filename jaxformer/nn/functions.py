@@ -69,3 +69,8 @@ def pool(hidden: Float[Array, "*batch length features"], mask: ArrayLike | None,
     weights = real * {"first": places == 1, "last": places == length, "weighted_mean": places}.get(how, 1)
     total = jnp.maximum(weights.sum(axis=-2), 1)
     return jnp.sum(weights * hidden, axis=-2, where=weights > 0) / (jnp.sqrt(total) if how == "sqrt_mean" else total)
+
+
+def unit(x: Features) -> Features:
+    """x / ‖x‖. Zeros stay zeros, and have a finite gradient."""
+    return x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(axis=-1, keepdims=True), 1e-24))

@@ -1,7 +1,7 @@
 """The models besides GPT, and the table of all of them."""
 
 from types import EllipsisType
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxformer.errors import InputError
 from jaxformer.nn import taps
 from jaxformer.nn.cache import Cache
+from jaxformer.nn.functions import pool, unit
 from jaxformer.nn.layers import Dense
 from jaxformer.nn.positions import token_positions
 from jaxformer.nn.stack import Hidden
@@ -23,6 +24,12 @@ class Encoder(SingleStack):
 
     def __call__(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Hidden:
         return self.hidden_states(tokens, mask, **options)[0]
+
+
+class CausalEncoder(Encoder):
+    """A GPT without its head, as embedding models that were made from one are published."""
+
+    causal: ClassVar[bool] = True
 
 
 class MaskedLM(SingleStack):
@@ -47,10 +54,18 @@ class Labeller(SingleStack):
 
 
 class Classifier(Labeller):
-    """Logits of classes for each whole sequence. With one class, that is a score."""
+    """Logits of classes for each whole sequence. With one class, that is a score.
+
+    A `siamese` one takes pairs, as `[..., 2, length]`, and reads their vectors' cosine (Reimers and Gurevych, 2019).
+    """
 
     def __call__(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Float[Array, "*batch classes"]:
-        return self.class_logits(self.pool(tokens, mask, **options))
+        if not self.config.siamese:
+            return self.class_logits(self.pool(tokens, mask, **options))
+        vectors = unit(pool(self.hidden_states(tokens, mask, **options)[0], mask, self.config.pooling))
+        if vectors.shape[-2:-1] != (2,) and not self.is_initializing():
+            raise InputError("with model.siamese, a Classifier takes pairs of texts, as [..., 2, length].")
+        return widen(self.classifier(vectors.prod(axis=-2).sum(axis=-1, keepdims=True)))
 
 
 class TokenClassifier(Labeller):
@@ -157,19 +172,8 @@ class EncoderDecoder(Transformer):
         return self.logits(self.hidden_states(source, target, source_mask, target_mask, train=train, **options)[0])
 
 
-MODELS = {
-    model.__name__: model
-    for model in (
-        GPT,
-        Encoder,
-        Decoder,
-        EncoderDecoder,
-        MaskedLM,
-        Classifier,
-        TokenClassifier,
-        EncoderDecoderClassifier,
-    )
-}
+_KINDS = GPT, Encoder, CausalEncoder, Decoder, EncoderDecoder, MaskedLM
+MODELS = {model.__name__: model for model in (*_KINDS, Classifier, TokenClassifier, EncoderDecoderClassifier)}
 
 
 def parameter_shapes(model: Transformer) -> Any:

@@ -21,8 +21,10 @@ def concrete(*arrays: ArrayLike | None) -> bool:
 
 def compiler_options(device: Device, deterministic: bool = False) -> dict[str, Any]:
     """The options for a program on `device`."""
-    if device.is_cpu:  # this pass drops optimisation barriers before fusion, which undoes ours and remat's
-        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    if device.is_cpu:
+        # One pass drops optimisation barriers before fusion, which undoes ours and remat's. The other makes one
+        # kernel of a tiny loop, and fails on a barrier in it.
+        return {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
     return {"xla_gpu_deterministic_ops": True} if deterministic and device.platform == "gpu" else {}
 
 

@@ -68,10 +68,12 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
         description["base"] = {"name": known.record.source, "sha256": weights.digest(base)}
     with staged(out.resolve()) as draft:
         if not own_format:
+            if kind == "Classifier" and config.siamese:  # sentence-transformers has the cosine, and no head on it
+                kind, params = "Encoder", weights.select(params, lambda name: not name.startswith("classifier/"))
             origin = known.problem_type, known.runs > 0, known.model_type
             write_model(draft, kind, config, params, loaded.tokenizer, known.labels, *origin)
-            if known.pooling and not known.pooling.refusal:
-                write_pooling(draft, known.pooling, config.d_model)
+            if loaded.pooling and not loaded.pooling.refusal:
+                write_pooling(draft, loaded.pooling, config.d_model)
             return
         write_description(draft / "config.json", description)
         weights.write_file(draft / "model.safetensors", weights.flatten(params))

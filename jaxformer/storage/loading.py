@@ -85,6 +85,13 @@ class Loaded:
         return self.provenance.record.config if self.provenance.record else None
 
     @property
+    def pooling(self) -> Pooling | None:
+        """How it was trained to make one vector of a text, if it was."""
+        config = getattr(self.model, "config", None)
+        siamese = isinstance(self.model, Labeller) and config and config.siamese
+        return Pooling((self.model.config.pooling,), normalize=True) if siamese else self.provenance.pooling
+
+    @property
     def class_names(self) -> list[str]:
         """A classifier's labels, or its class numbers if it has none."""
         return self.labels or [str(index) for index in range(self.model.config.num_classes)]

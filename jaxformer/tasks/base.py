@@ -16,7 +16,7 @@ from jaxformer.data.token_files import data_digest
 from jaxformer.nn.losses import summed_cross_entropy
 from jaxformer.nn.models import GPT, has_stock_head
 from jaxformer.ops import chunked_cross_entropy
-from jaxformer.tokenization.tokenizers import Tokenizer
+from jaxformer.tokenization.tokenizers import MASK, START, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,10 @@ class FileTask(Task):
     def sized_model(self, **changes: Any) -> ModelConfig:
         """The config's model with a row for each of the tokenizer's ids. A larger `vocab_size` is kept, as padding."""
         given, needed = self.config.model.vocab_size, self.tokenizer.vocab_size
-        size = max(given or 0, needed)
+        size, special = max(given or 0, needed), self.tokenizer.special_tokens
+        if given and self.config.train.lora_rank:  # it trains no new rows, and Gemma's image token needs none
+            idle = {index for token, index in special.items() if token not in (MASK, START)}
+            size = given if idle.issuperset(range(given, needed)) else size
         if given not in (None, needed):
             log.info(f"model.vocab_size is {given:,} and the tokenizer has {needed:,} ids; the model gets {size:,}.")
         return dataclasses.replace(self.config.model, vocab_size=size, **changes)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
-from jaxformer.data.batching import Inputs
+from jaxformer.data.batching import Inputs, InputsApart
 from jaxformer.data.columns import Columns
 from jaxformer.data.examples import Rows, read_table
 from jaxformer.data.labels import class_ids, class_names, label_key
@@ -23,7 +23,14 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 
-def input_batch(texts: Inputs, config: ModelConfig, indices: np.ndarray, width: int) -> Batch:
+def encode_texts(
+    rows: Sequence[Sequence[str]], tokenizer: Tokenizer, config: ModelConfig, limit: int, what: str
+) -> Inputs | InputsApart:
+    """Texts or pairs, as a classifier of that config reads them."""
+    return (InputsApart if config.siamese else Inputs)(rows, tokenizer, limit, what)
+
+
+def input_batch(texts: Inputs | InputsApart, config: ModelConfig, indices: np.ndarray, width: int) -> Batch:
     """`inputs` and `mask`; for pairs also `token_types`, if the model tells the two texts apart by them."""
     inputs, mask = texts.padded(indices, width)
     if texts.types is None or (config.num_token_types or 0) < 2:
@@ -41,7 +48,8 @@ class Labelled:
     """Tokenised texts, or pairs of them, each with its class or its score."""
 
     def __init__(self, rows: Rows, targets: np.ndarray, tokenizer: Tokenizer, config: Config, source: str) -> None:
-        self.texts = Inputs((row[:-1] for row in rows), tokenizer, config.sequence_length, f"texts of {source}")
+        texts = [row[:-1] for row in rows]
+        self.texts = encode_texts(texts, tokenizer, config.model, config.sequence_length, f"texts of {source}")
         self.targets, self.lengths, self._model = targets, self.texts.lengths, config.model
 
     def batch(self, indices: np.ndarray, width: int) -> Batch:
@@ -77,6 +85,8 @@ class Classification(TextTask):
     """Batches hold an `input_batch`, and one of `targets` and `weights` for each text. Logs `accuracy` too."""
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        if config.model.siamese:
+            raise InputError("model.siamese gives one cosine for a pair; use it with task=regression.")
         (train, path), (valid, _) = splits = self.read_named_splits(config, tokenizer)
         valid_path = config.data.valid_path
         # A rare label may occur only in the held-out rows. That is our split's doing, not an error in the file.

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.data.labels import as_scores
@@ -21,7 +22,7 @@ class Regression(TextTask):
     """A `Classifier` with one output, under the squared error. Batches are those of `Classification`."""
 
     scores = True
-    mean = 0.0
+    start = 0.0, 1.0  # the head's first bias and, on a cosine, its slope
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         if config.model.num_classes not in (None, 1):
@@ -34,7 +35,7 @@ class Regression(TextTask):
         )
         self.use(train, valid)
         scores = train.targets
-        self.mean = float(scores.mean())
+        self.start = float(scores.min() if config.model.siamese else scores.mean()), float(np.ptp(scores))
         show_example(self.tokenizer, (train.texts[0], False), (" -> ", False), (f"{scores[0]:g}", True))
         log.info(f"scores from {scores.min():g} to {scores.max():g}; their mean has a loss of {scores.var():.4g}.")
         if scores.std() > 10:
@@ -44,6 +45,8 @@ class Regression(TextTask):
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
         errors, weights = class_logits(model, batch, train)[:, 0] - batch["targets"], batch["weights"]
         if isinstance(model, Classifier) and model.is_initializing():
-            # Else the first steps would bend pretrained features just to reach the mean.
-            model.classifier.put_variable("params", "bias", jnp.full(1, self.mean, jnp.float32))
+            # Else the first steps would bend pretrained features just to reach the scores' range.
+            model.classifier.put_variable("params", "bias", jnp.full(1, self.start[0], jnp.float32))
+            if model.config.siamese:
+                model.classifier.put_variable("params", "kernel", jnp.full((1, 1), self.start[1], jnp.float32))
         return {"loss": jnp.sum(errors**2, where=weights), "weight": weights.sum(), "tokens": batch["mask"].sum()}

@@ -211,7 +211,7 @@ def _with_architecture(config: Config, source: Loaded | None, stored: Record | N
     """With `init_from`, the config's own max_length says only how long the training sequences are."""
     if source is not None:
         architecture = source.model.config
-        if issubclass(task.model_class, Classifier) and not config.train.lora_rank:
+        if issubclass(task.model_class, Classifier) and not (config.train.lora_rank or config.model.siamese):
             architecture = with_usual_pooler(architecture, source.provenance.model_type)
     elif stored is not None and config.init_from is not None:
         architecture = stored.config.model

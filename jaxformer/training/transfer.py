@@ -23,9 +23,12 @@ log = logging.getLogger(__name__)
 def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
     """The source's architecture. Regularisers, classes, their pooling and a subclass's fields belong to the new run."""
     names = [field.name for field in dataclasses.fields(ModelConfig) if field.name.endswith("dropout")]
-    names += ["num_classes", "balance_weight", *own_fields(own)]
-    if not (source.num_classes or source.pooler):
+    names += ["num_classes", "balance_weight", "siamese", *own_fields(own)]
+    if own.siamese or not (source.num_classes or source.pooler):
         names.append("pooling")
+    for name in "window", "num_experts":
+        if name not in names and getattr(own, name) not in (None, getattr(source, name)):
+            log.warning(f"model.{name}={getattr(own, name)} is not used: the architecture is that of init_from.")
     for name in own_fields(own):
         if getattr(source, name, getattr(own, name)) != getattr(own, name):
             log.warning(

@@ -50,7 +50,7 @@ RUNS = {
     "classification, pmap": ("classification", 1, ACCUMULATION),
     "classification, 4 x fsdp": ("classification", 4, FSDP),
     "lm with experts, pmap": ("lm", 1, WINDOW | EXPERTS | LORA),
-    "regression, pmap": ("regression", 1, {}),
+    "regression, pmap": ("regression", 1, {"model__siamese": True}),
     "token_classification, 4 x fsdp": ("token_classification", 4, FSDP | EXPERTS),
 }
 
@@ -63,7 +63,9 @@ def long_files(tmp_path_factory):
     for name in "source.txt", "target.txt":
         (folder / name).write_text("".join(f"{text}c\n" for text in texts))
     (folder / "labels.csv").write_text("text,label\n" + "".join(f"{text}c,{text[0]}\n" for text in texts))
-    (folder / "scores.csv").write_text("text,score\n" + "".join(f"{text}c,{len(text) % 3}\n" for text in texts))
+    (folder / "scores.csv").write_text(
+        "text1,text2,score\n" + "".join(f"{text}c,b,{len(text) % 3}\n" for text in texts)
+    )
     (folder / "tags.conll").write_text("".join(f"{text} O\nc B-C\n\n" for text in texts))
     (folder / "chats.jsonl").write_text("".join(json.dumps({"prompt": "p", "completion": t}) + "\n" for t in texts))
     return folder

@@ -125,3 +125,12 @@ def test_roberta_fills_in_either_spelling_of_its_mask(tmp_path, cli):
     (tmp_path / "a.txt").write_text("The capital of France is <mask>.\nThe capital of France is [MASK].\n")
     out = cli("predict", "FacebookAI/roberta-base", f"--input={tmp_path}/a.txt")[1]
     assert out == "The capital of France is Paris.\n" * 2
+
+
+def test_a_siamese_run_exports_to_sentence_transformers(files, tmp_path):
+    base = tiny_checkpoint(tmp_path / "base", "bert", jf.Encoder, "google-bert/bert-base-cased")
+    (path := tmp_path / "a.csv").write_text("text1,text2,score\n" + "one,two,0\nsix,six,1\n" * 9)
+    config = tiny_config("regression", files, data__path=path, init_from=base, model__siamese=True, train__steps=2)
+    jf.train(config, tmp_path / "run")
+    jf.export(*jf.load(tmp_path / "run"), tmp_path / "out")
+    assert_close(assert_embeds_alike(tmp_path / "out"), jf.embed(*jf.load(tmp_path / "run"), TEXTS))

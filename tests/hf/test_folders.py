@@ -179,3 +179,15 @@ def test_a_tokenizer_that_is_not_read_is_named_and_the_model_still_loads(tmp_pat
     (folder / "tokenizer.model").touch()
     code, _, err = cli("generate", folder)
     assert code == 2 and "only as tokenizer.model" in err and jf.load(folder)[2] is None
+
+
+@pytest.mark.parametrize(
+    ("preset", "kind", "head", "named"),
+    [("llama", jf.GPT, "lm_head", "LlamaModel"), ("bert", jf.MaskedLM, "cls", "BertForMaskedLM")],
+)
+def test_an_embedding_model_loads_without_its_head(tmp_path, preset, kind, head, named):
+    variables = written(folder := tmp_path / "out", preset, kind)
+    whole, tokens = jf.load(folder)[0], random_tokens(4)
+    rewrite(folder, lambda tensors: {n: x for n, x in tensors.items() if not n.startswith(head)}, architectures=[named])
+    model, rest, _ = jf.load(folder)
+    assert_same_bits(model.apply(rest, tokens), whole.apply(variables, tokens, method="hidden_states")[0])

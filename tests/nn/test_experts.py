@@ -93,3 +93,12 @@ def test_a_run_logs_each_load_whatever_the_accumulation_scan_or_remat(files, tmp
     assert second["train_loss"] < first["train_loss"] and 0.02 < first["train_balance"] < 0.03
     assert sum(second[f"expert_load/1/{expert}"] for expert in range(3)) == pytest.approx(1)
     assert f">{3 * second['expert_load/1/2']:.2f}</td></tr>\n</table>" in (tmp_path / "a/report.html").read_text()
+
+
+def test_lora_with_muon_in_bfloat16_on_a_model_that_lacks_a_row_for_a_special_token(files, tmp_path):
+    tokenizer = jf.load_tokenizer("byte").with_special("<image>")
+    model = jf.GPT(jf.preset("portable", vocab_size=257, d_model=16, num_heads=2, num_layers=1, num_experts=4))
+    jf.export(model, random_variables(model, random_tokens(1)), tokenizer, tmp_path / "base")
+    fields = {"train__lora_rank": 2, "optimizer__name": "muon", "train__precision": "bfloat16", "train__steps": 10}
+    result = jf.train(tiny_config("lm", files, init_from=tmp_path / "base", **fields), tmp_path / "run")
+    assert result.metrics["valid_loss"] < result.history[0]["valid_loss"] and result.model.config.vocab_size == 257

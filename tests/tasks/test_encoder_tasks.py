@@ -30,8 +30,12 @@ def columns(line, between="\n", start=""):
         ("a.conll.gz", columns("{n}\t{word}\t{tag}\tO", "\n#\tsource\n"), {"label_column": "3"}),
         ("a.conllu", columns("{n}\t{word}\t_\t{tag}\t_", start="# text = a b c\n1-2\tab\t_\t_\t_\n"), {}),
         ("a.jsonl", "".join(json.dumps({"id": 0, "tokens": w, "ner_tags": t}) + "\n" for w, t in SENTENCES), {}),
+        ("a.conll", columns("{word} _ _ {tag}", start="# id 7\tdomain=en\n"), {}),
+        ("a.bio", columns("{tag}\t{word}"), {}),
+        ("a.txt", columns("{word} {tag}", start="# newdoc\n"), {}),
+        ("a.iob2", columns("{n}0\t{word}\t{tag}\t-\tsomeone", start="1-2\tab\t_\t-\t-\n"), {}),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_each_form_gives_the_same_sentences(tmp_path, name, content, fields):
     assert read_tagged(str(write(tmp_path / name, content)), jf.DataConfig(**fields)) == SENTENCES
@@ -42,6 +46,7 @@ def test_each_form_gives_the_same_sentences(tmp_path, name, content, fields):
     [
         ("a.txt", "a O\nb\nc O\n", "line 2, has 1 columns"),
         ("a.txt", "a\nb\n", "a word and its tag"),
+        ("a.txt", "Sentence\tWord\tTag\n1\ta\tO\n", "put a blank line"),
         ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}\n', "2 words but 1 tags"),
         ("a.jsonl", '{"text": "a b", "tags": ["O"]}\n', "data.text_column"),
     ],
@@ -64,6 +69,7 @@ def test_entities_are_read_as_conlleval_reads_them():
     tags = ["I-A", "I-A", "B-A", "I-B", "O", "B-A", "E-A", "I-A", "S-A", "NOUN", "NOUN"]
     spans = [("A", 0, 2), ("A", 2, 3), ("B", 3, 4), ("A", 5, 7), ("A", 7, 8), ("A", 8, 9)]
     assert entities(tags) == [*spans, ("NOUN", 9, 10), ("NOUN", 10, 11)]
+    assert entities(["B-A", "M-A", "E-A"]) == [("A", 0, 3)]
 
 
 def test_a_tagger_learns_and_prints_its_entities(files, tmp_path, cli):
@@ -79,6 +85,7 @@ def test_a_tagger_learns_and_prints_its_entities(files, tmp_path, cli):
         {"type": "M", "text": "five", "start": 15, "end": 19},
     ]
     assert list(map(json.loads, out.splitlines())) == [found, []]
+    assert "are numbers" in cli("eval", run, "--metric=f1", f"--data={write(tmp_path / 'b.conll', 'one 0')}")[2]
 
 
 def test_regression_learns_scores_of_pairs_from_a_table_without_a_header(files, tmp_path, cli):
@@ -119,3 +126,15 @@ def test_embed_gives_the_mean_of_the_hidden_states_in_the_order_of_the_lines(tmp
     assert_close(jf.embed(model, variables, tokenizer, texts, batch_size=1), np.load(tmp_path / "a.npy"))
     with pytest.raises(jf.InputError, match="list of strings"):
         jf.embed(model, variables, tokenizer, "one text")
+
+
+def test_a_siamese_model_scores_a_pair_by_the_cosine_of_its_embeddings(files, tmp_path):
+    pairs = [(first, second) for first in WORDS for second in WORDS]
+    path = write(tmp_path / "a.csv", "text1,text2,score\n" + "".join(f"{a},{b},{1 + 4 * (a == b)}\n" for a, b in pairs))
+    fields = {"model__siamese": True, "model__dropout": 0, "data__path": path, "data__valid_path": path}
+    result = jf.train(tiny_config("regression", files, train__steps=60, **fields), tmp_path / "run")
+    vectors, head = jf.embed(*jf.load(tmp_path / "run"), list(WORDS)), result.variables["params"]["classifier"]
+    errors = head["kernel"] * (vectors @ vectors.T) + head["bias"] - (1 + 4 * np.eye(5))
+    assert (
+        result.metrics["valid_loss"] == pytest.approx(float(np.mean(errors**2)), abs=1e-4) and np.mean(errors**2) < 0.1
+    )
