@@ -98,7 +98,7 @@ def test_every_program_of_a_run_compiles_with_the_fused_kernel(long_files, tmp_p
     if vendor == "gpu":  # with a dense mask, the call would be to fmhaScaleBiasSoftmax
         assert not re.search(r"fmha\w*Bias", plan.program.as_text())
         assert ("PADDING" in plan.program.as_text()) == (task not in ("lm", "chats"))
-        assert bool(re.search(r'"sliding_window_length":32', plan.program.as_text())) == ("model__window" in fields)
+        assert bool(re.search(r"sliding_window_length\W+32\b", plan.program.as_text())) == ("model__window" in fields)
     if vendor == "gpu" and run == "translation, 4 x fsdp":  # the 32 x 64 matrices are the feed-forward's
         text = plan.program.as_text()
         gathered = "".join(re.findall(r"= (.*) all-gather-start\(", text))

@@ -110,6 +110,10 @@ TINY = {
 }
 
 
+def slow_but(names, *quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
+
+
 @pytest.fixture(autouse=True)
 def libraries():
     global torch, transformers
@@ -238,7 +242,7 @@ def test_relative_buckets_equal_t5s_at_every_distance():
         assert_same_bits(jf.nn.relative_buckets(offsets, 32, 128, causal), expected.numpy())
 
 
-@pytest.mark.parametrize("name", [GPT2, PYTHIA, *(pytest.param(n, marks=pytest.mark.slow) for n in LARGER)])
+@pytest.mark.parametrize("name", slow_but([GPT2, PYTHIA, *LARGER], GPT2))
 def test_real_checkpoints_agree(name, tmp_path, cli):
     model, variables, tokenizer = loaded = jf.load(name)
     reference, rows = theirs(name, model), [tokenizer.encode(text, add_special=True) for text in TEXTS]
@@ -268,7 +272,7 @@ def test_four_beams_equal_transformers_on_t5():
         assert ours == expected + [1] * (30 - len(expected))
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOL, MINILM, BERT, T5, FLAN, PYTHIA, ROBERTA, XLM, MODERN, DISTIL, BART])
+@pytest.mark.parametrize("name", slow_but([GPT2, PYTHIA, *LARGER[:-1]], GPT2, SMOL, MINILM, BERT, T5, FLAN, ROBERTA))
 def test_hub_tokenizers_give_transformers_ids(name):
     tokenizer, reference = jf.load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
     texts = [*ODD, "long " * 600]
@@ -380,7 +384,7 @@ def test_real_checkpoints_agree_in_attention_weights_and_hidden_states(name):
     assert_insides_agree(name, model, variables, *padded([tokenizer.encode(text, True) for text in TEXTS]))
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", slow_but(TINY, "gpt2", "llama 3", "bert classifier", "t5 gated", "qwen3 moe", "bart"))
 def test_inspect_counts_the_parameters_that_transformers_has(name, tmp_path, cli):
     (reference := tiny_reference(name)).save_pretrained(tmp_path, max_shard_size="8KB")
     assert open_abstract(tmp_path).model.config == jf.load(tmp_path)[0].config
