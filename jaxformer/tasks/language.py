@@ -104,7 +104,9 @@ class LanguageModeling(WindowTask):
             yield next_token_batch(self.data.valid, starts, self.length)
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
-        inputs = batch["inputs"], *padding_for(model, batch.get("mask"))
+        # Of running text, only validation's last windows have padding: it is what follows the last scored token.
+        real = None if train else (batch["weights"][..., ::-1] != 0).cumsum(axis=-1)[..., ::-1] > 0
+        inputs = batch["inputs"], *padding_for(model, batch.get("mask", real))
         sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train)
         return sums | {"tokens": batch["mask"].sum()} if self.chat_task else sums
 

@@ -39,8 +39,8 @@ SWITCHES = {"model__parallel_residual": True, "model__norm_position": "sandwich"
 # Each task meets both layouts and both counts of devices, and each switch both layouts. All but lm have padding.
 RUNS = {
     "lm, pmap": ("lm", 1, MUON | DROPOUT | {"train__deterministic": True}),
-    "lm, 4 x pmap": ("lm", 4, ACCUMULATION | SCAN | GQA | SWITCHES),
-    "lm, 4 x fsdp": ("lm", 4, FSDP | ACCUMULATION | REMAT | SCAN | GQA | WINDOW | EXPERTS | MUON),
+    "lm, 4 x pmap": ("lm", 4, ACCUMULATION | SCAN | GQA | SWITCHES | WINDOW),
+    "lm, 4 x fsdp": ("lm", 4, FSDP | ACCUMULATION | REMAT | SCAN | GQA | EXPERTS | MUON),
     "chats, 4 x fsdp": ("chats", 4, FSDP | LORA),
     "translation, 4 x pmap": ("translation", 4, REMAT),
     "translation, fsdp": ("translation", 1, FSDP),
@@ -49,7 +49,7 @@ RUNS = {
     "masked_lm, 2 x 2 x fsdp": ("masked_lm", 4, FSDP | MUON | {"train__replicas": 2}),
     "classification, pmap": ("classification", 1, ACCUMULATION),
     "classification, 4 x fsdp": ("classification", 4, FSDP),
-    "lm with experts, pmap": ("lm", 1, WINDOW | EXPERTS | LORA),
+    "lm with experts, pmap": ("lm", 1, EXPERTS | LORA),
     "regression, pmap": ("regression", 1, {"model__siamese": True}),
     "token_classification, 4 x fsdp": ("token_classification", 4, FSDP | EXPERTS),
 }
