@@ -29,7 +29,7 @@ if TYPE_CHECKING:
         Translation,
     )
     from jaxformer.tokenization.tokenizers import Tokenizer
-    from jaxformer.training import TrainResult, train
+    from jaxformer.training import TrainResult, sweep, train
 
 __version__ = "0.1.0"
 
@@ -39,7 +39,7 @@ __all__ = [
     "Regression", "RunError", "Task", "TokenClassification", "TokenClassifier", "Tokenizer", "TrainConfig",
     "TrainResult", "Translation", "ablate_heads", "activation_shapes", "capture", "decoding", "embed", "evaluate",
     "export", "generate", "inspect", "load", "load_config", "load_tokenizer", "logit_lens", "nn", "patch",
-    "patch_sweep", "plots", "preset", "train", "with_flags",
+    "patch_sweep", "plots", "preset", "sweep", "train", "with_flags",
 ]  # fmt: skip
 
 _SUBPACKAGES = ("decoding", "nn", "plots")
@@ -65,7 +65,7 @@ _HOMES = {
         "TokenClassification",
         "Translation",
     ),
-    "training": ("TrainResult", "train"),
+    "training": ("TrainResult", "sweep", "train"),
 }
 
 

@@ -21,6 +21,10 @@ class RunError(RuntimeError):
     """Training diverged or could not save. The last good checkpoint is intact (exit code 1)."""
 
 
+class Diverged(RunError):
+    """The loss, the gradients or the weights stopped being finite."""
+
+
 class Interrupted(KeyboardInterrupt):
     """SIGINT, SIGTERM or SIGHUP stopped the program, after it saved what it could (exit code 128 + signal)."""
 

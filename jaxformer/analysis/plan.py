@@ -6,6 +6,7 @@ import logging
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -89,7 +90,8 @@ def make_plan(definition: Definition, capacity: int | None, all_programs: bool =
 
 
 def _other_programs_bytes(experiment: Experiment, programs: Programs) -> int:
-    sizes = [memory.program_bytes(programs.lowered_init().compile())]
+    with ThreadPoolExecutor(1) as pool:
+        sizes = [memory.program_bytes(programs.init(pool).result())]
     idle = memory.tree_bytes(experiment.layout.placed(experiment.shapes.optimizer))
     for batch in experiment.task.valid_batches():
         sizes.append(idle + memory.program_bytes(programs.evaluate(programs.split_for_evaluation(batch)[1])))

@@ -20,8 +20,8 @@ LESS_MEMORY = "lower --batch-size, --beams, --window or --max-new-tokens, or use
 COMMANDS: dict[str, type] = {
     kind.__name__.lower(): kind
     for kind in (
-        *(training.Train, training.Resume, commands.Generate, commands.Translate, commands.Predict, commands.Eval),
-        *(commands.Embed, commands.Prepare, commands.Export, reports.Inspect, reports.Compare),
+        *(training.Train, training.Resume, training.Sweep, commands.Generate, commands.Translate, commands.Predict),
+        *(commands.Eval, commands.Embed, commands.Prepare, commands.Export, reports.Inspect, reports.Compare),
     )
 }
 

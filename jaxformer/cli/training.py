@@ -1,6 +1,7 @@
 """The commands that train. As in `commands`, the heavy imports wait until the flags are right."""
 
 import dataclasses
+import json
 import logging
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from jaxformer.cli import process
 from jaxformer.cli.cluster import JoinsCluster
 from jaxformer.cli.commands import TakesConfig
 from jaxformer.config import Config, override
+from jaxformer.config.arms import grid, resolve_arms
 from jaxformer.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -83,3 +85,43 @@ class Resume(Trains):
                 "task=jf.LanguageModeling(), which then read chats as running text, stop and use that script."
             )
         self.train(config, self.workdir)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sweep(TakesConfig):
+    """Train several settings with the same seeds, and say which differ by more than noise.
+
+    The first value of each --vary is the baseline. --config.FIELD=VALUE changes a field for all arms. The same command
+    resumes, and one with more seeds or values trains only what is new.
+    """
+
+    config: str
+    """A Python file that defines get_config(), or a bundled config's name, such as shakespeare_speedrun."""
+    vary: Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar="FIELD=A,B")] = dataclasses.field(
+        default_factory=list
+    )
+    """A field and its values, such as optimizer.learning_rate=0.01,0.02. Several make a grid."""
+    seeds: int = 5
+    """How many each arm gets."""
+    workdir: str | None = None
+    """The sweep's folder. By default runs/<config name>_sweep."""
+    metric: str = "valid_loss"
+    """Any that the runs log, such as valid_accuracy. Its value at the last step counts."""
+    higher_is_better: bool | None = None
+    """For a metric whose name does not tell."""
+    json: bool = False
+    """Print what results.json holds, in place of the table and the verdicts."""
+
+    def run(self, overrides: dict[str, str]) -> None:
+        config = self.resolve(self.config, overrides)
+        arms = grid(config, self.vary)
+        resolve_arms(config, arms)  # refuses a bad value before JAX is loaded
+        from jaxformer.training.sweeps import run_sweep
+
+        process.cache_compilations()
+        workdir = self.workdir or Path("runs", f"{Path(self.config).stem}_sweep")
+        standings = run_sweep(config, workdir, arms, self.seeds, self.metric, self.higher_is_better)
+        if self.json:
+            print(json.dumps(standings.as_json()))
+        else:
+            standings.print()

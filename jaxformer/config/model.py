@@ -1,13 +1,17 @@
 """The switches of the one Transformer block. docs/config.md describes each."""
 
 import dataclasses
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from jaxformer.config.checks import Checked, Count, Depth, Fraction, Index, NonNegative, Positive, Rate, Size
 from jaxformer.errors import InputError
 
 DropoutSite = Literal["embedding", "attention", "hidden", "residual"]
-_SWITCHES = "window", "global_every", "num_experts", "experts_per_token"
+# Fields whose names a researcher's subclass may have taken before they came.
+SWITCHES = (
+    *("window", "global_every", "num_experts", "experts_per_token"),
+    *("mup_base_width", "value_residual", "embedding_shortcut"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,8 @@ class ModelConfig(Checked):
     num_token_types: Size | None = None
     share_layers: bool = False
     parallel_residual: bool = False
+    value_residual: bool = False
+    embedding_shortcut: bool = False
 
     window: Size | None = None
     global_every: Count | None = None
@@ -86,13 +92,14 @@ class ModelConfig(Checked):
     residual_dropout: Rate | None = None
 
     init: Literal["gpt2", "xavier", "zero_output", "scaled_feed_forward"] = "gpt2"
+    mup_base_width: Size | None = None
     own_switches: str = ""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         # A field that a subclass declares is for its author's layers. That is noted, so that it is stored too.
         own = [
-            name for name in _SWITCHES if self.__dataclass_fields__[name] is not ModelConfig.__dataclass_fields__[name]
+            name for name in SWITCHES if self.__dataclass_fields__[name] is not ModelConfig.__dataclass_fields__[name]
         ]
         object.__setattr__(self, "own_switches", ",".join(own) or self.own_switches)
         if self.head_dim is None and self.d_model % self.num_heads:
@@ -110,6 +117,8 @@ class ModelConfig(Checked):
             raise InputError(f"model.rotary_fraction={self.rotary_fraction} of {self.key_size} features is not even.")
         if self.parallel_residual and self.norm_position == "post":
             raise InputError("model.parallel_residual has no place for model.norm_position=post; use pre or sandwich.")
+        if self.share_layers and (self.switch("value_residual") or self.switch("embedding_shortcut")):
+            raise InputError("model.value_residual and model.embedding_shortcut need layers that are not shared.")
         band = self.rotary_keep_below, self.rotary_stretch_above
         if band != (None, None) and not 0 < (band[0] or 0) < (band[1] or 0):
             raise InputError("set model.rotary_keep_below and a larger model.rotary_stretch_above, or neither.")
@@ -131,6 +140,27 @@ class ModelConfig(Checked):
     def key_size(self) -> int:
         """Features of one head's queries and keys."""
         return self.head_dim or self.d_model // self.num_heads
+
+    @property
+    def base_width(self) -> int:
+        """The width that the rates, scales and starting values are meant for."""
+        return self.switch("mup_base_width") or self.d_model
+
+    @property
+    def width_ratio(self) -> float:
+        """How many times wider than muP's base the model is. 1 without muP."""
+        return self.d_model / self.base_width
+
+    @property
+    def sets_score_scale(self) -> bool:
+        """Whether `score_scale` is other than 1 / √head size."""
+        return self.score_scale != self.key_size**-0.5
+
+    @property
+    def score_scale(self) -> float:
+        """What multiplies q·k. Under muP it falls as 1 / head size, where the heads grow with the width."""
+        growth = 1 if self.head_dim else self.width_ratio
+        return self.attention_scale / growth if self.attention_scale else (self.key_size * growth) ** -0.5
 
     @property
     def value_size(self) -> int:
@@ -178,6 +208,10 @@ class ModelConfig(Checked):
             return None
         is_global = self.global_every and (layer + (not self.global_first)) % self.global_every == 0
         return None if is_global else self.window
+
+    def switch(self, name: str) -> Any:
+        """One of `SWITCHES` as the stock layers read it: None if a subclass has declared it its own."""
+        return getattr(self, name) if self._is_stock(name) else None
 
     def _is_stock(self, name: str) -> bool:
         return name not in self.own_switches.split(",")

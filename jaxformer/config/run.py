@@ -89,6 +89,7 @@ class OptimizerConfig(Checked):
     beta2: Rate = 0.95
     epsilon: Annotated[float, Range(lambda x: x >= 1.2e-38, "of at least 1.2e-38, the least in float32")] = 1e-8
     momentum: Rate = 0.9
+    momentum_warmup: Index = 0
     weight_decay: NonNegative = 0.1
     decay_embeddings: bool = True
     clip_norm: Positive | None = 1.0

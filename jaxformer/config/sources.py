@@ -179,11 +179,20 @@ def with_flags(config: Config, arguments: Sequence[str]) -> Config:
 
 def override(config: Config, flags: Mapping[str, str]) -> Config:
     """Apply fields as they are typed on a command line: `{"train.steps": "500"}`."""
+    return with_fields(config, parsed(config, flags))
+
+
+def parsed(config: Config, flags: Mapping[str, str]) -> dict[str, Any]:
+    """The values that these texts spell for their fields."""
     annotations = {name: hint for name, _, hint in _fields(config)}
-    for name in flags:
-        if name not in annotations:
-            raise InputError(_unknown(name, config))
-    return _replace(config, {name: _parse(text, annotations[name]) for name, text in flags.items()})
+    return {name: _parse(text, annotations.get(name, str)) for name, text in flags.items()}
+
+
+def with_fields(config: Config, values: Mapping[str, Any]) -> Config:
+    """`config` with values under their dotted names: `{"train.steps": 500}`."""
+    if unknown := [name for name in values if name not in flatten(config)]:
+        raise InputError(_unknown(unknown[0], config))
+    return _replace(config, values)
 
 
 def _replace(group: Any, values: Mapping[str, Any]) -> Any:

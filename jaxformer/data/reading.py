@@ -21,6 +21,7 @@ import charset_normalizer
 
 from jaxformer.data import first_release
 from jaxformer.errors import InputError
+from jaxformer.util.reuse import once
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -87,7 +88,7 @@ def digest(paths: Iterable[Path]) -> str:
     for path in paths:
         try:
             with path.open("rb") as file:
-                total.update(hashlib.file_digest(file, "sha256").digest())
+                total.update(once(("hash", path), lambda: hashlib.file_digest(file, "sha256").digest()))
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}.") from error
     return total.hexdigest()

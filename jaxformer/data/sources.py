@@ -140,10 +140,10 @@ def _walk(root: Path, left_out: set[str] | frozenset[str] = frozenset()) -> list
 
 
 def _belongs_to_a_run(folder: Path) -> bool:
-    """Whether it is a run folder, or a place for a run's checkpoints. Either changes while the run trains."""
-    for mark in () if first_release.runs_are_data() else ("config.json", "owner.json"):
+    """Whether it is the folder of a run or a sweep, or a place for checkpoints. Each changes while a run trains."""
+    for mark in () if first_release.runs_are_data() else ("config.json", "owner.json", "sweep.json"):
         with contextlib.suppress(OSError, ValueError, TypeError):
             keys = set(json.loads((folder / mark).read_bytes()))
-            if {"format_version", "run"} <= keys or keys == {"id", "run"}:
+            if {"format_version", "run"} <= keys or keys in ({"id", "run"}, {"format_version", "arms"}):
                 return True
     return False

@@ -55,7 +55,7 @@ def _explicit(config: ModelConfig) -> dict[str, Any]:
     derived |= {"num_kv_heads": config.kv_heads, "num_decoder_layers": config.decoder_layers}
     derived |= {
         "attention_output_bias": config.output_bias,
-        "attention_scale": config.attention_scale or config.key_size**-0.5,
+        "attention_scale": config.score_scale,
     }
     derived |= {"experts_per_token": config.active_experts, "normalize_gates": config.normalizes_gates}
     derived |= {
@@ -69,8 +69,10 @@ def _differences(wanted: ModelConfig, possible: ModelConfig, kind: str, family: 
     """The fields in which two configs make a model of this kind compute different things."""
     pools, labels = kind.endswith("Classifier") and kind != "TokenClassifier", kind.endswith("Classifier")
     windows = [[config.window_at(layer) for layer in range(wanted.num_layers)] for config in (wanted, possible)]
+    scaled = wanted.scale_embeddings or wanted.scale_logits
     idle = {
         ("init", "num_classes", "dropout"): True,
+        ("mup_base_width",): wanted.width_ratio == 1 or not (wanted.tie_embeddings or scaled),
         ("pooling", "pooler"): not pools,
         ("pooler_activation",): not wanted.pooler,
         ("num_decoder_layers", "start_id"): not kind.startswith("EncoderDecoder"),

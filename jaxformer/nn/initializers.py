@@ -1,7 +1,7 @@
 """Starting values of the weights, by `ModelConfig.init` and the weight's place in the model."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from jax.nn import initializers
 
@@ -11,7 +11,27 @@ Place = Literal["tokens", "positions", "inner", "attention_output", "feed_forwar
 
 
 def initializer(config: ModelConfig, place: Place) -> initializers.Initializer:
-    """Biases always start at zero and gains at one; this covers tables and matrices."""
+    """Biases always start at zero and gains at one; this covers tables and matrices.
+
+    Under muP (Yang et al., 2022, table 3) a table starts as at the base width, a matrix √ratio times smaller, and a
+    head `ratio` times smaller.
+    """
+    usual, ratio = _usual(config, place), config.width_ratio
+    if ratio == 1 or place in ("tokens", "positions"):
+        return usual
+
+    def narrowed(key: Any, shape: Any, *dtype: Any) -> Any:
+        inputs, outputs = shape[-2:]
+        if config.init in ("gpt2", "scaled_feed_forward"):
+            factor = 1 / ratio if place == "head" else ratio**-0.5
+        else:  # these follow the shape by themselves, as muP wants of all but the head
+            factor = math.sqrt((inputs + outputs) / (inputs / ratio + outputs)) / ratio if place == "head" else 1.0
+        return factor * usual(key, shape, *dtype)
+
+    return narrowed
+
+
+def _usual(config: ModelConfig, place: Place) -> initializers.Initializer:
     table = place in ("tokens", "positions")
     output = place in ("attention_output", "feed_forward_output")
     # Each layer adds to the residual stream twice (Radford et al., 2019, section 2.3).
@@ -26,7 +46,7 @@ def initializer(config: ModelConfig, place: Place) -> initializers.Initializer:
         case _ if table:
             # Unit variance, unless the table is scaled up on the way in or also has to give unit-variance logits.
             small = config.tie_embeddings or config.scale_embeddings
-            return initializers.normal(config.d_model**-0.5 if small else 1.0)
+            return initializers.normal(config.base_width**-0.5 if small else 1.0)
         case "xavier":
             return initializers.xavier_uniform()
         case "zero_output":

@@ -138,6 +138,7 @@ def expecting_stock_attend(layer: Any, context: Any, length: int) -> Iterator[No
     duties = {
         "apply the position bias, context.bias": context.bias is not None,
         "apply model.attention_scale": config.attention_scale is not None,
+        "apply muP's scale, config.score_scale": config.width_ratio != 1 and config.sets_score_scale,
         "apply attention dropout": context.train and config.dropout_at("attention") > 0,
         "keep its memory linear in the length": takes_blocks(length, context.visibility, layer.compute),
     }

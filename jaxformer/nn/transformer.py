@@ -57,15 +57,18 @@ class Transformer(Composite):
         tokens, embeddings, token_types, options = checked_inputs(config, table, stack.causal, tokens, mask, **options)
         x = self.tokens(tokens) if embeddings is None else embeddings
         if config.scale_embeddings:
-            x = x * math.sqrt(config.d_model)
+            x = x * math.sqrt(config.base_width)
         if config.num_token_types:
             x = x + self.types(token_types)
         return stack(x, **options)
 
     def head_terms(self, hidden: Array) -> tuple[Array, Float[Array, "d_model vocab"], Float[Array, " vocab"] | None]:
         """(x, kernel, bias), where the logits are x @ kernel + bias."""
-        hidden = self.transform(hidden) if self.config.head_transform else hidden
-        hidden = hidden / math.sqrt(self.config.d_model) if self.config.scale_logits else hidden
+        config = self.config
+        hidden = self.transform(hidden) if config.head_transform else hidden
+        hidden = hidden / math.sqrt(config.base_width) if config.scale_logits else hidden
+        if config.tie_embeddings and config.width_ratio != 1:  # a head of its own would be that much smaller
+            hidden = hidden / config.width_ratio
         return hidden, *self.head(self.tokens.table)
 
     def logits(self, hidden: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:

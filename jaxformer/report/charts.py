@@ -1,6 +1,7 @@
 """The geometry of a line chart, which a template draws as SVG. A training run cannot wait for matplotlib to load."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +16,13 @@ MOST_DOTS = 60
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """A curve with its entry in the legend. Its points are in the order of x."""
+    """A curve with its entry in the legend. Its points are in the order of x. `band` is the outline of an area."""
 
     label: str
     points: Sequence[Point]
     colour: int = 0
     dots: bool = False
+    band: Sequence[Point] = ()
 
 
 def thin(points: Sequence[Point], parts: int) -> list[Point]:
@@ -36,7 +38,7 @@ def thin(points: Sequence[Point], parts: int) -> list[Point]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Axis:
+class Axis:
     """Maps the values from `low` to `high` onto the drawing, from `start` to `end`."""
 
     low: float
@@ -63,38 +65,55 @@ class _Axis:
         return [(self.place(value), abbreviated(value, 6)) for value in values if self.low <= value <= self.high]
 
 
-def _vertical(values: Sequence[float], from_zero: bool) -> _Axis:
+def _vertical(values: Sequence[float], from_zero: bool) -> Axis:
     low, high = min(values), max(values)
     if not from_zero and 0 < 10 * low < high:
         margin = (high / low) ** 0.05
-        return _Axis(low / margin, high * margin, BOTTOM, TOP, log=True)
+        return Axis(low / margin, high * margin, BOTTOM, TOP, log=True)
     low = min(low, 0) if from_zero else low
     margin = max(0.05 * (high - low), 1e-3 * abs(high)) or 1
-    return _Axis(low if from_zero else low - margin, high + margin, BOTTOM, TOP)
+    return Axis(low if from_zero else low - margin, high + margin, BOTTOM, TOP)
 
 
-def chart(title: str, x_label: str, lines: Sequence[Line], from_zero: bool = False) -> dict[str, Any] | None:
-    """What the template needs, or None if there is nothing to draw. Values that span a wide range get a log scale."""
+def _over_settings(values: Sequence[float]) -> tuple[Axis, list[tuple[float, str]]]:
+    """An axis for the values that a field was given, which are its ticks if there is room."""
+    tried = sorted(set(values))
+    axis = Axis(tried[0], tried[-1], LEFT + 16, RIGHT - 16, log=0 < 4 * tried[0] <= tried[-1])
+    ticks = [(axis.place(value), abbreviated(value, 4)) for value in tried]
+    return axis, ticks if all(b - a > 44 for (a, _), (b, _) in itertools.pairwise(ticks)) else axis.ticks()
+
+
+def chart(
+    title: str, x_label: str, lines: Sequence[Line], from_zero: bool = False, of_settings: bool = False
+) -> dict[str, Any] | None:
+    """What the template needs, or None if there is nothing to draw. Values that span a wide range get a log scale.
+
+    x starts at zero, unless it is `of_settings`: two or more values of a config field.
+    """
     lines = [dataclasses.replace(line, points=thin(line.points, RIGHT - LEFT)) for line in lines if line.points]
     if not lines:
         return None
-    across = _Axis(0, max(x for line in lines for x, _ in line.points) or 1, LEFT, RIGHT)
-    up = _vertical([y for line in lines for _, y in line.points], from_zero)
+    xs = [x for line in lines for x, _ in line.points]
+    across = Axis(0, max(xs) or 1, LEFT, RIGHT)
+    across, x_ticks = _over_settings(xs) if of_settings else (across, across.ticks())
+    up = _vertical([y for line in lines for _, y in (*line.points, *line.band)], from_zero)
 
     def drawn(line: Line) -> dict[str, Any]:
         places = [(across.place(x), up.place(y), f"{y:.5g} at {x:,.7g}") for x, y in line.points]
         return {
             "label": line.label,
             "colour": COLOURS[line.colour % len(COLOURS)],
+            "dashes": 5 * (line.colour // len(COLOURS)),
+            "band": " ".join(f"{across.place(x)},{up.place(y)}" for x, y in line.band),
             "points": " ".join(f"{x},{y}" for x, y, _ in places),
             "dots": places if len(places) <= (MOST_DOTS if line.dots else 1) else [],
         }
 
     return {
         "title": title + (" (log scale)" if up.log else ""),
-        "x_label": x_label,
+        "x_label": x_label + (" (log scale)" if across.log else ""),
         "edges": (LEFT, RIGHT, TOP, BOTTOM),
-        "x_ticks": across.ticks(),
+        "x_ticks": x_ticks,
         "y_ticks": up.ticks(),
         "lines": [drawn(line) for line in lines],
     }

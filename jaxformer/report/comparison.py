@@ -1,35 +1,44 @@
 """`jaxformer compare`: what several runs reached, and what sets them apart."""
 
 import logging
+import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxformer.config.arms import describe
 from jaxformer.report.charts import Line, chart
-from jaxformer.report.curves import AXES, Run, read_runs
+from jaxformer.report.curves import AXES, Run, caveat, differing_fields, read_runs
 from jaxformer.report.pages import render, write_out
-from jaxformer.report.tables import Table, duration
+from jaxformer.report.sweep_page import fields_table, group_fields, sweep_page
+from jaxformer.report.tables import ABSENT, Table, duration
+from jaxformer.report.verdicts import Group, Standings
 
 log = logging.getLogger(__name__)
-
-ABSENT = "-"
 
 
 def compare(folders: Sequence[str], out: Path | None) -> None:
     """Print the tables, and write them with the curves to `out` if that is given."""
     runs = read_runs(folders)
-    results, fields, caveat = _results(runs), _differing_fields(runs), _caveat(runs)
-    if out is not None:
-        values = {"results": results, "fields": fields, "caveat": caveat, "charts": _charts(runs)}
+    results, warning, standings = _results(runs), caveat(runs), Standings(_groups(runs))
+    grouped = len(standings.groups) < len(runs)
+    fields = group_fields(standings) if grouped else fields_table(runs, [run.name for run in runs])
+    if out is not None and grouped:
+        write_out(out, sweep_page("Comparison of runs", standings))
+    elif out is not None:
+        values = {"results": results, "fields": fields, "caveat": warning, "charts": _charts(runs)}
         write_out(out, render("comparison.html", title="Comparison of runs", **values))
     results.print()
     if fields.rows:
         print()
         fields.print()
     elif len(runs) > 1:
-        print("\nThe configs are the same.")
-    if caveat:
-        log.warning(caveat)
+        print(f"\nThe configs are the same{', but for their seeds' * grouped}.")
+    if grouped:
+        print()
+        standings.print()
+    if warning:
+        log.warning(warning)
 
 
 def _results(runs: Sequence[Run]) -> Table:
@@ -39,7 +48,7 @@ def _results(runs: Sequence[Run]) -> Table:
             run.name,
             *([f"{best[1]:.4f}", f"{best[0]:,}"] if best else [ABSENT, ABSENT]),
             f"{losses[-1][1]:.4f}" if losses else ABSENT,
-            f"{run.step:,}/{run.record.config.train.steps:,}",
+            f"{run.step:,}/{run.record.config.train.steps:,}" + ", diverged" * bool(run.divergence),
             f"{run.spent('tokens', run.step):,.0f}",
             duration(run.spent("seconds", run.step)),
         ]
@@ -48,26 +57,20 @@ def _results(runs: Sequence[Run]) -> Table:
     return Table(header, [row(run) for run in runs], numbers_from=1)
 
 
-def _differing_fields(runs: Sequence[Run]) -> Table:
-    fields = [run.fields | {"hash of the data": run.record.data_fingerprint[:8] or ABSENT} for run in runs]
-    names = dict.fromkeys(name for of_run in fields for name in of_run)
-    rows = ([name, *(str(of_run.get(name, ABSENT)) for of_run in fields)] for name in names)
-    return Table(["field", *(run.name for run in runs)], [row for row in rows if len(set(row[1:])) > 1])
-
-
-def _caveat(runs: Sequence[Run]) -> str | None:
-    """A loss is per token of one text, cut by one tokenizer."""
-    aspects: dict[str, set[Any]] = {"task": set(), "data": set(), "tokenizer": set()}
-    for record in (run.record for run in runs):
-        config, data = record.config, record.config.data
-        aspects["task"].add((config.task, record.custom.get("task")))
-        aspects["data"].add(record.data_fingerprint)
-        if config.task not in ("classification", "regression", "token_classification"):
-            aspects["tokenizer"].add(
-                config.init_from or (data.tokenizer, data.tokenizer == "bpe" and data.bpe_vocab_size)
-            )
-    differing = " and ".join(name for name, values in aspects.items() if len(values) > 1)
-    return f"the runs differ in their {differing}, so their losses may not be comparable." if differing else None
+def _groups(runs: Sequence[Run]) -> list[Group]:
+    """Runs that differ only in their seeds. A seed that comes again begins another group: its code may differ."""
+    columns = {name: values for name, values in differing_fields(runs).items() if name != "seed"}
+    found: list[Group] = []
+    for index, run in enumerate(runs):
+        fields, seed = {name: values[index] for name, values in columns.items()}, run.record.config.seed
+        if not (group := next((g for g in found if g.fields == fields and seed not in g.runs), None)):
+            found.append(group := Group(run.name, fields, {}))
+        group.runs[seed] = run
+    # A sweep has a folder for each arm. Failing that, the fields are the name, and failing that the first run's is.
+    folders = [posixpath.commonpath([run.name for run in group.runs.values()]) for group in found]
+    choices = folders, [describe(group.fields) for group in found], [group.name for group in found]
+    names = next((names for names in choices if all(names) and len(set(names)) == len(names)), choices[-1])
+    return [Group(name, g.fields, dict(sorted(g.runs.items()))) for name, g in zip(names, found, strict=True)]
 
 
 def _charts(runs: Sequence[Run]) -> list[dict[str, Any]]:

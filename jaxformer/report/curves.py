@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxformer.config import flatten
 from jaxformer.errors import InputError
+from jaxformer.report.tables import ABSENT
 from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.util.files import read_description, user_path
 
@@ -25,6 +26,7 @@ class Run:
     name: str
     record: Record
     history: list[dict[str, Any]]
+    divergence: str | None = None
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> "Run":
@@ -33,7 +35,7 @@ class Run:
             raise InputError(f"{folder.path} has no config.json; give a run's folder, such as runs/gpt_small.")
         if "run" not in read_description(folder.path / "config.json") or (record := folder.record()) is None:
             raise InputError(f"{folder.path} is a model, not a run, and has no metrics; give its run's folder.")
-        return cls(name, record, folder.history())
+        return cls(name, record, folder.history(), folder.divergence())
 
     @property
     def step(self) -> int:
@@ -52,6 +54,10 @@ class Run:
             for line in self.history
             if metric in line and isinstance(line[metric], (float, int)) and math.isfinite(line[metric])
         ]
+
+    def final(self, metric: str) -> float | None:
+        """The metric at the run's last step, if it has got there."""
+        return dict(self.curve(metric)).get(self.record.config.train.steps)
 
     def best(self) -> Point | None:
         """The step with the lowest validation loss, and that loss."""
@@ -72,6 +78,30 @@ class Run:
             what: sorted(({0: 0} | {line["step"]: line[what] for line in self.history if what in line}).items())
             for what in ("tokens", "seconds")
         }
+
+
+def caveat(runs: Sequence[Run]) -> str | None:
+    """A loss is per token of one text, cut by one tokenizer."""
+    aspects: dict[str, set[Any]] = {"task": set(), "data": set(), "tokenizer": set(), "train.eval_tokens": set()}
+    for record in (run.record for run in runs):
+        config, data = record.config, record.config.data
+        aspects["task"].add((config.task, record.custom.get("task")))
+        aspects["data"].add(record.data_fingerprint)
+        aspects["train.eval_tokens"].add(config.train.eval_tokens)
+        if config.task not in ("classification", "regression", "token_classification"):
+            aspects["tokenizer"].add(
+                config.init_from or (data.tokenizer, data.tokenizer == "bpe" and data.bpe_vocab_size)
+            )
+    differing = " and ".join(name for name, values in aspects.items() if len(values) > 1)
+    return f"the runs differ in their {differing}, so their losses may not be comparable." if differing else None
+
+
+def differing_fields(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """Each field in which some of the runs differ, with its value in each."""
+    fields = [run.fields | {"hash of the data": run.record.data_fingerprint[:8] or ABSENT} for run in runs]
+    names = dict.fromkeys(name for of_run in fields for name in of_run)
+    columns = {name: [of_run.get(name, ABSENT) for of_run in fields] for name in names}
+    return {name: values for name, values in columns.items() if len(set(map(str, values))) > 1}
 
 
 def read_runs(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:

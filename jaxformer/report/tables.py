@@ -4,6 +4,8 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+ABSENT = "-"
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import threading
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from jaxformer.distributed import hosts
 from jaxformer.errors import InputError, RunError, is_device_exhaustion
 
 Folder = Any  # a pathlib.Path, or an epath.Path for a URL
+_STARTING = threading.Lock()  # orbax numbers the saves of all threads with one counter, and reads it back
 
 
 def saved_steps(folder: Folder) -> list[int]:
@@ -134,7 +136,7 @@ class Saver:
             **{name: ocp.args.StandardSave(tree) for name, tree in trees.items()},
             progress=ocp.args.JsonSave({"progress": progress, "checksums": checksums}),
         )
-        with self._reporting():
+        with self._reporting(), _STARTING:
             metrics = {} if best_loss is None else {"valid_loss": best_loss}
             self._manager.save(step, args=items, metrics=metrics, force=True)
 

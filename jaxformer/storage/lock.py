@@ -1,15 +1,43 @@
-"""Keeping a second process out of a run folder."""
+"""Keeping a second process out of the folder of a run or a sweep."""
 
+import contextlib
 import errno
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+
+from jaxformer.errors import InputError
 
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 20.0
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
+
+
+@contextlib.contextmanager
+def holding(path: Path, result: Path) -> Iterator[None]:
+    """Lock `path`, in a folder that is made for it. Both go again if the file `result` has not come of it."""
+    made = [folder for folder in path.parents if not folder.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = acquire(path)
+    except filelock.Timeout:
+        raise InputError(
+            f"another process is training in {path.parent}; stop it, or choose another --workdir."
+        ) from None
+    except OSError as error:
+        raise InputError(f"cannot write to {path.parent} ({error.strerror}); choose another --workdir.") from error
+    try:
+        yield
+    finally:
+        held.release()
+        if not result.exists():
+            path.unlink(missing_ok=True)
+            for folder in made:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
 
 
 def acquire(path: Path) -> filelock.BaseFileLock:

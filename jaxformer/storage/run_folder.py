@@ -4,11 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from jaxformer.config import Config, flatten
 from jaxformer.config.sources import from_stored
@@ -80,6 +78,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self._samples = self.path / "samples.jsonl"
         self._environments = self.path / "environment.jsonl"
+        self._divergence = self.path / "diverged.txt"
 
     @property
     def checkpoints(self) -> Any:
@@ -103,29 +102,10 @@ class RunFolder:
             raise InputError(f"{self.path} has {found[0]} but no config.json; choose another --workdir.")
         return None
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> contextlib.AbstractContextManager[None]:
         """Keep other processes out. If no run comes of it, no trace is left."""
         self.record()  # refuses a folder that is someone else's
-        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            held = lock.acquire(self.lock)
-        except filelock.Timeout:
-            raise InputError(
-                f"another process is training in {self.path}; stop it, or choose another --workdir."
-            ) from None
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path} ({error.strerror}); choose another --workdir.") from error
-        try:
-            yield
-        finally:
-            held.release()
-            if not (self.path / "config.json").exists():
-                self.lock.unlink(missing_ok=True)
-                for path in made:
-                    with contextlib.suppress(OSError):
-                        path.rmdir()
+        return lock.holding(self.lock, self.path / "config.json")
 
     def set_aside(self, step: int) -> Any:
         """Move a checkpoint out of the run's way, without deleting it."""
@@ -146,9 +126,18 @@ class RunFolder:
                 del run[name]
         write_description(self.path / "config.json", run.pop("config") | {"run": run})
         self.store.claim()
+        self._divergence.unlink(missing_ok=True)
         if tokenizer is not None and not (self.path / "tokenizer").exists():
             with staged(self.path / "tokenizer") as draft:
                 tokenizer.save(draft)
+
+    def note_divergence(self, message: str) -> None:
+        """Tell a diverged run from one that was only stopped."""
+        write_text(self._divergence, message + "\n")
+
+    def divergence(self) -> str | None:
+        """Why the latest attempt diverged, if it did."""
+        return self._divergence.read_text("utf-8").strip() if self._divergence.exists() else None
 
     def history(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl, without one that a crash left unfinished."""

@@ -2,5 +2,6 @@
 
 from jaxformer.training.loop import train
 from jaxformer.training.result import TrainResult
+from jaxformer.training.sweeps import sweep
 
-__all__ = ["TrainResult", "train"]
+__all__ = ["TrainResult", "sweep", "train"]

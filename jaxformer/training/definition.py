@@ -1,8 +1,9 @@
 """From a config and the user's parts to a model and a task. Bad input is refused here, with nothing written."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from jaxformer.tasks.base import FileTask
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations
 from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
+from jaxformer.training.optimizer import at_unit_rates
 from jaxformer.training.transfer import adopt_architecture, with_usual_pooler
 from jaxformer.util.files import user_path
 
@@ -57,7 +59,7 @@ class Definition:
     stored: Record | None
     model: Any
     task: Task
-    optimizer: optax.GradientTransformation | None
+    parts: Parts
     layout: Layout
     fast_paths: FastPaths
     source: Loaded | None
@@ -68,6 +70,16 @@ class Definition:
         """The variables of the task's other models, as the task gave them."""
         return {name: variables for name, (_, variables) in self.frozen.items()}
 
+    @functools.cached_property
+    def shape(self) -> Hashable:
+        """Equal for runs that trace the same programs: they differ at most in their seeds and learning rates."""
+        if self.parts.task is not None:  # its loss may read anything
+            return object()
+        record, config = self.record, self.record.config
+        config = dataclasses.replace(config, seed=0, optimizer=at_unit_rates(config.optimizer))
+        past = record.revision, repr(record.extensions), repr((self.stored and self.stored.roles) or {})
+        return config, record.data_fingerprint, id(self.parts.model), id(self.parts.optimizer), past, self.layout
+
 
 def define(
     config: Config,
@@ -75,15 +87,16 @@ def define(
     parts: Parts = Parts(),
     tokenizer: Tokenizer | None = None,
     plan_for: Sequence[Any] | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Definition:
     """Read the data and build the model, once it is clear that the folder is free or holds this same experiment.
 
     `tokenizer` is one that another process has learned. `plan_for` gives the devices of a run that is only planned:
-    nothing runs on them, and the weights of `init_from` are not read.
+    nothing runs on them, and the weights of `init_from` are not read. A real run takes `devices`, by default all.
     """
     asked = _checked(config, parts.model)
     _require_apart(asked, run)
-    layout = Layout.of(asked.train, plan_for)
+    layout = Layout.of(asked.train, plan_for or devices)
     task = parts.task or TASKS[asked.task]
     task = task() if isinstance(task, type) else task
     own_task = type(task) is not TASKS[asked.task]
@@ -126,7 +139,7 @@ def define(
         found = [*differences(stored.config, resolved).values(), *_other_parts(stored, record)]
         run.refuse_if_different(found, resumable=not stored.custom)
         record = dataclasses.replace(record, extensions=stored.extensions)
-    return Definition(run, record, stored, model, task, parts.optimizer, layout, fast_paths, source, frozen)
+    return Definition(run, record, stored, model, task, parts, layout, fast_paths, source, frozen)
 
 
 def _checked(config: Config, model: Any) -> Config:

@@ -32,7 +32,7 @@ class Dispatcher:
 
     def __init__(self, experiment: Experiment, programs: Programs, state: State, step: int) -> None:
         self._task, self._layout, self._programs = experiment.task, experiment.layout, programs
-        self._accumulation = experiment.record.config.train.accumulation
+        self._accumulation, self._dials = experiment.record.config.train.accumulation, experiment.steps.dials
         self.state, self.step, self.stop_signal = state, step, 0
         self.frozen = self._layout.place(experiment.definition.frozen_variables)
         self._in_flight: collections.deque[tuple[int, Any, Any]] = collections.deque()
@@ -67,7 +67,8 @@ class Dispatcher:
         self._batches = {step: batch for step, batch in self._batches.items() if step >= following}
         if not self._in_flight:
             self._clock = time.perf_counter()
-        self.state, results = program(self.state, self.frozen, *inputs, (np.int32(self.step), np.int32(len(batches))))
+        span = np.int32(self.step), np.int32(len(batches))
+        self.state, results = program(self.state, self.frozen, *inputs, span, self._dials)
         self._in_flight.append((len(batches), shape, results))
         self.step += len(batches)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,7 +21,8 @@ from jaxformer.training.definition import Definition, Parts, define
 from jaxformer.training.objective import Objective
 from jaxformer.training.optimizer import make_optimizer
 from jaxformer.training.schedules import schedule
-from jaxformer.training.step import State, Steps
+from jaxformer.training.step import Dials, State, Steps
+from jaxformer.util.reuse import once
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +64,15 @@ class Experiment:
         return memory.tree_bytes(self.layout.placed((self.shapes, self.steps.frozen_shapes)))
 
 
-def set_up(config: Config, run: RunFolder, parts: Parts = Parts(), tokenizer: Tokenizer | None = None) -> Experiment:
+def set_up(
+    config: Config,
+    run: RunFolder,
+    parts: Parts = Parts(),
+    tokenizer: Tokenizer | None = None,
+    devices: Sequence[Any] | None = None,
+) -> Experiment:
     """A run on this machine. One that is far too large for it is refused before a batch is drawn or a step compiled."""
-    definition = define(config, run, parts, tokenizer)
+    definition = define(config, run, parts, tokenizer, devices=devices)
     memory.require_fit(0, memory.least_activation_bytes(definition.record.config, definition.layout), definition.layout)
     experiment = build_experiment(definition)
     memory.require_fit(experiment.state_bytes, 0, experiment.layout)
@@ -84,7 +92,7 @@ def build_experiment(definition: Definition) -> Experiment:
     def parameter_shapes() -> Any:
         return jax.eval_shape(lambda batch: objective.init(jax.random.key(0), frozen_shapes, batch), example)
 
-    inventory = Inventory.of(parameter_shapes, config.train)
+    inventory = once(("inventory", definition.shape), lambda: Inventory.of(parameter_shapes, config.train))
     if definition.stored is not None:
         inventory = migrations.inventory_as_before(inventory, definition.stored)
     if missed := lora.missed(inventory.roles, config.train):
@@ -93,8 +101,8 @@ def build_experiment(definition: Definition) -> Experiment:
         )
     optimizer = _optimizer(definition, record, inventory)
     layout, device = _layout(definition.layout, inventory), definition.fast_paths.compute.target
-    steps = Steps(objective, inventory, frozen_shapes, optimizer, config, layout, device)
-    shapes = jax.eval_shape(steps.begin, inventory.shapes)
+    steps = Steps(objective, inventory, frozen_shapes, optimizer, config, layout, device, Dials.of(config))
+    shapes = once(("state", definition.shape), lambda: jax.eval_shape(steps.begin, inventory.shapes))
     record = dataclasses.replace(record, roles=migrations.roles_to_record(inventory))
     return Experiment(definition, record, steps, shapes, example)
 
@@ -106,7 +114,7 @@ def with_extension(experiment: Experiment, updates: int) -> Experiment:
     if definition.stored is None or (before := definition.stored.config.train.steps) == steps:
         return experiment
     log.info(f"train.steps rose from {before:,} to {steps:,}.")
-    if definition.optimizer is not None:
+    if definition.parts.optimizer is not None:
         return experiment
     record = dataclasses.replace(record, extensions=[*record.extensions, [updates, before]] if updates else [])
     config = record.config.optimizer
@@ -124,9 +132,13 @@ def with_extension(experiment: Experiment, updates: int) -> Experiment:
 
 def _optimizer(definition: Definition, record: Record, inventory: Inventory) -> optax.GradientTransformation:
     config, compute = record.config, definition.fast_paths.compute
-    if definition.optimizer is not None:
-        return definition.optimizer
-    return make_optimizer(config.optimizer, config.train.steps, compute, inventory.roles, record.extensions)
+    if definition.parts.optimizer is not None:
+        if config.model.width_ratio != 1:
+            log.warning("model.mup_base_width scales the model, but not the rates of your own optimiser.")
+        return definition.parts.optimizer
+    return make_optimizer(
+        config.optimizer, config.train.steps, compute, inventory.roles, record.extensions, config.model.width_ratio
+    )
 
 
 def _layout(layout: Layout, inventory: Inventory) -> Layout:

@@ -15,6 +15,7 @@ from jaxformer.nn.multihead import attention
 from jaxformer.ops import Compute, Mask, kernels
 from jaxformer.ops.compiler import compiler_options
 from jaxformer.ops.device import Device, Kernel, describe
+from jaxformer.util.reuse import once
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,8 @@ def choose_fast_paths(config: Config, device: Any, planned: bool = False) -> Fas
         return FastPaths(compute, f"{kernel} needs train.precision=bfloat16")
     if refusal := kernels.head_refusal(kernel, *sizes):
         return FastPaths(compute, refusal)
-    if fault := kernel_fault(kernel, device, *sizes, planned=planned, windows=bool(config.model.window)):
+    check = kernel, device, *sizes, planned, bool(config.model.window)
+    if fault := once(check, lambda: kernel_fault(*check)):
         log.warning(f"attention does without the {kernel} kernel, and so is slower: {fault}.")
         return FastPaths(compute, f"{kernel} failed its check")
     return FastPaths(dataclasses.replace(compute, attention_kernel=kernel), None)

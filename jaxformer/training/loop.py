@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ import optax
 
 from jaxformer.config import Config
 from jaxformer.distributed import hosts, memory
-from jaxformer.errors import InputError, Interrupted, RunError
+from jaxformer.errors import Diverged, InputError, Interrupted, RunError
 from jaxformer.nn.layers import Layer
 from jaxformer.params import weights
 from jaxformer.storage import checkpoint
@@ -81,17 +81,30 @@ def train(
         return set_up(config, run, Parts(model, task, optimizer), tokenizer)
 
     flags = {"--profile": profile, "the number of callbacks": len(callbacks)}
-    with (
-        assembled(config, run, place, flags, prepare) as experiment,
-        memory.explaining_exhaustion(experiment.state_bytes, experiment.layout),
-    ):
+    with assembled(config, run, place, flags, prepare) as experiment:
+        return carry_out(experiment, callbacks, profile)
+
+
+class Watcher(NamedTuple):
+    """Who hears the signals and shows the progress for a run that is one of several."""
+
+    stop: StopRequest
+    advance: Callable[[int], None]
+
+
+def carry_out(
+    experiment: Experiment, callbacks: Sequence[Callback] = (), profile: bool = False, watcher: Watcher | None = None
+) -> TrainResult:
+    """`train`, for an experiment whose folder is locked."""
+    config, run = experiment.record.config, experiment.run
+    with memory.explaining_exhaustion(experiment.state_bytes, experiment.layout):
         resumed = start.resume(experiment)
         if resumed is not None and resumed[1].step >= config.train.steps:
             log.info(f"{run.path} has finished its {config.train.steps:,} steps; raise train.steps to go on.")
             hosts.by_leader(run.store.claim)
             return result_of(experiment, resumed[0].params, None)
         continued = with_extension(experiment, resumed[1].updates if resumed else 0)
-        loop = _Loop(continued, resumed, callbacks, profile)
+        loop = _Loop(continued, resumed, callbacks, profile, watcher)
         return result_of(continued, loop.run(), loop.sample)
 
 
@@ -118,8 +131,9 @@ class _Loop:
         resumed: tuple[State, Progress] | None,
         callbacks: Sequence[Callback],
         profile: bool,
+        watcher: Watcher | None,
     ) -> None:
-        self.experiment, self.callbacks, self.profile = experiment, callbacks, profile
+        self.experiment, self.callbacks, self.profile, self.watcher = experiment, callbacks, profile, watcher
         self.config, self.gauges = experiment.record.config.train, Gauges(experiment)
         self.sampler = Sampler(experiment)
         self.sample: str | None = None
@@ -138,13 +152,14 @@ class _Loop:
         """The final parameters."""
         config, run = self.config, self.experiment.run
         try:
-            with StopRequest() as self.stop, contextlib.ExitStack() as stack:
+            with contextlib.ExitStack() as stack:
+                self.stop = self.watcher.stop if self.watcher else stack.enter_context(StopRequest())
                 self.reporter: Reporter | Silent = Silent()
                 with hosts.together():
                     if hosts.leads():
                         run.create(self.experiment.record, self.experiment.task.tokenizer)
                         run.note_environment(list(self.experiment.layout.mesh.devices.flat))
-                        self.reporter = Reporter(run, self.progress.step, config.steps)
+                        self.reporter = Reporter(run, self.progress.step, config.steps, bar=not self.watcher)
                         stack.callback(self.reporter.close)
                 self.saver = checkpoint.Saver(run.checkpoints, config.keep_checkpoints)
                 stack.callback(self.saver.close)
@@ -210,6 +225,8 @@ class _Loop:
                 self.sample = self.sampler(self.devices.state.params)
                 self.reporter.evaluated(progress.step, self.sample)
         self.reporter.advance(progress)
+        if self.watcher:
+            self.watcher.advance(progress.step)
 
     def _validate(self) -> dict[str, float]:
         sums = self.devices.validate()
@@ -238,7 +255,7 @@ class _Loop:
         self.saver.save(progress.step, *self.devices.state, dataclasses.asdict(progress), best_loss)
         self.saved_step = progress.step
 
-    def _diverged(self, reason: str) -> RunError:
+    def _diverged(self, reason: str) -> Diverged:
         steps, step, place = self.experiment.steps, self.progress.step, None
         if params := on_one_device(self.experiment, self.devices.state.params):
             parts = self.experiment.layout.size * self.config.accumulation
@@ -246,7 +263,7 @@ class _Loop:
             place = first_non_finite(steps, params, frozen, self.experiment.task.train_batch(max(step - 1, 0)), parts)
         reason += f", first in {place}" if place else ""
         kept = f"The checkpoint of step {self.saved_step:,} is intact" if self.saved_step else "Nothing was saved"
-        return RunError(
-            f"training diverged at step {step:,}: {reason}. {kept}; "
-            "try a lower optimizer.learning_rate, in a new --workdir."
-        )
+        event = f"training diverged at step {step:,}: {reason}."
+        if hosts.leads():
+            self.experiment.run.note_divergence(event)
+        return Diverged(f"{event} {kept}; try a lower optimizer.learning_rate, in a new --workdir.")

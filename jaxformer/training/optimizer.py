@@ -1,6 +1,7 @@
 """The optimiser, assembled from optax. What a parameter gets depends on its role."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,18 +11,29 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxformer.config import OptimizerConfig
-from jaxformer.nn.parts import Role
+from jaxformer.nn.parts import ROLES, Role
 from jaxformer.ops import Compute, matmul
 from jaxformer.params.roles import role_tree
 from jaxformer.training.schedules import Extensions, schedule
 
 
 class StockOptimizer(optax.GradientTransformationExtraArgs):
-    """Its `update` takes the gradients' `norm`, if the caller has it. That spares two passes over them."""
+    """Its `update` also takes the gradients' `norm`, which spares two passes over them, and other peak `rates`."""
+
+
+def peak_rates(config: OptimizerConfig) -> dict[str, float]:
+    """Each role's learning rate at the top of the schedule."""
+    return {role: config.learning_rate * getattr(config, f"{role}_rate_scale", 1.0) for role in ROLES}
+
+
+def at_unit_rates(config: OptimizerConfig) -> OptimizerConfig:
+    """The config without what `peak_rates` reads."""
+    scales = {f"{role}_rate_scale": 1.0 for role in ROLES if role != "matrix"}
+    return dataclasses.replace(config, learning_rate=1.0, **scales)  # type: ignore[arg-type]
 
 
 def _clip(limit: float | None) -> optax.GradientTransformationExtraArgs:
-    def update(gradients: Any, state: Any, params: Any = None, *, norm: Array | None = None) -> tuple[Any, Any]:
+    def update(gradients: Any, state: Any, params: Any = None, *, norm: Any = None, **_: Any) -> tuple[Any, Any]:
         if limit is None:
             return gradients, state
         norm = optax.tree.norm(gradients) if norm is None else norm
@@ -30,32 +42,54 @@ def _clip(limit: float | None) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
 
+def _momentum(config: OptimizerConfig) -> optax.GradientTransformation:
+    if not config.momentum_warmup:
+        return optax.trace(config.momentum, nesterov=True)
+    rising = optax.linear_schedule(max(config.momentum - 0.1, 0), config.momentum, config.momentum_warmup)
+    return optax.inject_hyperparams(optax.trace, static_args="nesterov")(rising, nesterov=True)
+
+
 def make_optimizer(
     config: OptimizerConfig,
     steps: int,
     compute: Compute = Compute(),
     roles: Mapping[str, Role] | None = None,
     extensions: Extensions = (),
+    width_ratio: float = 1.0,
 ) -> StockOptimizer:
-    """AdamW, or Muon for the matrices with AdamW for the rest. Vectors never decay."""
+    """AdamW, or Muon for the matrices with AdamW for the rest. Vectors never decay.
+
+    Under muP, the model is `width_ratio` times as wide as the one that the rates were tuned for.
+    """
 
     def by_role(value: Callable[[str], Any]) -> Callable[[Any], Any]:
         return lambda params: jax.tree.map(value, role_tree(params, roles or {}))
 
-    direction = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    def scaled(updates: Any, factor: Callable[[str], Any]) -> Any:
+        return jax.tree.map(jnp.multiply, updates, by_role(factor)(updates))
+
+    def adam_step(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        # Adam moves every entry alike, so an output moves in proportion to the inputs that it sums. Muon's does not.
+        updates, state = adam.update(gradients, state)
+        return scaled(updates, lambda role: 1 / width_ratio if role in ("matrix", "head") else 1.0), state
+
+    def at_rates(updates: Any, state: Any, params: Any = None, *, rates: Any = None, **_: Any) -> tuple[Any, Any]:
+        return scaled(updates, (rates or peak_rates(config)).__getitem__), state
+
+    adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    direction = optax.GradientTransformation(adam.init, adam_step)
     if config.name == "muon":
         orthogonal = optax.stateless(lambda updates, _: orthogonalise(updates, compute))
-        muon = optax.chain(optax.trace(config.momentum, nesterov=True), orthogonal)
+        muon = optax.chain(_momentum(config), orthogonal)
         labels = by_role(lambda role: "muon" if role == "matrix" else "adam")
         direction = optax.partition({"muon": muon, "adam": direction}, labels)
     decayed = {"matrix", "head"} | ({"embedding"} if config.decay_embeddings else set())
-    scales = by_role(lambda role: getattr(config, f"{role}_rate_scale", 1.0))
     chain = optax.chain(
         _clip(config.clip_norm),
         direction,
         optax.add_decayed_weights(config.weight_decay, by_role(lambda role: role in decayed)),
-        optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, scales(updates))),
-        optax.scale_by_learning_rate(schedule(config, steps, extensions)),
+        optax.GradientTransformationExtraArgs(optax.init_empty_state, at_rates),
+        optax.scale_by_learning_rate(schedule(at_unit_rates(config), steps, extensions)),
     )
     return StockOptimizer(*chain)
 

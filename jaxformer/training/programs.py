@@ -1,6 +1,11 @@
 """The programs that a run compiles. They need only shapes, so they compile for absent devices too."""
 
+import contextvars
+import dataclasses
+import hashlib
 import logging
+from collections.abc import Hashable
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
@@ -11,7 +16,9 @@ from jaxformer.errors import InputError
 from jaxformer.ops.attend import NO_KERNEL, Choice, recording_choices
 from jaxformer.ops.compiler import compiler_options
 from jaxformer.training.experiment import Experiment
-from jaxformer.training.step import State
+from jaxformer.training.step import Dials, State
+from jaxformer.util import reuse
+from jaxformer.util.reuse import once
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +42,15 @@ class Programs:
         per_device = self._config.batch_size // layout.size
         self.rows = slice(layout.local_slice.start * per_device, layout.local_slice.stop * per_device)
 
-        def train(state: State, frozen: Any, batches: Any, requests: Any, span: Any) -> Any:
-            state, sums = steps.run(state, frozen, batches, span)
+        def train(state: State, frozen: Any, batches: Any, requests: Any, span: Any, dials: Dials) -> Any:
+            state, sums = dataclasses.replace(steps, dials=dials).run(state, frozen, batches, span)
             return state, (sums, requests.max(axis=0))
 
         state, frozen = layout.shardings(experiment.shapes), layout.shardings(steps.frozen_shapes)
         options = compiler_options(experiment.definition.fast_paths.compute.target, self._config.deterministic)
         self._train = jax.jit(
             train,
-            in_shardings=(state, frozen, layout.by_device, layout.by_device, layout.replicated),
+            in_shardings=(state, frozen, layout.by_device, layout.by_device, layout.replicated, layout.replicated),
             out_shardings=(state, layout.replicated),
             donate_argnums=0,
             compiler_options=options,
@@ -56,18 +63,28 @@ class Programs:
         )
         self._init = jax.jit(steps.init, out_shardings=state)
 
-    def lowered_init(self) -> jax.stages.Lowered:
-        """From the experiment's `example` to fresh parameters, drawn in their shards."""
-        return self._init.lower(self._experiment.example)
+    def init(self, pool: Executor) -> Future[jax.stages.Compiled]:
+        """From the experiment's `example` and a seed to fresh parameters, drawn in their shards. `pool` compiles it."""
+
+        def begin() -> Future[jax.stages.Compiled]:
+            lowered = self._init.lower(self._experiment.example, self._experiment.steps.dials.seed)
+            return pool.submit(contextvars.copy_context().run, self._built, lowered)
+
+        return once(("init", self._experiment.definition.shape), begin)
+
+    def other(self, key: Hashable, function: Any, *arguments: Any) -> jax.stages.Compiled:
+        """A jitted function, compiled. The runs of a sweep that have one shape share it under `key`."""
+        return once((key, self._experiment.definition.shape), lambda: self._built(function.lower(*arguments)))
 
     def has_train(self, batch: Any) -> bool:
         """Whether `train(batch)` has been compiled."""
         return ("train", shape_of(batch)) in self._compiled
 
     def train(self, batch: Any) -> jax.stages.Compiled:
-        """Several steps on batches like this one of `rows`: (state, frozen, batches, requests, (first step, count)).
+        """Several steps on batches like this one of `rows`: (state, frozen, batches, requests, span, dials).
 
-        Each array of `batches` is [devices, slots, micro-batches, examples, ...]. `requests` is [devices, 2].
+        Each array of `batches` is [devices, slots, micro-batches, examples, ...]. `requests` is [devices, 2], and
+        `span` is (first step, count).
         """
         key = "train", shape_of(batch)
         if key not in self._compiled:
@@ -75,7 +92,8 @@ class Programs:
             leading = devices, self.slots(batch), accumulation, self._config.batch_size // devices // accumulation
             batches = jax.tree.map(lambda x: _abstract((*leading, *x.shape[1:]), x.dtype), batch)
             requests, span = _abstract((devices, 2), np.int32), (np.int32(0), np.int32(0))
-            self._compile(key, self._train, self._state, self._frozen, batches, requests, span)
+            dials = self._experiment.steps.dials
+            self._compile(key, self._train, self._state, self._frozen, batches, requests, span, dials)
         return self._compiled[key]
 
     def largest_train(self) -> jax.stages.Compiled:
@@ -103,11 +121,17 @@ class Programs:
 
     def _compile(self, key: tuple[str, Any], function: Any, *arguments: Any) -> None:
         with recording_choices() as choices:
-            lowered = function.lower(*arguments)
+            self._compiled[key] = self.other(key, function, *arguments)
         for choice in choices:
             self._note(choice, "training" if key[0] == "train" else "validation")
-        self._compiled[key] = lowered.compile()
         memory.release_freed()
+
+    def _built(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        """Runs of different shapes may still trace the same, as for validation. A callback's text hides its code."""
+        if not reuse.active() or "callback" in (text := lowered.as_text()):
+            return lowered.compile()
+        setting = lowered.in_tree, lowered.out_tree, self._layout.mesh, self._config.deterministic
+        return once((hashlib.sha256(text.encode()).digest(), setting), lowered.compile)
 
     def _note(self, choice: Choice, purpose: str) -> None:
         if choice.reason == NO_KERNEL:

@@ -18,26 +18,38 @@ from jaxformer.training.progress import Progress
 log = logging.getLogger(__name__)
 
 
+def started_bar() -> rich.progress.Progress:
+    """A progress bar on standard error, which stays below the messages."""
+    bar = rich.progress.Progress(
+        rich.progress.BarColumn(bar_width=20),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        console=rich.console.Console(stderr=True),
+        refresh_per_second=2,
+        redirect_stdout=False,
+    )
+    bar.start()
+    return bar
+
+
+def time_left(seconds: float) -> str:
+    """Such as 0:01:05 left."""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02} left"
+
+
 class Reporter:
     """Records the lines of the steps after `start`."""
 
-    def __init__(self, run: RunFolder, start: int, steps: int) -> None:
+    def __init__(self, run: RunFolder, start: int, steps: int, bar: bool = True) -> None:
         self._run, self._steps, self._status = run, steps, ""
         run.drop_metrics_after(start)
         self._open = contextlib.ExitStack()
         self._file = self._open.enter_context(run.metrics.open("a", encoding="utf-8"))
         self._events = self._open.enter_context(contextlib.closing(_Events(run, start)))
         self._bar = None
-        if sys.stderr.isatty():
-            self._bar = rich.progress.Progress(
-                rich.progress.BarColumn(bar_width=20),
-                rich.progress.MofNCompleteColumn(),
-                rich.progress.TextColumn("{task.description}"),
-                console=rich.console.Console(stderr=True),
-                refresh_per_second=2,
-                redirect_stdout=False,
-            )
-            self._bar.start()
+        if bar and sys.stderr.isatty():
+            self._bar = started_bar()
             self._task = self._bar.add_task("compiling", total=steps, completed=start)
 
     def write(self, line: dict[str, Any], progress: Progress) -> None:
@@ -76,8 +88,7 @@ class Reporter:
             self._bar.update(self._task, completed=progress.step, description=text)
 
     def _time_left(self, progress: Progress) -> str:
-        minutes, seconds = divmod(round(progress.seconds / progress.step * (self._steps - progress.step)), 60)
-        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+        return time_left(progress.seconds / progress.step * (self._steps - progress.step))
 
     def close(self) -> None:
         """Finish the files and the bar, however the run has ended."""
@@ -127,4 +138,4 @@ def _hidden(module: str) -> Iterator[None]:
         yield
     finally:
         if hide:
-            del sys.modules[module]
+            sys.modules.pop(module, None)

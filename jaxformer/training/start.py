@@ -3,18 +3,21 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Executor
+from typing import Any
 
 import jax
+import numpy as np
 
+from jaxformer.data.labels import match_classes
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
+from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint
 from jaxformer.storage.loading import Loaded
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.programs import Programs
 from jaxformer.training.progress import Progress
 from jaxformer.training.step import State
-from jaxformer.training.transfer import carry_over
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +50,66 @@ def resume(experiment: Experiment) -> tuple[State, Progress] | None:
 def beginning(experiment: Experiment, programs: Programs, pool: Executor) -> Callable[[], tuple[State, Progress]]:
     """A function that gives step 0. What it needs is compiled in `pool` meanwhile."""
     if (source := experiment.definition.source) is not None:
-        return lambda: (_from_source(experiment, source), Progress())
-    program = pool.submit(programs.lowered_init().compile)
-    return lambda: (program.result()(experiment.example), Progress())
+        return lambda: (_from_source(experiment, programs, source), Progress())
+    program = programs.init(pool)
+    return lambda: (program.result()(experiment.example, experiment.steps.dials.seed), Progress())
 
 
-def _from_source(experiment: Experiment, source: Loaded) -> State:
+def _from_source(experiment: Experiment, programs: Programs, source: Loaded) -> State:
     steps, sharding = experiment.steps, experiment.layout.shardings(experiment.shapes)
-    params = carry_over(source, experiment.record.labels, steps, experiment.example)
+    params = _carry_over(source, experiment, programs)
     source.variables.clear()  # frees the source's copy of the weights
-    return jax.jit(steps.begin, out_shardings=sharding, donate_argnums=0)(params)
+    return programs.other("begin", jax.jit(steps.begin, out_shardings=sharding, donate_argnums=0), params)(params)
+
+
+def _carry_over(source: Loaded, experiment: Experiment, programs: Programs) -> Any:
+    """The run's parameters, with the source's values wherever it has the same name. The rest is announced."""
+    steps, labels = experiment.steps, experiment.record.labels
+    wanted, old = weights.flatten(steps.inventory.shapes), weights.flatten(source.variables["params"])
+    head = {name: old.pop(name) for name in list(old) if name.startswith("classifier/")}
+    if labels == source.labels or (labels is None and len(source.labels or ()) == 1):  # the latter is a score
+        old |= head
+    elif columns := _class_columns(labels or [], source):
+        old |= {name: np.asarray(value)[..., columns] for name, value in head.items()}
+    for name in [name for name in wanted if name in old and not _carries(name, old[name].shape, wanted[name].shape)]:
+        log.warning(
+            f"{name} has the shape {wanted[name].shape}, but {old.pop(name).shape} in {source.name}; it starts anew."
+        )
+    new = [name for name in wanted if name not in old and "/lora/" not in name]
+    if stacks := [name for name in new if "/block_" in name and name.split("/")[0] not in source.variables["params"]]:
+        kind = type(source.model).__name__
+        raise InputError(f"init_from={source.name} is of the kind {kind}, and has nothing for this task's {stacks[0]}.")
+    if getattr(source.model, "causal", None) != getattr(steps.objective.model, "causal", None):
+        log.warning(f"only one of {source.name} and this task's model is causal, so the weights were not made for it.")
+    whole = {name: old[name] for name in wanted if name in old and old[name].shape == wanted[name].shape}
+    shardings = steps.layout.shardings(wanted)
+    places = {name: shardings[name] for name in wanted if name not in whole}
+
+    def draw(batch: Any, seed: Any) -> dict[str, Any]:
+        return {name: x for name, x in weights.flatten(steps.init(batch, seed).params).items() if name in places}
+
+    inputs = experiment.example, steps.dials.seed
+    fresh = programs.other(("draw", *places), jax.jit(draw, out_shardings=places), *inputs)(*inputs) if places else {}
+    if steps.config.train.lora_rank and (idle := [name for name in fresh if not lora.is_adapter(name)]):
+        raise InputError(
+            f"{source.name} lacks all or part of {idle[0]}, and LoRA would not train it; use train.freeze."
+        )
+    for name in [name for name in fresh if name in old]:  # a task has added special tokens; only their rows stay fresh
+        whole[name] = np.array(hosts.whole(fresh[name]))
+        whole[name][tuple(map(slice, old[name].shape))] = old[name]
+    log.info(f"starting from {source.name}" + (f"; newly initialised: {', '.join(new)}" if new else ""))
+    return weights.nest(fresh | steps.layout.place(whole))
+
+
+def _class_columns(labels: list[str], source: Loaded) -> list[int] | None:
+    """Where each label's logit lies in the source's head, if that has learned them all."""
+    places = match_classes(labels, source.labels or [], or_numbers=source.config is None)
+    columns = [place for place in places.values() if place is not None]
+    return columns if len(set(columns)) == len(labels) else None
+
+
+def _carries(name: str, old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    """Whether a value of the `old` shape means the same in the `new`. Only the vocabulary may grow."""
+    if name in ("tokens/embedding", "head/kernel", "head/bias") and len(old) == len(new):
+        return all(before <= after for before, after in zip(old, new, strict=True))
+    return old == new

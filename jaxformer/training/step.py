@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
@@ -20,7 +21,7 @@ from jaxformer.params.roles import Inventory
 from jaxformer.params.weights import overlay
 from jaxformer.tasks.base import Sums
 from jaxformer.training.objective import Objective
-from jaxformer.training.optimizer import StockOptimizer
+from jaxformer.training.optimizer import StockOptimizer, peak_rates
 
 
 class State(NamedTuple):
@@ -28,6 +29,18 @@ class State(NamedTuple):
 
     params: Any
     optimizer: Any
+
+
+class Dials(NamedTuple):
+    """The settings that programs take as arguments, so that runs that differ only in them compile the same."""
+
+    seed: Any
+    rates: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: Config) -> "Dials":
+        """A config's seed and peak learning rates."""
+        return cls(np.int32(config.seed), jax.tree.map(np.float32, peak_rates(config.optimizer)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +57,11 @@ class Steps:
     config: Config
     layout: Layout
     device: Device
+    dials: Dials
 
-    def init(self, batch: Any) -> State:
+    def init(self, batch: Any, seed: Array) -> State:
         """Fresh parameters for a model that takes batches like this one."""
-        key = jax.random.key(self.config.seed)
+        key = jax.random.key(seed)
         params = self.objective.init(key, self.frozen_shapes, batch)
         return self.begin(
             lora.add_adapters(params, self.config.train, jax.random.fold_in(key, 2), self.inventory.roles)
@@ -84,9 +98,9 @@ class Steps:
         """The summed objective's gradient, its value and the sums, over micro-batches and devices."""
         count = self.config.train.accumulation
 
-        def on_device(weights: Any, part: Any, micro_batches: Any, step: Array, device: Array) -> tuple[Any, Any]:
-            step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), 1), step)
-            params, frozen = weights
+        def on_device(weights: Any, part: Any, micro_batches: Any, shared: Any, device: Array) -> tuple[Any, Any]:
+            (params, frozen), (seed, step) = weights, shared
+            step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 1), step)
 
             def loss(part: Any, index: Array | int) -> tuple[Array, Any]:
                 key = jax.random.fold_in(step_key, device * count + index)
@@ -105,7 +119,7 @@ class Steps:
             total, sums = jax.lax.scan(add, optax.tree.zeros_like(part), jnp.arange(count))
             return total, jax.tree.map(lambda x: x.sum(axis=0), sums)
 
-        return self.layout.total(on_device, (params, frozen), self.trainable(params), batches, step)
+        return self.layout.total(on_device, (params, frozen), self.trainable(params), batches, (self.dials.seed, step))
 
     def update(self, state: State, frozen: Any, batches: Any, step: Array) -> tuple[State, Sums]:
         """One optimiser step, unless there was nothing to predict or a value is not finite."""
@@ -127,7 +141,7 @@ class Steps:
 
     def _optimise(self, gradients: Any, part: State, value: Array, norm: Array) -> tuple[Any, Any]:
         if isinstance(self.optimizer, StockOptimizer):
-            return self.optimizer.update(gradients, part.optimizer, part.params, norm=norm)
+            return self.optimizer.update(gradients, part.optimizer, part.params, norm=norm, rates=self.dials.rates)
         optimizer = optax.with_extra_args_support(self.optimizer)
         try:
             return optimizer.update(gradients, part.optimizer, part.params, value=value, grad=gradients)

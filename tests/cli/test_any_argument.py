@@ -33,6 +33,7 @@ USUAL = {
     "inspect": ["lm"],
     "compare": ["lm"],
     "resume": ["nothing"],
+    "sweep": ["--config=usual.py", "--workdir=text.txt"],
     "train": ["--config=usual.py", "--workdir=text.txt"],
 }
 ALL = [
@@ -40,7 +41,7 @@ ALL = [
     for command in USUAL
     for field in dataclasses.fields(COMMANDS[command])
     if field.name not in JoinsCluster.__dataclass_fields__  # those name hosts; tests/distributed has them
-    and (command, field.name) != ("train", "workdir")
+    and (command, field.name) not in (("train", "workdir"), ("sweep", "workdir"))
     for kind in options(typing.get_type_hints(COMMANDS[command])[field.name])
     for value in VALUES.get(kind, [])
 ]

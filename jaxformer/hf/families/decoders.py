@@ -24,7 +24,7 @@ GPT2 = Family(
     activations=PLAIN,
     fixed={"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     read=lambda options: {"attention_scale": None if options.get("scale_attn_weights", True) else 1.0},
-    write=lambda config: {"scale_attn_weights": config.attention_scale != 1},
+    write=lambda config: {"scale_attn_weights": config.score_scale != 1},
     prefix="transformer.",
     names={"tokens": "wte", "stack/positions": "wpe", "stack/final_norm": "ln_f"}
     | blocks(
@@ -195,7 +195,7 @@ def _write_gemma3(config: ModelConfig) -> Options:
         "rope_local_base_freq": config.window_position_base or config.position_base,
         "sliding_window": config.window or config.max_length,
         "layer_types": layer_types(config),
-        "query_pre_attn_scalar": max(round((config.attention_scale or config.key_size**-0.5) ** -2), 1),
+        "query_pre_attn_scalar": max(round(config.score_scale**-2), 1),
     }
 
 

@@ -1,0 +1,128 @@
+"""The runs of a sweep before any trains: which are left, whether they can run, what they cost, and on which devices."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxformer.config import Config, flatten
+from jaxformer.config.arms import Arm
+from jaxformer.distributed import memory
+from jaxformer.errors import InputError, OutOfMemory, suggest
+from jaxformer.params import weights
+from jaxformer.storage import checkpoint
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.training.definition import Parts, define
+from jaxformer.training.experiment import Experiment, set_up
+from jaxformer.training.gauges import step_flops
+from jaxformer.training.programs import Programs, checked_batch, shape_of
+from jaxformer.training.progress import means
+
+Lane = Sequence[Any]  # the devices that one run at a time takes
+SAMPLED_STEPS = 32  # whose batches stand for a run's, where their widths vary
+_OF_EVERY_RUN = "tokens_per_second", "seconds", "grad_norm"
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """An arm with one seed. `name` is the run's folder within the sweep's."""
+
+    arm: Arm
+    seed: int
+    name: str
+    run: RunFolder
+
+    @property
+    def config(self) -> Config:
+        """The arm's, with this seed."""
+        return dataclasses.replace(self.arm.config, seed=self.seed)
+
+    @property
+    def parts(self) -> Parts:
+        """The arm's. A task keeps its run's config, so each run gets a copy."""
+        parts = Parts(**self.arm.parts)
+        return parts._replace(task=copy.copy(parts.task))
+
+    def set_up(self, lane: Lane) -> Experiment:
+        """The run on these devices."""
+        return set_up(self.config, self.run, self.parts, devices=lane)
+
+    def has_ended(self) -> bool:
+        """Whether it has finished or diverged. A folder that holds another experiment is refused."""
+        if (stored := self.run.record(like=self.config)) is None:
+            return False
+        with naming(self.arm):
+            # A single run may change these two, but would then not be like the seeds that start afresh.
+            there, here = flatten(stored.config), flatten(self.config)
+            names = [name for name in ("train.steps", "train.eval_tokens") if there[name] != here[name]]
+            found = [f"{name} is {there[name]} there and {here[name]} here" for name in names]
+            self.run.refuse_if_different(found + ["it was extended"] * bool(stored.extensions), resumable=False)
+            define(self.config, self.run, self.parts, devices=jax.devices()[:1] if _fits_a_lane(self) else None)
+        return bool(self.run.divergence()) or self.config.train.steps in checkpoint.saved_steps(self.run.checkpoints)
+
+
+@contextlib.contextmanager
+def naming(arm: Arm) -> Iterator[None]:
+    """Say which arm a refusal is about."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"the arm {arm.name}: {error}") from error
+
+
+def checked(trial: Trial, lane: Lane) -> Experiment:
+    """The experiment, once its step has compiled and fits. The sweep's runs reuse that program."""
+    with naming(trial.arm):
+        experiment = trial.set_up(lane)
+        state, layout = experiment.state_bytes, experiment.layout
+        with memory.explaining_exhaustion(state, layout):
+            memory.require_fit(state, memory.program_bytes(Programs(experiment).largest_train()) - state, layout)
+    return experiment
+
+
+def choose_lanes(examples: Sequence[Trial], runs: int) -> list[Lane]:
+    """A lane for each device, if there are `runs` for all and each arm learns the same on one; else one lane."""
+    devices = jax.devices()
+    if 1 < len(devices) <= runs and all(map(_fits_a_lane, examples)):
+        with contextlib.suppress(OutOfMemory):
+            if not any(_draws_at_random(checked(trial, devices[:1])) for trial in examples):
+                return [[device] for device in devices]
+    return [devices]
+
+
+def _fits_a_lane(trial: Trial) -> bool:
+    return trial.config.train.parallel == "pmap"
+
+
+def _traced_loss(experiment: Experiment, train: bool) -> tuple[Any, Any]:
+    """(jaxpr, the shapes of its results)"""
+    inputs = experiment.shapes.params, experiment.steps.frozen_shapes, experiment.example
+    return jax.make_jaxpr(experiment.steps.loss, return_shape=True)(*inputs, jax.random.key(0) if train else None)
+
+
+def _draws_at_random(experiment: Experiment) -> bool:
+    """Dropout's masks depend on how a batch is split over devices."""
+    program = _traced_loss(experiment, train=True)[0].jaxpr
+    return any(operand is program.invars[-1] for equation in program.eqns for operand in equation.invars)  # the key
+
+
+def require_metric(experiment: Experiment, metric: str) -> None:
+    """Refuse a metric that the run would not log."""
+    if metric not in ("valid_loss", *_OF_EVERY_RUN):
+        sums = {prefix: _traced_loss(experiment, prefix == "train")[1][1] for prefix in ("valid", "train")}
+        known = [name for prefix in sums for name in means(dict.fromkeys(sums[prefix], 1.0), prefix)]
+        if metric not in known:
+            raise InputError(f"it does not log {metric}; {suggest(metric, [*known, *_OF_EVERY_RUN])}")
+
+
+def costs(experiment: Experiment) -> dict[str, int]:
+    """The parameters, and the FLOPs of the matmuls in all steps' forward and backward passes."""
+    train, task = experiment.record.config.train, experiment.task
+    sampled = range(min(train.steps, SAMPLED_STEPS))
+    shapes = collections.Counter(shape_of(checked_batch(task.train_batch(step), train.batch_size)) for step in sampled)
+    total = sum(count * step_flops(experiment, shape) for shape, count in shapes.items())
+    return {"parameters": weights.count(experiment.shapes.params), "flops": total * train.steps // len(sampled)}

@@ -1,0 +1,164 @@
+"""Sweeps that train."""
+
+import contextlib
+import json
+import signal
+import time
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxformer as jf
+from jaxformer.params import weights
+from tests.support import changed, config_file, finish, losses, snapshot, start, tiny_config
+
+RATES = "--vary=optimizer.learning_rate=0.01,0.001"
+
+
+@pytest.fixture
+def config(files):
+    return tiny_config("lm", files, train__steps=20, train__log_every=10, seed=3)
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def note(event, _, fun_name="", **__):
+        seen.extend([fun_name] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def test_runs_are_ordinary_compile_once_and_are_not_trained_twice(cli, config, tmp_path):
+    command = "sweep", f"--config={config_file(config, tmp_path / 'c.py')}", f"--workdir={tmp_path}/ab"
+    with compilations() as compiled:
+        code, out, err = cli(*command, RATES, "--seeds=3", "--json")
+    assert code == 0 and "run 6/6" in err and "step 10/20" not in err
+    assert [compiled.count(f"jit({name})") for name in ("train", "evaluate", "init")] == [1, 1, 1]
+    result = json.loads(out)
+    assert result == json.loads((tmp_path / "ab/results.json").read_text()) and result["seeds"] == [3, 4, 5]
+    fast, slow = result["arms"]
+    assert slow["fields"] == {"optimizer.learning_rate": 0.001} and slow["verdict"] == "worse" and "low" not in fast
+    assert 0 < slow["low"] < slow["difference"] == pytest.approx(slow["mean"] - fast["mean"])
+
+    alone = jf.train(changed(config, seed=5, optimizer__learning_rate=0.001), tmp_path / "alone")
+    assert losses(tmp_path / "ab" / slow["runs"][2]) == losses(tmp_path / "alone")
+    assert slow["values"][2] == alone.metrics["valid_loss"] and slow["parameters"] == weights.count(alone.variables)
+    assert slow["flops"] == pytest.approx(6 * slow["parameters"] * 20 * 16 * 12, rel=0.1)
+    runs = [tmp_path / "ab" / run for arm in result["arms"] for run in arm["runs"]]
+    assert slow["sentence"] in cli("compare", *runs)[1]
+
+    # Another spelling, another axis and another seed.
+    before = [snapshot(run) for run in runs]
+    more = "--vary=optimizer.head_rate_scale=1,2", "--vary=optimizer.learning_rate=1e-2,0.001", "--seeds=4"
+    code, out, err = cli(*command, *more)
+    assert code == 0 and "10 runs to train" in err and [snapshot(run) for run in runs] == before
+    assert "head_rate_scale=1,learning_rate=0.001 is worse than" in out
+
+    before = snapshot(tmp_path / "ab")
+    for field in "train.steps=30", "train.eval_tokens=24", "model.d_ff=8":
+        code, _, err = cli(*command, RATES, f"--config.{field}")
+        assert code == 2 and f"another experiment: {field.partition('=')[0]} is" in err
+    assert snapshot(tmp_path / "ab") == before
+
+
+class Gated(jf.nn.FeedForward):
+    def __call__(self, x, train=False):
+        return super().__call__(x, train) * 1.5
+
+
+class Shifted(jf.LanguageModeling):
+    """Its program depends on the seed."""
+
+    def loss(self, model, batch, train):
+        sums = super().loss(model, batch, train)
+        return sums | {"seed": self.config.seed * sums["weight"]}
+
+
+def test_arms_bring_their_own_parts_and_share_their_first_values(config, tmp_path):
+    arms = {
+        "stock": {},
+        "../model": {"model": lambda config: jf.GPT(config, feed_forward=Gated)},
+        "report.html": {"task": Shifted()},
+        "Stock": {"optimizer": optax.sgd(0.0), "model.qk_norm": True, "model.head_bias": True},
+    }
+    result = jf.sweep(changed(config, optimizer__learning_rate=0, train__steps=1), tmp_path, arms, seeds=2)
+    stock, model, task, more = ([tmp_path / run for run in arm["runs"]] for arm in result["arms"])
+    assert [run.parent.name for run in (model[0], task[0], more[0])] == ["_model", "report.html-2", "Stock-2"]
+    assert [losses(run)[-1]["valid_seed"] for run in task] == [3, 4]
+    assert result["arms"][1]["difference"] != 0 == result["arms"][2]["difference"]
+    first, other_seed, paired = (weights.flatten(jf.load(run)[1]["params"]) for run in (*stock, more[0]))
+    assert len(paired) == len(first) + 3 and all(np.array_equal(x, paired[name]) for name, x in first.items())
+    assert not np.array_equal(first["tokens/embedding"], other_seed["tokens/embedding"])
+
+
+def test_a_diverged_run_is_a_result(config, tmp_path, messages):
+    arms = {"calm": {}, "wild": {"optimizer.learning_rate": 1e30}}
+    result = jf.sweep(config, tmp_path, arms, seeds=2)
+    wild = result["arms"][1]
+    assert (wild["values"], wild["mean"], wild["difference"], wild["diverged"]) == ([None] * 2, None, None, [3, 4])
+    assert "wild diverged in 2 of 2 seeds" in (tmp_path / "report.html").read_text("utf-8")
+    messages.clear()
+    assert jf.sweep(config, tmp_path, arms, seeds=2) == result and not any("to train" in line for line in messages)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"model.d_modle": 8}, {}, "the arm b: there is no config field model.d_modle; did you mean model.d_model"),
+        ({"model.d_model": 33}, {}, "the arm b: model.d_model=33 does not divide"),
+        ({"seed": 1}, {}, "same seeds"),
+        ({"data.path": "./no such file"}, {}, "the arm b: .*no such file"),
+        ({"optimizer": optax.sgd(1.0), "optimizer.beta1": 0.5}, {}, "would not read optimizer.beta1"),
+        ({"model": jf.Encoder}, {}, "the arm b: the task lm trains a GPT"),
+        (jf.GPT, {}, "must map fields"),
+        ({}, {"seeds": 0}, "seeds=0"),
+        ({}, {"metric": "valid_accuracy"}, "does not log valid_accuracy"),
+        ({}, {"metric": "grad_norm"}, "which way is better"),
+    ],
+)
+def test_a_bad_arm_is_refused_before_anything_is_written(config, tmp_path, changes, options, message):
+    with pytest.raises(jf.InputError, match=message):
+        jf.sweep(config, tmp_path / "new/ab", {"a": {}, "b": changes}, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "vary", ["model.d_model", "model.d_model=8,,16", "model.d_model=8,8.0", "model.norm=rms", "x=1"]
+)
+def test_a_bad_vary_flag_is_refused(cli, tmp_path, vary):
+    code, _, err = cli("sweep", "--config=debug", "--vary", vary, f"--workdir={tmp_path}/ab")
+    assert code == 2 and vary.partition("=")[0] in err and not list(tmp_path.iterdir())
+
+
+def test_it_keeps_out_of_a_run_and_is_no_data(cli, trained, config, files, tmp_path):
+    assert "but no sweep" in cli("sweep", "--config=debug", f"--workdir={trained('lm')[1]}")[2]
+    (tmp_path / "text.txt").write_bytes((files / "text.txt").read_bytes())
+    for seeds in 1, 2:
+        result = jf.sweep(changed(config, data__path=tmp_path), tmp_path / "ab", {"only": {}}, seeds)
+    assert len(result["arms"][0]["values"]) == 2 and result["caveat"] is None
+
+
+@pytest.mark.devices
+@pytest.mark.parametrize(("dropout", "stop"), [(0.0, signal.SIGTERM), (0.1, signal.SIGKILL)])
+def test_a_stopped_sweep_resumes_and_spreads_over_devices_unless_that_changes_dropout(config, tmp_path, dropout, stop):
+    config = changed(config, model__dropout=dropout, train__steps=200)
+    path, two = config_file(config, tmp_path / "c.py"), {"JAX_NUM_CPU_DEVICES": "2"}
+    command = "-m", "jaxformer", "sweep", f"--config={path}", RATES, "--seeds=3", f"--workdir={tmp_path}/ab"
+    process = start(*command, env=two)
+    while not list(tmp_path.glob("ab/*/seed-4/checkpoints/50")) and process.poll() is None:
+        time.sleep(0.01)
+    process.send_signal(stop)
+    _, err = finish(process, 128 + stop if stop == signal.SIGTERM else -stop)
+    assert ("2 at a time" in err) == (not dropout) and not (tmp_path / "ab/results.json").exists()
+    finish(start(*command, env=two))
+    alone = f"--config={path}", "--config.seed=4", f"--workdir={tmp_path}/alone"
+    finish(start("train.py", *alone, env=two if dropout else {}))
+    assert losses(tmp_path / "ab/learning_rate=0.01/seed-4") == losses(tmp_path / "alone")
