@@ -1,5 +1,6 @@
 """Small models, files and configs for the tests."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -122,3 +123,18 @@ def losses(folder):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields the names of the programs that are compiled, or fetched from the persistent cache, within."""
+    seen = []
+
+    def note(event, _, fun_name="", **__):
+        seen.extend([fun_name] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)

@@ -44,6 +44,14 @@ def cache_compilations() -> None:
         compilation_cache.enable(cache_folder() / "compiled")
 
 
+def compute_in_calling_thread() -> None:
+    """Let several threads compute on the CPU at once. JAX would hand all their calls to one thread of its own."""
+    if _own_process.is_set() and "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        import jax
+
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def silence(stream: TextIO) -> None:
     """Send what is left in a stream, and all that follows, nowhere."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -119,6 +119,7 @@ class Sweep(TakesConfig):
         from jaxformer.training.sweeps import run_sweep
 
         process.cache_compilations()
+        process.compute_in_calling_thread()
         workdir = self.workdir or Path("runs", f"{Path(self.config).stem}_sweep")
         standings = run_sweep(config, workdir, arms, self.seeds, self.metric, self.higher_is_better)
         if self.json:

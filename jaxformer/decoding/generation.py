@@ -119,7 +119,8 @@ def stream(
 def _bucketed(model: Any, new_tokens: int, prompts: Array, mask: Array) -> list[Any]:
     """Padded to one of a few lengths, so that a prompt of a new length seldom compiles anything.
 
-    A researcher's parts may not heed the mask, and padding that would overfill the KV cache is left off.
+    A researcher's parts may not heed the mask, and padding that would overfill the KV cache is left off. If that
+    overfills anyway, each slot of padding costs a recomputed step, so there are few.
     """
     is_stock = type(model) in (GPT, EncoderDecoder) and not model.custom_parts()
     if not (is_stock and concrete(prompts, mask)):
@@ -127,7 +128,8 @@ def _bucketed(model: Any, new_tokens: int, prompts: Array, mask: Array) -> list[
     length = prompts.shape[-1]
     wanted = max(1 << (length - 1).bit_length(), 16) if length <= 128 else length + -length % 128
     most = model.config.max_length - (new_tokens - 1 if isinstance(model, GPT) else 0)
-    return [np.pad(x, [(0, 0), (max(min(wanted, most) - length, 0), 0)]) for x in (prompts, mask)]
+    padding = min(wanted, most) - length if length <= most else -length % 16
+    return [np.pad(x, [(0, 0), (padding, 0)]) for x in (prompts, mask)]
 
 
 def _start(

@@ -20,13 +20,13 @@ def initializer(config: ModelConfig, place: Place) -> initializers.Initializer:
     if ratio == 1 or place in ("tokens", "positions"):
         return usual
 
-    def narrowed(key: Any, shape: Any, *dtype: Any) -> Any:
+    def narrowed(key: Any, shape: Any, *more: Any, **options: Any) -> Any:
         inputs, outputs = shape[-2:]
         if config.init in ("gpt2", "scaled_feed_forward"):
             factor = 1 / ratio if place == "head" else ratio**-0.5
         else:  # these follow the shape by themselves, as muP wants of all but the head
             factor = math.sqrt((inputs + outputs) / (inputs / ratio + outputs)) / ratio if place == "head" else 1.0
-        return factor * usual(key, shape, *dtype)
+        return factor * usual(key, shape, *more, **options)
 
     return narrowed
 

@@ -1,5 +1,6 @@
 """The models besides GPT, and the table of all of them."""
 
+import dataclasses
 from types import EllipsisType
 from typing import Any, ClassVar
 
@@ -46,11 +47,12 @@ class Labeller(SingleStack):
         super().setup()
         if self.config.num_classes is None:
             raise InputError(f"model.num_classes is not set; a {type(self).__name__} needs it.")
-        self.classifier = Dense(self.config, self.compute, self.config.num_classes, True, "head")
+        exactly = dataclasses.replace(self.compute, precision="float32")  # bfloat16 would leave a score three digits
+        self.classifier = Dense(self.config, exactly, self.config.num_classes, True, "head")
 
     def class_logits(self, hidden: Float[Array, "*batch d_model"]) -> Float[Array, "*batch classes"]:
         """A score for each class."""
-        return widen(self.classifier(self.transform(hidden) if self.config.classifier_transform else hidden))
+        return self.classifier(widen(self.transform(hidden) if self.config.classifier_transform else hidden))
 
 
 class Classifier(Labeller):
@@ -65,7 +67,7 @@ class Classifier(Labeller):
         vectors = unit(pool(self.hidden_states(tokens, mask, **options)[0], mask, self.config.pooling))
         if vectors.shape[-2:-1] != (2,) and not self.is_initializing():
             raise InputError("with model.siamese, a Classifier takes pairs of texts, as [..., 2, length].")
-        return widen(self.classifier(vectors.prod(axis=-2).sum(axis=-1, keepdims=True)))
+        return self.classifier(vectors.prod(axis=-2).sum(axis=-1, keepdims=True))
 
 
 class TokenClassifier(Labeller):

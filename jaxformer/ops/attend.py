@@ -80,9 +80,6 @@ def attention(
         _record(Choice(length, key_length, compute.attention_kernel, None))
         return kernels.fused(compute.attention_kernel, queries, keys, values, mask, scale, compute.target)
 
-    if keys.ndim == queries.ndim > 2:
-        keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3] or 1, axis=-3) for x in (keys, values))
-
     def some_queries(start: Any, queries: Heads, keys: Heads, values: Heads, *tables: Any, first_key: Any = 0) -> Heads:
         """The queries from `start` on, or all of them if that is None."""
         real, pattern, bias, *places = tables

@@ -22,7 +22,13 @@ TENSOR_CORE_ROWS = 8
 def matmul(
     a: Float[Array, "*batch m k"], b: Array, compute: Compute, transpose_b: bool = False
 ) -> Float[Array, "*batch m n"]:
-    """`a @ b` or `a @ bᵀ`, where `b` is one matrix or has the same batch axes as `a`."""
+    """`a @ b` or `a @ bᵀ`, where `b` is one matrix or has the same batch axes as `a`.
+
+    On the last of those, each matrix of `b` may serve a group of `a`'s, as a key head does in GQA.
+    """
+    if a.ndim == b.ndim > 2 and a.shape[-3] > b.shape[-3] and a.shape[-3] % b.shape[-3] == 0:  # as one taller matrix
+        product = matmul(a.reshape(*a.shape[:-3], b.shape[-3], -1, a.shape[-1]), b, compute, transpose_b)
+        return product.reshape(*product.shape[:-3], *a.shape[-3:-1], -1)
     if b.ndim == 2 and a.ndim != 2:  # with batch axes, the gradient of `b` would start by transposing `a`
         return matmul(a.reshape(-1, a.shape[-1]), b, compute, transpose_b).reshape(*a.shape[:-1], -1)
     if b.ndim == 2:  # so that both gradients are taken at once, and what they read is freed

@@ -108,5 +108,5 @@ def narrow_weights(variables: Any, compute: Compute) -> Any:
 
 
 def is_read_by_matmuls(name: str) -> bool:
-    """Whether a matmul in bfloat16 rounds this parameter anyway. A router's is in float32."""
-    return name.endswith(("kernel", "tokens/embedding")) and not name.endswith("router/kernel")
+    """Whether a matmul in bfloat16 rounds this parameter anyway. A router's and a classifier's are in float32."""
+    return name.endswith(("kernel", "tokens/embedding")) and not name.endswith(("router/kernel", "classifier/kernel"))

@@ -83,7 +83,10 @@ class Dispatcher:
         self._collect(0)
 
     def _collect(self, leave: int) -> None:
-        while len(self._in_flight) > leave:
+        # A call that is over counts now, or it would be charged the next one's time. Hosts have to keep in step.
+        while len(self._in_flight) > leave or (
+            self._in_flight and hosts.alone() and self._in_flight[0][2][1].is_ready()
+        ):
             count, shape, results = self._in_flight.popleft()
             arrays, requests = jax.device_get(results)
             sums, (stop_signal, negated_steps) = _as_scalars(arrays), requests.tolist()

@@ -45,7 +45,7 @@ def choose_fast_paths(config: Config, device: Any, planned: bool = False) -> Fas
         return FastPaths(compute, f"{kernel} needs train.precision=bfloat16")
     if refusal := kernels.head_refusal(kernel, *sizes):
         return FastPaths(compute, refusal)
-    check = kernel, device, *sizes, planned, bool(config.model.window)
+    check = kernel, device, *sizes, planned, bool(config.model.window), config.model.kv_heads < config.model.num_heads
     if fault := once(check, lambda: kernel_fault(*check)):
         log.warning(f"attention does without the {kernel} kernel, and so is slower: {fault}.")
         return FastPaths(compute, f"{kernel} failed its check")
@@ -53,12 +53,19 @@ def choose_fast_paths(config: Config, device: Any, planned: bool = False) -> Fas
 
 
 def kernel_fault(
-    kernel: Kernel, device: Any, key_size: int, value_size: int, planned: bool = False, windows: bool = False
+    kernel: Kernel,
+    device: Any,
+    key_size: int,
+    value_size: int,
+    planned: bool = False,
+    windows: bool = False,
+    grouped: bool = False,
 ) -> str | None:
     """Why `kernel` cannot be trusted, if its results or gradients differ from the plain path's or it does not run."""
     rng, target = np.random.default_rng(0), describe(device)
-    sizes = key_size, key_size, value_size, value_size
-    inputs = [rng.standard_normal((3, 2, CHECK_LENGTH, size), np.float32) for size in sizes]
+    heads = 4 if grouped else 2
+    shapes = (heads, key_size), (2, key_size), (2, value_size), (heads, value_size)
+    inputs = [rng.standard_normal((3, count, CHECK_LENGTH, size), np.float32) for count, size in shapes]
     places = np.arange(CHECK_LENGTH)
     inputs.append(np.stack([places >= 5, places < CHECK_LENGTH - 5, places < 0]))  # padding: left, right and only
     check = jax.jit(

@@ -121,7 +121,7 @@ class _Sweep:
             if place not in examples and self.metric == "valid_loss" and "flops" in self.folder.arms[place]:
                 continue
             trial = examples.get(place) or self._trial(arm, self.seeds[0])
-            experiment = trials.checked(trial, lanes[0])
+            experiment, _ = trials.checked(trial, lanes[0])
             with trials.naming(arm):
                 trials.require_metric(experiment, self.metric)
                 self.folder.arms[place] |= trials.costs(experiment)

@@ -21,9 +21,11 @@ from jaxformer.training.experiment import Experiment, set_up
 from jaxformer.training.gauges import step_flops
 from jaxformer.training.programs import Programs, checked_batch, shape_of
 from jaxformer.training.progress import means
+from jaxformer.util import environment
 
 Lane = Sequence[Any]  # the devices that one run at a time takes
 SAMPLED_STEPS = 32  # whose batches stand for a run's, where their widths vary
+MOST_CPU_LANES = 8  # they share one interpreter
 _OF_EVERY_RUN = "tokens_per_second", "seconds", "grad_norm"
 
 
@@ -74,22 +76,31 @@ def naming(arm: Arm) -> Iterator[None]:
         raise type(error)(f"the arm {arm.name}: {error}") from error
 
 
-def checked(trial: Trial, lane: Lane) -> Experiment:
-    """The experiment, once its step has compiled and fits. The sweep's runs reuse that program."""
+def checked(trial: Trial, lane: Lane) -> tuple[Experiment, int]:
+    """The experiment and the bytes that its step needs, if that compiles and fits. The runs reuse that program."""
     with naming(trial.arm):
         experiment = trial.set_up(lane)
         state, layout = experiment.state_bytes, experiment.layout
         with memory.explaining_exhaustion(state, layout):
-            memory.require_fit(state, memory.program_bytes(Programs(experiment).largest_train()) - state, layout)
-    return experiment
+            needed = memory.program_bytes(Programs(experiment).largest_train())
+        memory.require_fit(state, needed - state, layout)
+    return experiment, needed
 
 
 def choose_lanes(examples: Sequence[Trial], runs: int) -> list[Lane]:
-    """A lane for each device, if there are `runs` for all and each arm learns the same on one; else one lane."""
+    """The devices of each run that trains at one time, given an example of each arm.
+
+    Each device is a lane if there are `runs` for all, and each arm fits on one and learns the same there. A CPU has a
+    lane for each core, since a small step hardly uses a second; unless JAX queues the calls of all threads as one.
+    """
     devices = jax.devices()
+    if len(devices) == 1 and devices[0].platform == "cpu" and not jax.config.read("jax_cpu_enable_async_dispatch"):
+        needed = max((checked(trial, devices)[1] for trial in examples), default=1)
+        room = (memory.capacity(tuple(devices)) or 0) // (4 * needed)  # saving and compiling need memory too
+        return [devices] * max(min(environment.cores(), runs, room, MOST_CPU_LANES), 1)
     if 1 < len(devices) <= runs and all(map(_fits_a_lane, examples)):
         with contextlib.suppress(OutOfMemory):
-            if not any(_draws_at_random(checked(trial, devices[:1])) for trial in examples):
+            if not any(_draws_at_random(checked(trial, devices[:1])[0]) for trial in examples):
                 return [[device] for device in devices]
     return [devices]
 

@@ -12,13 +12,17 @@ from typing import Any
 _PACKAGES = ("jaxformer", "jax", "jaxlib", "flax", "optax", "orbax.checkpoint", "numpy")
 
 
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def describe(devices: Sequence[Any]) -> dict[str, str]:
     """This process on these JAX devices. It names no host, user or path, since run folders get shared."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "started": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M:%S UTC"),
         "devices": f"{len(devices)} x {devices[0].device_kind}",
-        "processor": f"{_processor()}, {cores} cores",
+        "processor": f"{_processor()}, {cores()} cores",
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
         # The modules in use: what is installed may be another copy, or may have changed since.

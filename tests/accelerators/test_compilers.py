@@ -127,7 +127,12 @@ def test_every_train_step_lowers_for_a_tpu_without_its_compiler(long_files, tmp_
 
 @pytest.mark.parametrize(("name", "kernel"), [("h100", "cudnn"), ("a100", "cudnn"), ("tpu-v5e", "splash")])
 def test_the_start_up_check_compiles(name, kernel):
-    assert fast_paths.kernel_fault(kernel, accelerator(name).devices(1)[0], 64, 64, planned=True, windows=True) is None
+    assert (
+        fast_paths.kernel_fault(
+            kernel, accelerator(name).devices(1)[0], 64, 64, planned=True, windows=True, grouped=True
+        )
+        is None
+    )
 
 
 @pytest.mark.parametrize("name", ["h100", "tpu-v6e"])

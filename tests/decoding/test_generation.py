@@ -11,7 +11,7 @@ from jaxformer.decoding.beams import beam_search
 from jaxformer.decoding.sampling import SamplingOptions
 from jaxformer.decoding.steppers import Stepper
 from tests.nn.reference import log_softmax
-from tests.support import assert_same_bits, random_tokens, random_variables, small
+from tests.support import assert_same_bits, compilations, random_tokens, random_variables, small
 
 KEY = jax.random.key(0)
 
@@ -192,6 +192,25 @@ def test_a_length_penalty_above_one_searches_to_the_end_by_default():
     variables["params"]["head"]["bias"] = np.log(np.float32([0.1, 0.9]))
     found = jf.generate(model, variables, [0], max_new_tokens=30, beams=2, length_penalty=2.0, eos_id=1)
     assert found.tolist() == [0] * 29 + [1]  # -66.9 / 30², against -0.105 for ending at once
+
+
+@pytest.mark.parametrize("new_tokens", [5, 30])  # the second overfills the context
+def test_prompts_of_near_lengths_share_a_program_and_get_their_own_tokens(new_tokens):
+    model = jf.GPT(small(num_layers=1, max_length=24))
+    variables, options = random_variables(model, random_tokens(1)), {"max_new_tokens": new_tokens, "temperature": 0.0}
+    unpadded = type("Unpadded", (jf.GPT,), {})(model.config)
+    with compilations() as compiled:
+        found = [jf.generate(model, variables, random_tokens(length), **options) for length in (3, 4, 5)]
+    assert compiled.count("jit(_begin)") <= 1 and len(set(compiled)) == len(compiled)
+    assert found[2].tolist() == jf.generate(unpadded, variables, random_tokens(5), **options).tolist()
+
+
+def test_grouped_heads_read_the_kv_cache_without_repeating_it():
+    model = jf.GPT(small(d_model=256, num_heads=8, num_kv_heads=1, num_layers=1, max_length=512))
+    variables, token = random_variables(model, random_tokens(1)), random_tokens(4, 1)
+    cache = jax.eval_shape(lambda: model.apply(variables, token, cache=jf.nn.Cache.empty((4,), 512))[1])
+    use = jax.jit(model.apply, donate_argnames="cache").lower(variables, token, cache=cache).compile().memory_analysis()
+    assert use.temp_size_in_bytes < 4 * 8 * 512 * 32 * 4  # one repeated copy of the keys
 
 
 def test_repeat_calls_do_not_recompile_and_memory_is_projected_once():

@@ -50,7 +50,7 @@ def test_splash_passes_the_start_up_check(monkeypatch):
 def test_the_start_up_check_covers_windows_and_finds_one_that_is_a_key_too_wide(cudnn, monkeypatch, kernel):
     if kernel == "splash":
         monkeypatch.setattr(fast_paths, "CHECK_LENGTH", 127)
-    assert fast_paths.kernel_fault(kernel, jax.devices()[0], 8, 8, windows=True) is None
+    assert fast_paths.kernel_fault(kernel, jax.devices()[0], 8, 8, windows=True, grouped=True) is None
     if kernel == "cudnn":
         monkeypatch.setattr(kernels, "_reach", lambda mask: (mask.window, 0))
         assert "differs" in fast_paths.kernel_fault(kernel, jax.devices()[0], 8, 8, windows=True)

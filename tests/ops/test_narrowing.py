@@ -11,7 +11,8 @@ import jaxformer as jf
 from jaxformer.distributed.layout import SHARDS, Shard
 from jaxformer.ops import Compute, chunked_cross_entropy, look_up, narrow_norm
 from jaxformer.ops.device import Device
-from jaxformer.ops.narrowing import gather_narrowly
+from jaxformer.ops.narrowing import gather_narrowly, narrow_weights
+from jaxformer.storage import loading
 from jaxformer.training import fast_paths
 from tests.support import assert_close, losses, random_tokens, random_variables, small, tiny_config
 
@@ -52,6 +53,26 @@ def test_outputs_and_gradients_are_float32_and_within_3_percent(kind, changes):
     found, wanted = with_gradient(NARROW), with_gradient(Compute())
     assert {x.dtype for x in jax.tree.leaves(found)} == {jnp.dtype("float32")}
     assert all(0 < relative_error(*pair) < 0.03 for pair in zip(found, wanted, strict=True))
+
+
+def test_a_score_keeps_its_digits():
+    config, tokens = small(num_classes=1), random_tokens(20, 6)
+    variables = random_variables(jf.Classifier(config), tokens)
+    variables["params"]["classifier"]["bias"] += 2005
+    found = jf.Classifier(config, NARROW).apply(narrow_weights(variables, NARROW), tokens)
+    np.testing.assert_allclose(found, jf.Classifier(config).apply(variables, tokens), atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("flag", "device", "narrow"), [("auto", GPU, True), ("float32", GPU, False), ("auto", None, False)]
+)
+def test_inference_takes_bfloat16_on_an_accelerator_unless_told_not_to(monkeypatch, trained, flag, device, narrow):
+    folder = str(trained("lm")[1])
+    if device:
+        monkeypatch.setattr(loading, "local_device", lambda: device)
+    loaded = loading.open_for_inference(folder, "latest", flag, None)
+    held = loaded.variables["params"]["tokens"]["embedding"].dtype.name
+    assert held == loaded.model.compute.precision == ("bfloat16" if narrow else "float32")
 
 
 @pytest.mark.parametrize("centred", [True, False])

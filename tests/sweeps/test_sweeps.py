@@ -1,18 +1,16 @@
 """Sweeps that train."""
 
-import contextlib
 import json
 import signal
 import time
 
-import jax
 import numpy as np
 import optax
 import pytest
 
 import jaxformer as jf
 from jaxformer.params import weights
-from tests.support import changed, config_file, finish, losses, snapshot, start, tiny_config
+from tests.support import changed, compilations, config_file, finish, losses, snapshot, start, tiny_config
 
 RATES = "--vary=optimizer.learning_rate=0.01,0.001"
 
@@ -20,20 +18,6 @@ RATES = "--vary=optimizer.learning_rate=0.01,0.001"
 @pytest.fixture
 def config(files):
     return tiny_config("lm", files, train__steps=20, train__log_every=10, seed=3)
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def note(event, _, fun_name="", **__):
-        seen.extend([fun_name] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def test_runs_are_ordinary_compile_once_and_are_not_trained_twice(cli, config, tmp_path):
