@@ -55,6 +55,14 @@ def test_inspecting_page(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_sweeps_page(tmp_path, monkeypatch, public):
+    public("tinyshakespeare/input.txt")
+    monkeypatch.chdir(tmp_path)
+    stock, capped, wide = run_page("docs/sweeps.md")["result"]["arms"]
+    assert len(capped["values"]) == 3 and capped["difference"] != 0 and wide["parameters"] > stock["parameters"]
+
+
+@pytest.mark.slow
 def test_the_toy_example_prints_every_matrix_and_learns_to_stop(capsys):
     runpy.run_path(str(ROOT / "examples/toy_translation.py"))
     out = capsys.readouterr().out

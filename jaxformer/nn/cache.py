@@ -91,9 +91,8 @@ class LayerCache:
         return keys, values
 
     def slots(self, table: Array, new: int) -> Array:
-        """Of a table whose last axis is over all slots, the part for those that `extend` returns."""
-        if not self.window:
-            return table
+        """Under a window: of a table whose last axis is over all slots, the part for those that `extend` returns."""
+        assert self.window
         table = jnp.pad(table, [(0, 0)] * (table.ndim - 1) + [(self.window, 0)])
         return jax.lax.dynamic_slice_in_dim(table, self.cache.index, self.window + new, axis=-1)
 

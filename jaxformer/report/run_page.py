@@ -13,6 +13,7 @@ from jaxformer.report.tables import Table, abbreviated, duration
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.util.files import write_text
 
+Loads = dict[int, list[list[float]]]  # by step, layer and expert
 MOST_SAMPLES = 20
 # metric: (title, whether its axis starts at zero)
 _GAUGES = {
@@ -28,6 +29,7 @@ def write_report(run: RunFolder) -> None:
     found, defaults = Run.read(run, run.path.resolve().name), flatten(Config())
     samples = list(run.samples().items())[::-1]
     fields = [(name, str(value), value != defaults.get(name)) for name, value in found.fields.items()]
+    loads = {line["step"]: _loads(line) for line in found.history if "expert_load/0/0" in line}
     page = render(
         "run.html",
         title=found.name,
@@ -35,8 +37,8 @@ def write_report(run: RunFolder) -> None:
         if "task" not in found.record.custom
         else f"{found.record.model_class}, trained on the task {found.record.custom['task']}",
         figures=_figures(found),
-        charts=_charts(found),
-        loads=_last_loads(found),
+        charts=_charts(found, loads),
+        loads=loads[max(loads)] if loads else [],
         samples=samples[:: -(-len(samples) // MOST_SAMPLES) or 1],
         fields=fields,
         environment=_environment(run.environments()),
@@ -57,7 +59,7 @@ def _figures(run: Run) -> dict[str, str]:
     return figures
 
 
-def _charts(run: Run) -> list[dict[str, Any]]:
+def _charts(run: Run, loads: Loads) -> list[dict[str, Any]]:
     """The loss, any other metric of the task, and then the gauges."""
     logged = dict.fromkeys(itertools.chain.from_iterable(run.history))
     metrics = dict.fromkeys(name.partition("_")[2] for name in logged if name.startswith(("train_", "valid_")))
@@ -68,7 +70,7 @@ def _charts(run: Run) -> list[dict[str, Any]]:
             Line("validation", run.curve(f"valid_{metric}"), 1, True),
         )
         charts.append(chart(metric.replace("_", " ").capitalize(), "step", lines))
-    charts.append(_load_chart(run))
+    charts.append(_load_chart(loads))
     charts += [chart(title, "step", [Line("", run.curve(name))], zero) for name, (title, zero) in _GAUGES.items()]
     return list(filter(None, charts))
 
@@ -82,14 +84,9 @@ def _loads(line: dict[str, Any]) -> list[list[float]]:
     return [[len(shares) * share for _, share in sorted(shares.items())] for _, shares in sorted(layers.items())]
 
 
-def _last_loads(run: Run) -> list[list[float]]:
-    return next(filter(None, map(_loads, reversed(run.history))), [])
-
-
-def _load_chart(run: Run) -> dict[str, Any] | None:
-    shares = {line["step"]: list(itertools.chain(*_loads(line))) for line in run.history if "expert_load/0/0" in line}
+def _load_chart(loads: Loads) -> dict[str, Any] | None:
     lines = [
-        Line(label, [(step, pick(loads)) for step, loads in shares.items()], colour)
+        Line(label, [(step, pick(map(pick, layers))) for step, layers in loads.items()], colour)
         for colour, (label, pick) in enumerate({"busiest": max, "idlest": min}.items())
     ]
     return chart("Experts' load, where 1 is an even share", "step", lines, True)

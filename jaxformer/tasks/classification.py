@@ -95,8 +95,7 @@ class Classification(TextTask):
             raise InputError(f"{path} has only the label {labels[0]!r}; a classifier needs two or more.")
         if len(labels) > 20 and len({label_key(row[-1]) for row in train}) > 0.9 * len(train):
             raise InputError(f"nearly every row of {path} has a label of its own; check data.label_column.")
-        if config.model.num_classes not in (None, len(labels)):
-            raise InputError(f"model.num_classes={config.model.num_classes}, but {path} has {len(labels)}; unset it.")
+        require_classes(config, len(labels))
 
         def encoded(rows: Rows, name: str) -> Labelled:
             classes = np.array(class_ids([row[-1] for row in rows], labels, name), np.int32)
@@ -115,12 +114,21 @@ class Classification(TextTask):
         return self.sized_model(num_classes=len(labels))
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
-        logits = class_logits(model, batch, train)
-        targets, weights = batch["targets"], batch["weights"]
-        smoothing = self.config.train.label_smoothing if train else 0.0
-        return {
-            "loss": summed_cross_entropy(logits, targets, weights, smoothing),
-            "weight": weights.sum(),
-            "accuracy": jnp.sum(weights & (logits.argmax(axis=-1) == targets)),
-            "tokens": batch["mask"].sum(),
-        }
+        return class_sums(class_logits(model, batch, train), batch, self.config.train.label_smoothing * train)
+
+
+def require_classes(config: Config, count: int) -> None:
+    """Refuse a `model.num_classes` that the data contradicts."""
+    if config.model.num_classes not in (None, count):
+        raise InputError(f"model.num_classes={config.model.num_classes}, but {config.data.path} has {count}; unset it.")
+
+
+def class_sums(logits: Any, batch: Any, smoothing: float) -> Sums:
+    """Cross-entropy and accuracy against the batch's `targets`, where its `weights` are set."""
+    targets, weights = batch["targets"], batch["weights"]
+    return {
+        "loss": summed_cross_entropy(logits, targets, weights, smoothing),
+        "weight": weights.sum(),
+        "accuracy": jnp.sum(weights & (logits.argmax(axis=-1) == targets)),
+        "tokens": batch["mask"].sum(),
+    }

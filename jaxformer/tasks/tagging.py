@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
@@ -14,9 +13,9 @@ from jaxformer.data.labels import class_ids, class_names
 from jaxformer.data.preview import show_example
 from jaxformer.data.tagged import Sentence, read_tagged
 from jaxformer.errors import InputError
-from jaxformer.nn.losses import summed_cross_entropy
 from jaxformer.nn.models import TokenClassifier
 from jaxformer.tasks.base import Batch, Sums
+from jaxformer.tasks.classification import class_sums, require_classes
 from jaxformer.tasks.examples import ExampleTask
 from jaxformer.tokenization.tokenizers import Tokenizer
 
@@ -103,8 +102,7 @@ class TokenClassification(ExampleTask):
         labels = self.labels = class_names((tag for _, tags in itertools.chain(*splits) for tag in tags), path)
         if len(labels) < 2:
             raise InputError(f"{path} has only the tag {labels[0]!r}; check data.label_column.")
-        if config.model.num_classes not in (None, len(labels)):
-            raise InputError(f"model.num_classes={config.model.num_classes}, but {path} has {len(labels)}; unset it.")
+        require_classes(config, len(labels))
         common = self.tokenizer, labels, config.sequence_length
         self.use(examples := Tagged(splits[0], *common, path), Tagged(splits[1], *common, valid_path or path))
         tags = " ".join(labels[target] for target in examples.targets[0] if target >= 0)
@@ -115,14 +113,5 @@ class TokenClassification(ExampleTask):
         return self.sized_model(num_classes=len(labels))
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
-        logits, targets, weights = (
-            model(batch["inputs"], batch["mask"], train=train),
-            batch["targets"],
-            batch["weights"],
-        )
-        return {
-            "loss": summed_cross_entropy(logits, targets, weights, self.config.train.label_smoothing if train else 0.0),
-            "weight": weights.sum(),
-            "accuracy": jnp.sum(weights & (logits.argmax(axis=-1) == targets)),
-            "tokens": batch["mask"].sum(),
-        }
+        logits = model(batch["inputs"], batch["mask"], train=train)
+        return class_sums(logits, batch, self.config.train.label_smoothing * train)

@@ -12,10 +12,10 @@ pytestmark = [pytest.mark.accelerators, pytest.mark.slow]
 # The others have attention dropout, heads of two features, or float32.
 WITH_CUDNN = {
     *("finetune_shakespeare", "gpt2_124m", "gpt_small", "llama_1b", "masked_lm", "shakespeare_char"),
-    *("transformer_2017", "translate_multi30k", "gpt_small_moe", "finetune_stsb"),
+    *("transformer_2017", "translate_multi30k", "gpt_small_moe", "finetune_stsb", "shakespeare_best"),
 }
 # Of those, the ones whose sequences are long enough.
-WITH_SPLASH = {"finetune_shakespeare", "gpt2_124m", "gpt_small", "gpt_small_moe", "llama_1b"}
+WITH_SPLASH = {"finetune_shakespeare", "gpt2_124m", "gpt_small", "gpt_small_moe", "llama_1b", "shakespeare_best"}
 CASES = [(name, target) for name in bundled_configs() for target in ("h100", "tpu-v6e")]
 CASES += [(name, target) for name in ("gpt_small", "gpt2_124m") for target in ("a100", "t4", "tpu-v5e")]
 

@@ -1,5 +1,6 @@
 """The pages in headless Chromium, opened as files."""
 
+import itertools
 import os
 import shutil
 
@@ -149,3 +150,28 @@ def test_a_comparison(visit, cli, tmp_path):
     page = visit(tmp_path / "page.html")
     assert page.locator(".legend span").all_inner_texts() == names * 4
     assert page.locator("#fields td").all_text_contents() == ["data.path", *(MARKUP + name for name in names)]
+
+
+@pytest.mark.parametrize("width", [1200, 400])
+def test_a_sweep_of_60_runs(visit, cli, tmp_path, width):
+    rng, runs = np.random.default_rng(0), []
+    for rate, depth, seed in itertools.product((0.01, 0.02, 0.04, 0.08), (2, 4, 8), range(5)):
+        loss = 2 + np.log2(rate / 0.02) ** 2 / 20 + 0.2 / depth + 0.01 * rng.normal()
+        curve = {step: loss + 20 / step for step in range(10, 101, 10)}
+        fields = {"optimizer__learning_rate": rate, "model__num_layers": depth, "seed": seed, "train__steps": 100}
+        runs.append(made_up_run(tmp_path / f"<img src=x>{rate},{depth}" / str(seed), curve, curve, **fields))
+    runs[-1].note_divergence("so it did")
+    assert cli("compare", *(run.path for run in runs), f"--out={tmp_path}/page.html")[0] == 0
+    page = visit(tmp_path / "page.html")
+    page.set_viewport_size({"width": width, "height": 900})
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    rows = page.locator("#arms tr").all()[1:]
+    assert len(rows) == 12 and rows[0].locator("td").first.inner_text() == "<img src=x>0.01,2"
+    words = [row.locator("td").nth(1).inner_text() for row in rows]
+    assert set(words) == {"baseline", "better", "worse", "cannot tell", "diverged"}
+    for word, row in zip(words[1:-1], rows[1:], strict=False):  # the bar lies where the word says
+        zero, bar = (path.evaluate("path => path.getBBox().x") for path in row.locator("path").all())
+        end = bar + row.locator("path").last.evaluate("path => path.getBBox().width")
+        assert word == ("better" if end < zero else "worse" if bar > zero else "cannot tell")
+    legends = [figure.locator(".legend span").count() for figure in page.locator("figure").all()]
+    assert legends == [4, 3, 10, 10] and page.locator("figure").last.locator(".band").count() == 10
