@@ -11,13 +11,12 @@ def get_config() -> jf.Config:
             num_heads=4,
             num_layers=4,
             max_length=256,
-            embedding_shortcut=True,
-            # Ten passes over a megabyte would be learned by heart without dropout and weight decay.
+            # Seven passes over a megabyte would be learned by heart without dropout and weight decay.
             residual_dropout=0.1,
             embedding_dropout=0.1,
         ),
         data=jf.DataConfig(path="tinyshakespeare", tokenizer="char"),
-        train=jf.TrainConfig(steps=2400, batch_size=16, log_every=100, eval_every=400, checkpoint_every=400),
+        train=jf.TrainConfig(steps=1800, batch_size=16, log_every=100, eval_every=600, checkpoint_every=600),
         optimizer=jf.OptimizerConfig(
             name="muon",
             learning_rate=0.025,

@@ -1,6 +1,7 @@
 """The code in the README, the docs and the examples runs, and does what the text says."""
 
 import functools
+import json
 import re
 import runpy
 import shutil
@@ -9,7 +10,7 @@ import jax
 import pytest
 
 import jaxformer as jf
-from tests.support import ROOT, assert_same_bits
+from tests.support import ROOT, assert_same_bits, finish, start
 
 
 def run_page(name):
@@ -60,6 +61,18 @@ def test_sweeps_page(tmp_path, monkeypatch, public):
     monkeypatch.chdir(tmp_path)
     stock, capped, wide = run_page("docs/sweeps.md")["result"]["arms"]
     assert len(capped["values"]) == 3 and capped["difference"] != 0 and wide["parameters"] > stock["parameters"]
+
+
+@pytest.mark.slow
+def test_each_speedrun_idea_changes_the_losses(tmp_path, public):
+    public("tinyshakespeare/input.txt")
+    finish(
+        start(
+            ROOT / "examples/speedrun_ideas.py", "--config.train.steps=4", "--config.train.eval_tokens=64", cwd=tmp_path
+        )
+    )
+    arms = json.loads((tmp_path / "runs/speedrun_ideas/results.json").read_text())["arms"]
+    assert len({arm["mean"] for arm in arms}) == 5
 
 
 @pytest.mark.slow

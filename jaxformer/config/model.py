@@ -1,17 +1,14 @@
 """The switches of the one Transformer block. docs/config.md describes each."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from jaxformer.config.checks import Checked, Count, Depth, Fraction, Index, NonNegative, Positive, Rate, Size
 from jaxformer.errors import InputError
 
 DropoutSite = Literal["embedding", "attention", "hidden", "residual"]
 # Fields whose names a researcher's subclass may have taken before they came.
-SWITCHES = (
-    *("window", "global_every", "num_experts", "experts_per_token"),
-    *("mup_base_width", "value_residual", "embedding_shortcut"),
-)
+SWITCHES = "window", "global_every", "num_experts", "experts_per_token", "mup_base_width"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,8 +31,6 @@ class ModelConfig(Checked):
     num_token_types: Size | None = None
     share_layers: bool = False
     parallel_residual: bool = False
-    value_residual: bool = False
-    embedding_shortcut: bool = False
 
     window: Size | None = None
     global_every: Count | None = None
@@ -113,20 +108,18 @@ class ModelConfig(Checked):
             )
         if "rotary" in self.positions and self.key_size % 2:
             raise InputError(f"rotary positions need an even head size, not {self.key_size}; set model.head_dim.")
-        if self.rotary_size % 2 and "rotary" in self.positions:
+        if int(self.key_size * self.rotary_fraction) % 2 and "rotary" in self.positions:
             raise InputError(f"model.rotary_fraction={self.rotary_fraction} of {self.key_size} features is not even.")
         if self.parallel_residual and self.norm_position == "post":
             raise InputError("model.parallel_residual has no place for model.norm_position=post; use pre or sandwich.")
-        if self.share_layers and (self.switch("value_residual") or self.switch("embedding_shortcut")):
-            raise InputError("model.value_residual and model.embedding_shortcut need layers that are not shared.")
         band = self.rotary_keep_below, self.rotary_stretch_above
         if band != (None, None) and not 0 < (band[0] or 0) < (band[1] or 0):
             raise InputError("set model.rotary_keep_below and a larger model.rotary_stretch_above, or neither.")
         if self.positions == "relative" and not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
             raise InputError("model.relative_buckets must be at least 4, and below 2 x model.relative_max_distance.")
-        if self._is_stock("global_every") and self.global_every and not self.window:
+        if is_stock(self, "global_every") and self.global_every and not self.window:
             raise InputError("model.global_every says which layers go without model.window; set that too.")
-        if self._is_stock("experts_per_token") and (self.experts_per_token or 0) > (self.num_experts or 0):
+        if is_stock(self, "experts_per_token") and (self.experts_per_token or 0) > (self.num_experts or 0):
             raise InputError(f"model.experts_per_token={self.experts_per_token} needs a model.num_experts that large.")
         if self.vocab_size is not None and self.start_id >= self.vocab_size:
             raise InputError(f"model.start_id={self.start_id} must be below model.vocab_size={self.vocab_size}.")
@@ -140,27 +133,6 @@ class ModelConfig(Checked):
     def key_size(self) -> int:
         """Features of one head's queries and keys."""
         return self.head_dim or self.d_model // self.num_heads
-
-    @property
-    def base_width(self) -> int:
-        """The width that the rates, scales and starting values are meant for."""
-        return self.switch("mup_base_width") or self.d_model
-
-    @property
-    def width_ratio(self) -> float:
-        """How many times wider than muP's base the model is. 1 without muP."""
-        return self.d_model / self.base_width
-
-    @property
-    def sets_score_scale(self) -> bool:
-        """Whether `score_scale` is other than 1 / √head size."""
-        return self.score_scale != self.key_size**-0.5
-
-    @property
-    def score_scale(self) -> float:
-        """What multiplies q·k. Under muP it falls as 1 / head size, where the heads grow with the width."""
-        growth = 1 if self.head_dim else self.width_ratio
-        return self.attention_scale / growth if self.attention_scale else (self.key_size * growth) ** -0.5
 
     @property
     def value_size(self) -> int:
@@ -177,46 +149,12 @@ class ModelConfig(Checked):
         """Depth of a decoder that reads an encoder's output."""
         return self.num_decoder_layers or self.num_layers
 
-    @property
-    def rotary_size(self) -> int:
-        """Features of each head that RoPE turns."""
-        return int(self.key_size * self.rotary_fraction)
-
-    @property
-    def output_bias(self) -> bool:
-        """Whether attention's output projection has a bias."""
-        return self.attention_bias if self.attention_output_bias is None else self.attention_output_bias
-
-    @property
-    def has_experts(self) -> bool:
-        """Whether the stock feed-forward is a mixture of experts."""
-        return bool(self.num_experts) and self._is_stock("num_experts")
-
-    @property
-    def active_experts(self) -> int:
-        """Experts that each token goes through."""
-        return self.experts_per_token or min(2, self.num_experts or 1)
-
-    @property
-    def normalizes_gates(self) -> bool:
-        """By default unless there is one gate, which would then be 1 and teach the router nothing."""
-        return self.active_experts > 1 if self.normalize_gates is None else self.normalize_gates
-
-    def window_at(self, layer: int | None) -> int | None:
-        """The sliding window of a stack's layer, counted from 0. None if the layer sees everything."""
-        if layer is None or not (self.window and self._is_stock("window")) or layer < self.window_from:
-            return None
-        is_global = self.global_every and (layer + (not self.global_first)) % self.global_every == 0
-        return None if is_global else self.window
-
-    def switch(self, name: str) -> Any:
-        """One of `SWITCHES` as the stock layers read it: None if a subclass has declared it its own."""
-        return getattr(self, name) if self._is_stock(name) else None
-
-    def _is_stock(self, name: str) -> bool:
-        return name not in self.own_switches.split(",")
-
     def dropout_at(self, site: DropoutSite) -> float:
         """A site's own dropout rate if it has one, else the common rate."""
         rate = getattr(self, f"{site}_dropout")
         return self.dropout if rate is None else rate
+
+
+def is_stock(config: ModelConfig, name: str) -> bool:
+    """Whether one of `SWITCHES` is meant for the stock layers."""
+    return name not in config.own_switches.split(",")

@@ -5,7 +5,7 @@ import math
 import typing
 from typing import Any
 
-from jaxformer.config import ModelConfig
+from jaxformer.config import ModelConfig, derived
 from jaxformer.config.model import DropoutSite
 from jaxformer.config.presets import preset
 from jaxformer.errors import InputError
@@ -51,28 +51,30 @@ def read_config(family: Family, options: Options, source: str) -> ModelConfig:
 
 def _explicit(config: ModelConfig) -> dict[str, Any]:
     """Every field, with the derived ones filled in."""
-    derived: Options = {"d_ff": config.hidden_size, "head_dim": config.key_size, "value_dim": config.value_size}
-    derived |= {"num_kv_heads": config.kv_heads, "num_decoder_layers": config.decoder_layers}
-    derived |= {
-        "attention_output_bias": config.output_bias,
-        "attention_scale": config.score_scale,
+    filled: Options = {"d_ff": config.hidden_size, "head_dim": config.key_size, "value_dim": config.value_size}
+    filled |= {"num_kv_heads": config.kv_heads, "num_decoder_layers": config.decoder_layers}
+    filled |= {
+        "attention_output_bias": derived.output_bias(config),
+        "attention_scale": derived.score_scale(config),
     }
-    derived |= {"experts_per_token": config.active_experts, "normalize_gates": config.normalizes_gates}
-    derived |= {
+    filled |= {"experts_per_token": derived.active_experts(config), "normalize_gates": derived.normalizes_gates(config)}
+    filled |= {
         "window_position_base": config.window_position_base or (config.rotary_stretch == 1 and config.position_base)
     }
     rates = {f"{site}_dropout": config.dropout_at(site) for site in typing.get_args(DropoutSite)}
-    return dataclasses.asdict(config) | derived | rates
+    return dataclasses.asdict(config) | filled | rates
 
 
 def _differences(wanted: ModelConfig, possible: ModelConfig, kind: str, family: Family) -> list[str]:
     """The fields in which two configs make a model of this kind compute different things."""
     pools, labels = kind.endswith("Classifier") and kind != "TokenClassifier", kind.endswith("Classifier")
-    windows = [[config.window_at(layer) for layer in range(wanted.num_layers)] for config in (wanted, possible)]
+    windows = [
+        [derived.window_at(config, layer) for layer in range(wanted.num_layers)] for config in (wanted, possible)
+    ]
     scaled = wanted.scale_embeddings or wanted.scale_logits
     idle = {
         ("init", "num_classes", "dropout"): True,
-        ("mup_base_width",): wanted.width_ratio == 1 or not (wanted.tie_embeddings or scaled),
+        ("mup_base_width",): derived.width_ratio(wanted) == 1 or not (wanted.tie_embeddings or scaled),
         ("pooling", "pooler"): not pools,
         ("pooler_activation",): not wanted.pooler,
         ("num_decoder_layers", "start_id"): not kind.startswith("EncoderDecoder"),

@@ -31,8 +31,6 @@ class Context:
         train: whether dropout is on.
         bias: to add to the scores, from relative positions.
         layer: the block's number in its stack.
-        embedding: the first block's input, under `embedding_shortcut`.
-        first_values: a list in which the first layer leaves its values, under `value_residual`.
     """
 
     visibility: Mask
@@ -43,8 +41,6 @@ class Context:
     train: bool
     bias: Float[Array, "*#batch heads queries keys"] | None
     layer: int | None
-    embedding: Float[Array, "*batch queries d_model"] | None
-    first_values: list[Array] | None
 
     def __init__(
         self,
@@ -60,8 +56,6 @@ class Context:
         key_positions: Array | None = None,
         visibility: Mask | None = None,
         layer: int | None = None,
-        embedding: Array | None = None,
-        first_values: list[Array] | None = None,
     ) -> None:
         # An array is complete, so `causal` and `made_of`, which describe one, have nothing to add to it.
         if mask is not _KEEP and mask is not None:
@@ -72,7 +66,7 @@ class Context:
             warnings.warn("causal= only reports on a context's mask; to change that, give mask=.", stacklevel=3)
         if cache is not None and visibility.triangular:  # the first query follows the cached tokens
             visibility = dataclasses.replace(visibility, offset=cache.index)
-        values = visibility, positions, key_positions, memory, cache, train, bias, layer, embedding, first_values
+        values = visibility, positions, key_positions, memory, cache, train, bias, layer
         for field, value in zip(dataclasses.fields(Context), values, strict=True):
             object.__setattr__(self, field.name, value)
 

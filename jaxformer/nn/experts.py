@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxformer import ops
+from jaxformer.config import derived
 from jaxformer.nn import taps
 from jaxformer.nn.functions import softmax
 from jaxformer.nn.initializers import Place, initializer
@@ -48,8 +49,8 @@ class Experts(Layer):
         exactly = dataclasses.replace(self.compute, precision="float32")  # a rounding would change the choice
         logits = Dense(config, exactly, count, False, "inner", name="router")(ops.widen(x))
         probabilities = softmax(taps.tap("router", logits), compute=self.compute)
-        gates, chosen = jax.lax.top_k(probabilities, config.active_experts)
-        if config.normalizes_gates:
+        gates, chosen = jax.lax.top_k(probabilities, derived.active_experts(config))
+        if derived.normalizes_gates(config):
             gates = gates / gates.sum(axis=-1, keepdims=True)
         if not self.is_initializing():
             self._balance(probabilities, chosen, jnp.ones(x.shape[:-1], bool) if real is None else real)

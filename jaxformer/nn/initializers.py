@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from jax.nn import initializers
 
-from jaxformer.config import ModelConfig
+from jaxformer.config import ModelConfig, derived
 
 Place = Literal["tokens", "positions", "inner", "attention_output", "feed_forward_output", "head"]
 
@@ -16,7 +16,7 @@ def initializer(config: ModelConfig, place: Place) -> initializers.Initializer:
     Under muP (Yang et al., 2022, table 3) a table starts as at the base width, a matrix √ratio times smaller, and a
     head `ratio` times smaller.
     """
-    usual, ratio = _usual(config, place), config.width_ratio
+    usual, ratio = _usual(config, place), derived.width_ratio(config)
     if ratio == 1 or place in ("tokens", "positions"):
         return usual
 
@@ -46,7 +46,7 @@ def _usual(config: ModelConfig, place: Place) -> initializers.Initializer:
         case _ if table:
             # Unit variance, unless the table is scaled up on the way in or also has to give unit-variance logits.
             small = config.tie_embeddings or config.scale_embeddings
-            return initializers.normal(config.base_width**-0.5 if small else 1.0)
+            return initializers.normal(derived.base_width(config) ** -0.5 if small else 1.0)
         case "xavier":
             return initializers.xavier_uniform()
         case "zero_output":

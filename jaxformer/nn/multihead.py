@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxformer import ops
+from jaxformer.config import derived
 from jaxformer.nn import parts, taps
 from jaxformer.nn.cache import KeyValues
 from jaxformer.nn.context import Context
@@ -79,7 +80,6 @@ class Attention(Layer):
 
         def keys_and_values() -> KeyValues:
             key, value = key_value or self.dense_each(of_source, source, bias)
-            value = self._with_first_values(value, context)
             keys = taps.tap("keys", split_heads("key", key, kv_heads))
             return keys, taps.tap("values", split_heads("value", value, kv_heads))
 
@@ -94,18 +94,7 @@ class Attention(Layer):
         with parts.expecting_stock_attend(self, context, x.shape[-2]):
             heads = taps.tap("heads", self.attend(queries, keys, values, context))
         joined = heads.swapaxes(-2, -3).reshape(*x.shape[:-1], -1)
-        return self.dense("output", joined, config.d_model, config.output_bias, "attention_output")
-
-    @nn.nowrap
-    def _with_first_values(self, values: Array, context: Context) -> Array:
-        """λV + (1 - λ)V₁ with a learned λ, where V₁ is the first layer's (Zhou et al., 2024)."""
-        if context.first_values is None:
-            return values
-        if context.layer == 0:
-            context.first_values[:] = [values]
-            return values
-        share = self.param("value_share", nn.initializers.constant(0.5), (1,), role="vector")
-        return (share * values + (1 - share) * context.first_values[0]).astype(values.dtype)
+        return self.dense("output", joined, config.d_model, derived.output_bias(config), "attention_output")
 
     def attend(
         self,
@@ -124,7 +113,7 @@ class Attention(Layer):
         rate = self.config.dropout_at("attention") if context.train else 0.0
         return ops.attention(
             attention, queries, keys, values, context.visibility, self.compute,
-            scale=self.config.score_scale if self.config.sets_score_scale else queries.shape[-1] ** -0.5,
+            scale=derived.score_scale(self.config, queries.shape[-1]),
             bias=context.bias,
             dropout=(functools.partial(dropout, rate=rate), self.make_rng("dropout")) if rate else None,
             score_mod=score_mod,

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import flax.linen as nn
 
-from jaxformer.config import ModelConfig
+from jaxformer.config import ModelConfig, derived
 from jaxformer.errors import InputError
 from jaxformer.ops.attend import takes_blocks
 
@@ -138,7 +138,7 @@ def expecting_stock_attend(layer: Any, context: Any, length: int) -> Iterator[No
     duties = {
         "apply the position bias, context.bias": context.bias is not None,
         "apply model.attention_scale": config.attention_scale is not None,
-        "apply muP's scale, config.score_scale": config.width_ratio != 1 and config.sets_score_scale,
+        "divide the scores by muP's further factor": derived.width_ratio(config) != 1 and not config.head_dim,
         "apply attention dropout": context.train and config.dropout_at("attention") > 0,
         "keep its memory linear in the length": takes_blocks(length, context.visibility, layer.compute),
     }

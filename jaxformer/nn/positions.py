@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxformer.config import ModelConfig
+from jaxformer.config import ModelConfig, derived
 
 
 def token_positions(mask: Bool[Array, "*batch length"]) -> Int[Array, "*batch length"]:
@@ -52,10 +52,12 @@ def rotary(
 def rope(x: Array, positions: ArrayLike, config: ModelConfig, layer: int | None) -> Array:
     """`rotary` as the config has it: on the first `rotary_size` features, and by a base of its own under a window."""
     base, speeds = config.position_base, rope_scaling(config)
-    if config.window_position_base and config.window_at(layer):
+    if config.window_position_base and derived.window_at(config, layer):
         base, speeds = config.window_position_base, 1.0
-    turned = rotary(x[..., : config.rotary_size], positions, base, speeds).astype(x.dtype)
-    return turned if turned.shape == x.shape else jnp.concatenate([turned, x[..., config.rotary_size :]], axis=-1)
+    turned = rotary(x[..., : derived.rotary_size(config)], positions, base, speeds).astype(x.dtype)
+    return (
+        turned if turned.shape == x.shape else jnp.concatenate([turned, x[..., derived.rotary_size(config) :]], axis=-1)
+    )
 
 
 def rope_scaling(config: ModelConfig) -> Float[np.ndarray, " half"] | float:
@@ -63,7 +65,7 @@ def rope_scaling(config: ModelConfig) -> Float[np.ndarray, " half"] | float:
     short, long = config.rotary_keep_below, config.rotary_stretch_above
     if short is None or long is None:
         return 1 / config.rotary_stretch
-    turns = frequencies(config.rotary_size, config.position_base) / (2 * np.pi)
+    turns = frequencies(derived.rotary_size(config), config.position_base) / (2 * np.pi)
     return np.interp(turns, [1 / long, 1 / short], [1 / config.rotary_stretch, 1])
 
 

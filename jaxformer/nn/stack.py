@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxformer import ops
-from jaxformer.errors import InputError
+from jaxformer.config import derived
 from jaxformer.nn import taps
 from jaxformer.nn.cache import Cache, LayerCache
 from jaxformer.nn.context import Context
@@ -48,16 +48,13 @@ class Block(Composite):
     """Self-attention, cross-attention if there is a memory, and a feed-forward, each on a residual branch."""
 
     def __post_init__(self) -> None:
-        if self.config.has_experts and self.feed_forward is FeedForward:
+        if derived.has_experts(self.config) and self.feed_forward is FeedForward:
             self.feed_forward = Experts
         super().__post_init__()
 
     @nn.compact
     def __call__(self, x: Hidden, context: Context = Context(), cross: Context | None = None) -> Hidden:
         config, compute, source = self.config, self.compute, taps.tap("input", x)
-        if context.embedding is not None:
-            mix = self.param("shortcut", lambda _: jnp.array([1.0, 0.0]), role="vector")
-            source = (mix[0] * source + mix[1] * context.embedding).astype(source.dtype)
 
         def norm(name: str, x: Array) -> Array:
             is_left_out = name == "attention" and context.layer == 0 and not config.first_norm
@@ -124,11 +121,6 @@ class Stack(Composite):
         if config.embedding_norm:
             x = self.norm_part(config, self.compute, name="embedding_norm")(x)
         x = self.drop(taps.tap("embedding", ops.narrow(x, self.compute)), "embedding", train)
-        contexts["attention"] = dataclasses.replace(
-            contexts["attention"],
-            embedding=x if config.switch("embedding_shortcut") else None,
-            first_values=[] if config.switch("value_residual") else None,
-        )
         x, written = self._blocks(x, contexts, cache)
         if config.final_norm:
             x = taps.tap("final_norm", self.norm_part(config, self.compute, name="final_norm")(x))
@@ -140,33 +132,26 @@ class Stack(Composite):
         names = [f"block_{index}" for index in range(self.depth or self.config.num_layers)]
         keys = contexts["attention"].key_positions.shape[-1]
 
-        def through(name: str, block: Any, x: Hidden) -> Hidden:
+        def through(name: str, block: Block, x: Hidden) -> Hidden:
             layer = names.index(name)
             views = {kind: LayerCache(cache, f"{name}/{kind}", self.compute) for kind in contexts} if cache else {}
             own = [dataclasses.replace(c, cache=views.get(kind), layer=layer) for kind, c in contexts.items()]
-            if (window := self.config.window_at(layer)) and window < keys:  # else it would hide nothing
+            if (window := derived.window_at(self.config, layer)) and window < keys:  # else it would hide nothing
                 own[0] = _within(own[0], window)
             with taps.scope(name), views["attention"].required() if views else contextlib.nullcontext():
                 x = taps.around(lambda x: block(x, *own), x)
-            if own[0].embedding is not None and self.is_initializing() and not block.has_variable("params", "shortcut"):
-                raise InputError("model.embedding_shortcut is part of the stock block, which yours does not call.")
             for view in views.values():
                 written.update(view.written)
             return x
 
         inner_parts = {name: part for name, part in self.custom_parts().items() if name != "block"}
         new_block = functools.partial(build_block, self.block_part or Block, inner_parts, self.config, self.compute)
-        first = int(contexts["attention"].first_values is not None)
-        if first:  # its values could not leave a remat or a loop
-            x = through(names[0], new_block(name=names[0]), x)
-            if not contexts["attention"].first_values:
-                raise InputError("model.value_residual is part of the stock attention, which yours does not call.")
         x = ops.run_layers(
-            self, names[first:], new_block, through, x, self.compute,
+            self, names, new_block, through, x, self.compute,
             shared=self.config.share_layers,
             custom=bool(self.custom_parts()),
             plainly=cache is not None or taps.listening(),
-            kinds=[self.config.window_at(layer) for layer in range(first, len(names))],
+            kinds=[derived.window_at(self.config, layer) for layer in range(len(names))],
         )  # fmt: skip
         return x, written
 

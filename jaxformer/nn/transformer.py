@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxformer import ops
+from jaxformer.config import derived
 from jaxformer.errors import InputError
 from jaxformer.nn.cache import Cache
 from jaxformer.nn.functions import ACTIVATIONS, pool
@@ -57,7 +58,7 @@ class Transformer(Composite):
         tokens, embeddings, token_types, options = checked_inputs(config, table, stack.causal, tokens, mask, **options)
         x = self.tokens(tokens) if embeddings is None else embeddings
         if config.scale_embeddings:
-            x = x * math.sqrt(config.base_width)
+            x = x * math.sqrt(derived.base_width(config))
         if config.num_token_types:
             x = x + self.types(token_types)
         return stack(x, **options)
@@ -66,9 +67,9 @@ class Transformer(Composite):
         """(x, kernel, bias), where the logits are x @ kernel + bias."""
         config = self.config
         hidden = self.transform(hidden) if config.head_transform else hidden
-        hidden = hidden / math.sqrt(config.base_width) if config.scale_logits else hidden
-        if config.tie_embeddings and config.width_ratio != 1:  # a head of its own would be that much smaller
-            hidden = hidden / config.width_ratio
+        hidden = hidden / math.sqrt(derived.base_width(config)) if config.scale_logits else hidden
+        if config.tie_embeddings and derived.width_ratio(config) != 1:  # a head of its own would be that much smaller
+            hidden = hidden / derived.width_ratio(config)
         return hidden, *self.head(self.tokens.table)
 
     def logits(self, hidden: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:

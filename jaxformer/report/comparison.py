@@ -1,7 +1,7 @@
 """`jaxformer compare`: what several runs reached, and what sets them apart."""
 
+import dataclasses
 import logging
-import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from jaxformer.report.pages import render, write_out
 from jaxformer.report.sweep_page import fields_table, group_fields, sweep_page
 from jaxformer.report.tables import ABSENT, Table, duration
 from jaxformer.report.verdicts import Group, Standings
+from jaxformer.storage.sweep_folder import SweepFolder
+from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 def compare(folders: Sequence[str], out: Path | None) -> None:
     """Print the tables, and write them with the curves to `out` if that is given."""
     runs = read_runs(folders)
-    results, warning, standings = _results(runs), caveat(runs), Standings(_groups(runs))
+    results, warning, standings = _results(runs), caveat(runs), Standings(_groups(runs, folders))
     grouped = len(standings.groups) < len(runs)
     fields = group_fields(standings) if grouped else fields_table(runs, [run.name for run in runs])
     if out is not None and grouped:
@@ -57,20 +59,31 @@ def _results(runs: Sequence[Run]) -> Table:
     return Table(header, [row(run) for run in runs], numbers_from=1)
 
 
-def _groups(runs: Sequence[Run]) -> list[Group]:
-    """Runs that differ only in their seeds. A seed that comes again begins another group: its code may differ."""
+def _groups(runs: Sequence[Run], folders: Sequence[str]) -> list[Group]:
+    """Runs that differ only in their seeds.
+
+    Their code may differ too, unseen. So a sweep's arms stay apart, and a seed that comes again begins another group.
+    """
     columns = {name: values for name, values in differing_fields(runs).items() if name != "seed"}
-    found: list[Group] = []
-    for index, run in enumerate(runs):
+    found: list[tuple[Any, Group]] = []
+    for index, (run, folder) in enumerate(zip(runs, folders, strict=True)):
         fields, seed = {name: values[index] for name, values in columns.items()}, run.record.config.seed
-        if not (group := next((g for g in found if g.fields == fields and seed not in g.runs), None)):
-            found.append(group := Group(run.name, fields, {}))
+        home = user_path(folder).resolve().parent
+        arm = SweepFolder(home.parent).stored_arms().get(home.name, {})
+        key = fields, home if arm and run.record.custom else None
+        if not (group := next((group for known, group in found if known == key and seed not in group.runs), None)):
+            found.append(
+                (key, group := Group(arm.get("name", ""), fields, {}, arm.get("parameters"), arm.get("flops")))
+            )
         group.runs[seed] = run
-    # A sweep has a folder for each arm. Failing that, the fields are the name, and failing that the first run's is.
-    folders = [posixpath.commonpath([run.name for run in group.runs.values()]) for group in found]
-    choices = folders, [describe(group.fields) for group in found], [group.name for group in found]
-    names = next((names for names in choices if all(names) and len(set(names)) == len(names)), choices[-1])
-    return [Group(name, g.fields, dict(sorted(g.runs.items()))) for name, g in zip(names, found, strict=True)]
+    groups = [group for _, group in found]
+    firsts = [next(iter(group.runs.values())).name for group in groups]
+    choices = [group.name for group in groups], [describe(group.fields) for group in groups]
+    names = next((names for names in choices if all(names) and len(set(names)) == len(names)), firsts)
+    return [
+        dataclasses.replace(g, name=name, runs=dict(sorted(g.runs.items())))
+        for name, g in zip(names, groups, strict=True)
+    ]
 
 
 def _charts(runs: Sequence[Run]) -> list[dict[str, Any]]:

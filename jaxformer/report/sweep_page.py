@@ -114,13 +114,16 @@ def _against_fields(standings: Standings) -> Iterator[dict[str, Any] | None]:
     """For each numeric field, a line through the arms that differ in nothing else. One without a mean is left out."""
     columns = {name: values for name, values in differing_fields(_first_runs(standings)).items() if name != "seed"}
     for name, settings in columns.items():
-        series: dict[str, dict[float, list[float]]] = collections.defaultdict(dict)
+        others = {other: values for other, values in columns.items() if other != name}
+        series: dict[tuple[str, ...], dict[float, list[float]]] = collections.defaultdict(dict)
         for index, (group, x) in enumerate(zip(standings.groups, settings, strict=True)):
             if type(x) in (int, float) and standings.mean(group) is not None:
-                label = describe({other: values[index] for other, values in columns.items() if other != name})
-                series[label].setdefault(x, list(standings.values(group).values()))
-        if any(len(samples) > 1 for samples in series.values()):
-            lines = [_line(label, colour, samples, True) for colour, (label, samples) in enumerate(series.items())]
-            yield chart(
-                f"{_TITLES.get(standings.metric, standings.metric)} against {name}", name, lines, of_settings=True
-            )
+                rest = tuple(str(values[index]) for values in others.values())
+                series[rest].setdefault(x, list(standings.values(group).values()))
+        series = {rest: samples for rest, samples in series.items() if len(samples) > 1}
+        telling = {other: place for place, other in enumerate(others) if len({rest[place] for rest in series}) > 1}
+        lines = [
+            _line(describe({other: rest[place] for other, place in telling.items()}), colour, samples, dots=True)
+            for colour, (rest, samples) in enumerate(series.items())
+        ]
+        yield chart(f"{_TITLES.get(standings.metric, standings.metric)} against {name}", name, lines, of_settings=True)

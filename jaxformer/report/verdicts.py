@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -117,7 +118,7 @@ class Standings:
                 "cannot tell",
                 f"Cannot tell {name} from {baseline.name}: every seed gave the same {self.metric}.",
             )
-        elif interval.low == interval.high:  # as an accuracy on few examples may
+        elif math.isclose(interval.low, interval.high, rel_tol=1e-4):  # as an accuracy on few examples may
             word, sentence = (
                 "cannot tell",
                 f"Cannot tell {name} from {baseline.name}: {amount}, with no spread to judge by.",

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ class SweepFolder:
     """Only a lock is written before `save`.
 
     Attributes:
-        arms: for each arm's folder, its `name`, its `settings`, and its `parameters` and `flops` once they are known.
+        arms: for each arm's folder, its `name`, `first_name` and `settings`, and once known its `parameters`, `flops`
+            and `sources`.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -34,22 +35,40 @@ class SweepFolder:
         if foreign and not self._index.exists():
             raise InputError(f"{self.path} has {foreign[0]}, but no sweep; choose another --workdir.")
         with lock.holding(self.path / ".lock", self._index):
-            arms = read_description(self._index).get("arms") if self._index.exists() else {}
-            if not isinstance(arms, dict) or not all(isinstance(x, dict) and "name" in x for x in arms.values()):
-                raise InputError(f"{self._index} is damaged; restore it, or choose another --workdir.")
-            self.arms = arms
+            self.arms = self.stored_arms()
             yield
 
-    def folder_of(self, arm: Arm) -> str:
-        """The folder that an arm of the same settings has, else the one of its name, else a new one."""
-        defaults = flatten(Config())
-        changed = {name: x for name, x in flatten(arm.config).items() if name != "seed" and x != defaults.get(name)}
-        settings = None if arm.parts else json.loads(json.dumps(changed))  # code cannot be compared
-        named = [folder for folder, entry in self.arms.items() if entry["name"] == arm.name]
-        alike = [f for f in (*named, *self.arms) if settings is not None and self.arms[f].get("settings") == settings]
-        folder = next(iter(alike + named), None) or self._new_folder(arm.name)
-        self.arms[folder] = {"name": arm.name} | self.arms.get(folder, {}) | {"settings": settings}
-        return folder
+    def stored_arms(self) -> dict[str, dict[str, Any]]:
+        """The index, without the arms whose folders are gone. Empty if there is no sweep here."""
+        arms = read_description(self._index).get("arms") if self._index.exists() else {}
+        if not isinstance(arms, dict) or not all(isinstance(x, dict) and "name" in x for x in arms.values()):
+            raise InputError(f"{self._index} is damaged; restore it, or choose another --workdir.")
+        return {folder: entry for folder, entry in arms.items() if (self.path / folder).is_dir()}
+
+    def folders_of(self, arms: Sequence[Arm]) -> dict[str, str]:
+        """For each arm's name: the folder of the same settings, else a free one of that name, else a new one."""
+        places: dict[str, str] = {}
+        for arm in sorted(arms, key=lambda arm: not self._alike(arm)):
+            free = {f: entry for f, entry in self.arms.items() if f not in places.values()}
+            named = [f for key in ("name", "first_name") for f, entry in free.items() if entry.get(key) == arm.name]
+            folder = next(iter(self._alike(arm) + named), None) or self._new_folder(arm.name)
+            if folder not in places.values():
+                entry = self.arms.get(folder, {"first_name": arm.name})
+                self.arms[folder] = entry | {"name": arm.name, "settings": _settings(arm)}
+            places[arm.name] = folder
+        return places
+
+    def _alike(self, arm: Arm) -> list[str]:
+        settings = _settings(arm)
+        return [f for f, entry in self.arms.items() if settings is not None and entry.get("settings") == settings]
+
+    def note_source(self, folder: str, name: str, digest: str) -> None:
+        """Record the hash of `init_from`'s weights. They must be those that the sweep's other runs began with."""
+        if any(entry.get("sources", {}).get(name, digest) != digest for entry in self.arms.values()):
+            raise InputError(
+                f"the weights of init_from={name} have changed since {self.path} began; choose a new --workdir."
+            )
+        self.arms[folder]["sources"] = {name: digest}
 
     def _new_folder(self, name: str) -> str:
         plain = re.sub(r"[^A-Za-z0-9_=,+.-]+", "_", name)[:100].strip(".") or "arm"
@@ -60,3 +79,10 @@ class SweepFolder:
     def save(self) -> None:
         """Write the index."""
         write_description(self._index, {"arms": self.arms})
+
+
+def _settings(arm: Arm) -> dict[str, Any] | None:
+    """The fields that are not at their defaults, as JSON gives them back. None with parts: code cannot be compared."""
+    defaults = flatten(Config())
+    changed = {name: x for name, x in flatten(arm.config).items() if name != "seed" and x != defaults.get(name)}
+    return None if arm.parts else json.loads(json.dumps(changed))

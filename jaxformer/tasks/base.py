@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxformer.config import Config, ModelConfig
+from jaxformer.config import Config, ModelConfig, derived
 from jaxformer.data.token_files import data_digest
 from jaxformer.nn.losses import summed_cross_entropy
 from jaxformer.nn.models import GPT, has_stock_head
@@ -167,4 +167,5 @@ class FileTask(Task):
 
 def padding_for(model: Any, mask: Array | None) -> list[Array]:
     """The mask of padding on the right, if a causal model needs it. No real token sees it, but experts count it."""
-    return [mask] if mask is not None and getattr(getattr(model, "config", None), "has_experts", False) else []
+    config = getattr(model, "config", None)
+    return [mask] if mask is not None and isinstance(config, ModelConfig) and derived.has_experts(config) else []

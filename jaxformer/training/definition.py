@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import optax
 
-from jaxformer.config import Config, ModelConfig
+from jaxformer.config import Config, ModelConfig, derived
 from jaxformer.config.sources import require_storable, undeclared_fields
 from jaxformer.data.datasets import DATA_SETS, PATH_FIELDS, STDLIB
 from jaxformer.data.token_files import is_token_path
@@ -156,9 +156,10 @@ def _checked(config: Config, model: Any) -> Config:
         raise InputError("train.sequence_length is for init_from; from scratch, lower model.max_length instead.")
     if loose := undeclared_fields(config):
         log.warning(f"{loose[0]} is no field, so the run will not save it; make its class a frozen dataclass.")
-    if model is None and config.model.window and not any(map(config.model.window_at, range(config.model.num_layers))):
+    windows = (derived.window_at(config.model, layer) for layer in range(config.model.num_layers))
+    if model is None and config.model.window and not any(windows):
         log.warning("no layer takes model.window: each is a global one, or a subclass has declared the field its own.")
-    if model is None and config.model.num_experts and not config.model.has_experts:
+    if model is None and config.model.num_experts and not derived.has_experts(config.model):
         raise InputError("a subclass declares model.num_experts, so the stock model does not read it; pass model=.")
     require_storable(config)
     return config

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxformer.config import Config
+from jaxformer.config import Config, derived
 from jaxformer.distributed import memory
 from jaxformer.distributed.layout import Layout
 from jaxformer.params import lora
@@ -133,11 +133,16 @@ def with_extension(experiment: Experiment, updates: int) -> Experiment:
 def _optimizer(definition: Definition, record: Record, inventory: Inventory) -> optax.GradientTransformation:
     config, compute = record.config, definition.fast_paths.compute
     if definition.parts.optimizer is not None:
-        if config.model.width_ratio != 1:
+        if derived.width_ratio(config.model) != 1:
             log.warning("model.mup_base_width scales the model, but not the rates of your own optimiser.")
         return definition.parts.optimizer
     return make_optimizer(
-        config.optimizer, config.train.steps, compute, inventory.roles, record.extensions, config.model.width_ratio
+        config.optimizer,
+        config.train.steps,
+        compute,
+        inventory.roles,
+        record.extensions,
+        derived.width_ratio(config.model),
     )
 
 

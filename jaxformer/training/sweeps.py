@@ -18,6 +18,7 @@ from jaxformer.config import Config
 from jaxformer.config.arms import Arm, resolve_arms
 from jaxformer.distributed import hosts
 from jaxformer.errors import Diverged, InputError, Interrupted
+from jaxformer.params import weights
 from jaxformer.report import verdicts
 from jaxformer.report.curves import Run
 from jaxformer.report.sweep_page import sweep_page
@@ -25,6 +26,7 @@ from jaxformer.report.verdicts import Group, Standings
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.storage.sweep_folder import SweepFolder
 from jaxformer.training import sweep_progress, trials
+from jaxformer.training.experiment import Experiment
 from jaxformer.training.loop import Watcher, carry_out
 from jaxformer.training.trials import Lane, Trial
 from jaxformer.util.console import show_progress
@@ -102,7 +104,7 @@ class _Sweep:
 
     def __init__(self, folder: SweepFolder, arms: Sequence[Arm], seeds: range, metric: str, higher: bool) -> None:
         self.folder, self.arms, self.seeds, self.metric, self.higher = folder, arms, seeds, metric, higher
-        self.places = {arm.name: folder.folder_of(arm) for arm in arms}
+        self.places = folder.folders_of(arms)
         every = [self._trial(arm, seed) for seed in seeds for arm in arms]
         self.left = {trial.name: trial for trial in every if not trial.has_ended()}  # equal arms share their runs
         self.finished_before = len({trial.name for trial in every}) - len(self.left)
@@ -114,7 +116,7 @@ class _Sweep:
 
     def check(self) -> list[Lane]:
         """Refuse any arm that cannot run, note the arms' costs, and give the lanes."""
-        examples = {self.places[trial.arm.name]: trial for trial in reversed(self.left.values())}
+        examples = {self.places[trial.arm.name]: trial for trial in self.left.values()}
         lanes = trials.choose_lanes(list(examples.values()), len(self.left))
         for arm in self.arms:
             place = self.places[arm.name]
@@ -123,10 +125,16 @@ class _Sweep:
             trial = examples.get(place) or self._trial(arm, self.seeds[0])
             experiment, _ = trials.checked(trial, lanes[0])
             with trials.naming(arm):
+                self._note_source(arm, experiment)
                 trials.require_metric(experiment, self.metric)
                 self.folder.arms[place] |= trials.costs(experiment)
         self.folder.save()
         return lanes
+
+    def _note_source(self, arm: Arm, experiment: Experiment) -> None:
+        if (source := experiment.definition.source) is not None:
+            digest = weights.digest(source.variables["params"])
+            self.folder.note_source(self.places[arm.name], str(arm.config.init_from), digest)
 
     def train(self, lanes: Sequence[Lane]) -> None:
         """The first lane works in this thread, which hears the signals."""
@@ -164,8 +172,9 @@ class _Sweep:
     def _run(self, trial: Trial, lane: Lane) -> None:
         watcher = Watcher(self.stop, functools.partial(self.progress.advance, trial.name))
         with trial.run.locked(), trials.naming(trial.arm):
+            self._note_source(trial.arm, experiment := trial.set_up(lane))
             try:
-                value = carry_out(trial.set_up(lane), watcher=watcher).metrics.get(self.metric)
+                value = carry_out(experiment, watcher=watcher).metrics.get(self.metric)
                 outcome = f"no {self.metric}" if value is None else f"{self.metric} {value:.4f}"
             except Diverged:
                 outcome = str(trial.run.divergence())

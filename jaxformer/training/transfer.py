@@ -18,7 +18,7 @@ def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
     if own.siamese or not (source.num_classes or source.pooler):
         names.append("pooling")
     for name in SWITCHES:
-        if name not in names and getattr(own, name) not in (None, False, getattr(source, name)):
+        if name not in names and getattr(own, name) not in (None, getattr(source, name)):
             log.warning(f"model.{name}={getattr(own, name)} is not used: the architecture is that of init_from.")
     for name in own_fields(own):
         if getattr(source, name, getattr(own, name)) != getattr(own, name):

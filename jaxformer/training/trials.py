@@ -26,6 +26,7 @@ from jaxformer.util import environment
 Lane = Sequence[Any]  # the devices that one run at a time takes
 SAMPLED_STEPS = 32  # whose batches stand for a run's, where their widths vary
 MOST_CPU_LANES = 8  # they share one interpreter
+_NO_EFFECT = "checkpoint_every", "keep_checkpoints", "sample_tokens", "sequence_length"  # `define` compares the last
 _OF_EVERY_RUN = "tokens_per_second", "seconds", "grad_norm"
 
 
@@ -58,9 +59,10 @@ class Trial:
         if (stored := self.run.record(like=self.config)) is None:
             return False
         with naming(self.arm):
-            # A single run may change these two, but would then not be like the seeds that start afresh.
+            # A single run may change these, but would then not be like the seeds that start afresh.
             there, here = flatten(stored.config), flatten(self.config)
-            names = [name for name in ("train.steps", "train.eval_tokens") if there[name] != here[name]]
+            names = [name for name, x in here.items() if name.startswith("train.") and x != there.get(name, x)]
+            names = [name for name in names if name.removeprefix("train.") not in _NO_EFFECT]
             found = [f"{name} is {there[name]} there and {here[name]} here" for name in names]
             self.run.refuse_if_different(found + ["it was extended"] * bool(stored.extensions), resumable=False)
             define(self.config, self.run, self.parts, devices=jax.devices()[:1] if _fits_a_lane(self) else None)

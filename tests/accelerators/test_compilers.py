@@ -35,12 +35,11 @@ MUON, GQA = {"optimizer__name": "muon"}, {"model__num_kv_heads": 1, "model__posi
 LORA, DROPOUT = {"train__lora_rank": 2}, {"model__dropout": 0.1, "model__attention_dropout": 0}
 WINDOW, EXPERTS = {"model__window": 32}, {"model__num_experts": 4}
 SWITCHES = {"model__parallel_residual": True, "model__norm_position": "sandwich", "model__rotary_fraction": 0.5}
-SPEEDRUNS = {"model__num_layers": 2, "model__value_residual": True, "model__embedding_shortcut": True}
-SPEEDRUNS |= {"model__mup_base_width": 16, "optimizer__momentum_warmup": 10}
+MUP = {"model__mup_base_width": 16, "optimizer__momentum_warmup": 10}
 
 # Each task meets both layouts and both counts of devices, and each switch both layouts. All but lm have padding.
 RUNS = {
-    "lm, pmap": ("lm", 1, MUON | DROPOUT | SPEEDRUNS | {"train__deterministic": True}),
+    "lm, pmap": ("lm", 1, MUON | DROPOUT | MUP | {"train__deterministic": True}),
     "lm, 4 x pmap": ("lm", 4, ACCUMULATION | SCAN | GQA | SWITCHES | WINDOW),
     "lm, 4 x fsdp": ("lm", 4, FSDP | ACCUMULATION | REMAT | SCAN | GQA | EXPERTS | MUON),
     "chats, 4 x fsdp": ("chats", 4, FSDP | LORA),

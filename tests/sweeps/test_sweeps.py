@@ -10,6 +10,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.params import weights
+from tests.report.runs import cells
 from tests.support import changed, compilations, config_file, finish, losses, snapshot, start, tiny_config
 
 RATES = "--vary=optimizer.learning_rate=0.01,0.001"
@@ -47,7 +48,7 @@ def test_runs_are_ordinary_compile_once_and_are_not_trained_twice(cli, config, t
     assert "head_rate_scale=1,learning_rate=0.001 is worse than" in out
 
     before = snapshot(tmp_path / "ab")
-    for field in "train.steps=30", "train.eval_tokens=24", "model.d_ff=8":
+    for field in "train.steps=30", "train.eval_tokens=24", "train.remat=True", "model.d_ff=8":
         code, _, err = cli(*command, RATES, f"--config.{field}")
         assert code == 2 and f"another experiment: {field.partition('=')[0]} is" in err
     assert snapshot(tmp_path / "ab") == before
@@ -83,6 +84,28 @@ def test_arms_bring_their_own_parts_and_share_their_first_values(config, tmp_pat
     assert not np.array_equal(first["tokens/embedding"], other_seed["tokens/embedding"])
 
 
+def test_no_arm_gets_the_runs_of_another(cli, config, tmp_path):
+    config, still = changed(config, train__steps=1), {"optimizer": optax.sgd(0.0)}
+    fast, slow = {"optimizer.learning_rate": 0.1}, {"optimizer.learning_rate": 0.001}
+    before = jf.sweep(config, tmp_path, {"mine": fast, "still": still}, seeds=1)["arms"]
+    arms = {"mine": slow, "renamed": fast, "moving": {"optimizer": optax.sgd(1.0)}}
+    mine, renamed, moving = jf.sweep(config, tmp_path, arms, seeds=2)["arms"]
+    assert (renamed["runs"][0], renamed["values"][0]) == ("mine/seed-3", before[0]["values"][0])
+    assert mine["runs"][0] == "mine-2/seed-3" and mine["values"][0] != renamed["values"][0]
+    # The two optimisers are stored under the same words.
+    table = cells(cli("compare", tmp_path / "still/seed-3", *tmp_path.glob("moving/seed-*"))[1])
+    assert [table[name][1] for name in ("still", "moving")] == [f"{arm['mean']:.4f}" for arm in (before[1], moving)]
+
+
+def test_a_source_that_has_trained_on_is_refused(config, tmp_path):
+    config = changed(config, train__steps=1)
+    jf.train(config, tmp_path / "base")
+    jf.sweep(tuned := changed(config, init_from=tmp_path / "base"), tmp_path / "ab", {"a": {}}, seeds=1)
+    jf.train(changed(config, train__steps=2), tmp_path / "base")
+    with pytest.raises(jf.InputError, match=r"weights of init_from=.* have changed"):
+        jf.sweep(tuned, tmp_path / "ab", {"a": {}, "b": {"optimizer.beta1": 0.5}}, seeds=1)
+
+
 def test_a_diverged_run_is_a_result(config, tmp_path, messages):
     arms = {"calm": {}, "wild": {"optimizer.learning_rate": 1e30}}
     result = jf.sweep(config, tmp_path, arms, seeds=2)
@@ -115,7 +138,8 @@ def test_a_bad_arm_is_refused_before_anything_is_written(config, tmp_path, chang
 
 
 @pytest.mark.parametrize(
-    "vary", ["model.d_model", "model.d_model=8,,16", "model.d_model=8,8.0", "model.norm=rms", "x=1"]
+    "vary",
+    ["model.d_model", "model.d_model=8,,16", "model.d_model=8,8.0", "model.norm=rms", "x=1", "optimizer=adamw,muon"],
 )
 def test_a_bad_vary_flag_is_refused(cli, tmp_path, vary):
     code, _, err = cli("sweep", "--config=debug", "--vary", vary, f"--workdir={tmp_path}/ab")

@@ -57,7 +57,7 @@ def test_the_seeds_that_it_asks_for_settle_the_matter_four_times_in_five():
         (group("b", [1.1, 2.0, 3.2]), "cannot tell", "About 10 seeds would settle it."),
         (group("b", [1.1, 2.0, 2.9]), "cannot tell", "Not even 1,000 seeds"),
         (group("b", [1.0, 2.0, 3.0]), "cannot tell", "every seed gave the same"),
-        (group("b", [1.25, 2.25, 3.25]), "cannot tell", "no spread"),
+        (group("b", [1.02, 2.02, 3.02]), "cannot tell", "no spread"),
         (group("b", [0.1, None, 0.1]), "diverged", "b diverged in 1 of 3 seeds (seed 1), so it has no mean."),
         (group("b", [0.1]), "none", "No verdict on b from one seed"),
         (group("b", [0.1, 0.2], first_seed=7), "none", "shares no seed"),

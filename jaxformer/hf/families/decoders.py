@@ -1,6 +1,6 @@
 """The families of causal language models."""
 
-from jaxformer.config import ModelConfig
+from jaxformer.config import ModelConfig, derived
 from jaxformer.hf.families.family import PLAIN, Family, Options, blocks
 from jaxformer.hf.families.positions import layer_types, read_rope, read_two_ropes, read_windows, write_rope
 
@@ -24,7 +24,7 @@ GPT2 = Family(
     activations=PLAIN,
     fixed={"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     read=lambda options: {"attention_scale": None if options.get("scale_attn_weights", True) else 1.0},
-    write=lambda config: {"scale_attn_weights": config.score_scale != 1},
+    write=lambda config: {"scale_attn_weights": derived.score_scale(config) != 1},
     prefix="transformer.",
     names={"tokens": "wte", "stack/positions": "wpe", "stack/final_norm": "ln_f"}
     | blocks(
@@ -152,7 +152,7 @@ def _read_qwen3_moe(options: Options) -> Options:
 
 
 def _write_qwen3_moe(config: ModelConfig) -> Options:
-    weight = config.balance_weight / config.active_experts
+    weight = config.balance_weight / derived.active_experts(config)
     options = _write_qwen(config) | {"num_experts": config.num_experts or 1, "router_aux_loss_coef": weight}
     return {key: value for key, value in options.items() if key != "layer_types"}
 
@@ -195,7 +195,7 @@ def _write_gemma3(config: ModelConfig) -> Options:
         "rope_local_base_freq": config.window_position_base or config.position_base,
         "sliding_window": config.window or config.max_length,
         "layer_types": layer_types(config),
-        "query_pre_attn_scalar": max(round(config.score_scale**-2), 1),
+        "query_pre_attn_scalar": max(round(derived.score_scale(config) ** -2), 1),
     }
 
 

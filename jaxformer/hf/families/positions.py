@@ -2,7 +2,7 @@
 
 import itertools
 
-from jaxformer.config import ModelConfig
+from jaxformer.config import ModelConfig, derived
 from jaxformer.errors import InputError
 from jaxformer.hf.families.family import Options
 
@@ -62,4 +62,4 @@ def read_windows(options: Options, window: int | None, layers: int, **usual: int
 
 def layer_types(config: ModelConfig) -> list[str]:
     """Which layers have the window."""
-    return [SLIDING if config.window_at(layer) else FULL for layer in range(config.num_layers)]
+    return [SLIDING if derived.window_at(config, layer) else FULL for layer in range(config.num_layers)]

@@ -1,0 +1,54 @@
+"""What the stock layers make of a `ModelConfig`. These are not its properties, which a subclass's fields would hide."""
+
+from jaxformer.config.model import ModelConfig, is_stock
+
+
+def base_width(config: ModelConfig) -> int:
+    """The width that the rates, scales and starting values are meant for."""
+    return (is_stock(config, "mup_base_width") and config.mup_base_width) or config.d_model
+
+
+def width_ratio(config: ModelConfig) -> float:
+    """How many times wider than muP's base the model is. 1 without muP."""
+    return config.d_model / base_width(config)
+
+
+def score_scale(config: ModelConfig, key_size: int | None = None) -> float:
+    """What multiplies q·k. Under muP it falls as 1 / head size, where the heads grow with the width."""
+    growth = 1 if config.head_dim else width_ratio(config)
+    if config.attention_scale:
+        return config.attention_scale / growth
+    return ((key_size or config.key_size) * growth) ** -0.5
+
+
+def rotary_size(config: ModelConfig) -> int:
+    """Features of each head that RoPE turns."""
+    return int(config.key_size * config.rotary_fraction)
+
+
+def output_bias(config: ModelConfig) -> bool:
+    """Whether attention's output projection has a bias."""
+    return config.attention_bias if config.attention_output_bias is None else config.attention_output_bias
+
+
+def has_experts(config: ModelConfig) -> bool:
+    """Whether the stock feed-forward is a mixture of experts."""
+    return bool(config.num_experts) and is_stock(config, "num_experts")
+
+
+def active_experts(config: ModelConfig) -> int:
+    """Experts that each token goes through."""
+    return config.experts_per_token or min(2, config.num_experts or 1)
+
+
+def normalizes_gates(config: ModelConfig) -> bool:
+    """By default unless there is one gate, which would then be 1 and teach the router nothing."""
+    return active_experts(config) > 1 if config.normalize_gates is None else config.normalize_gates
+
+
+def window_at(config: ModelConfig, layer: int | None) -> int | None:
+    """The sliding window of a stack's layer, counted from 0. None if the layer sees everything."""
+    if layer is None or not (config.window and is_stock(config, "window")) or layer < config.window_from:
+        return None
+    is_global = config.global_every and (layer + (not config.global_first)) % config.global_every == 0
+    return None if is_global else config.window
