@@ -35,7 +35,8 @@ def main(rounds: int = 3) -> None:
     times = np.array([[seconds(sweep), seconds(apart), seconds(apart, False)] for _ in range(rounds)]).T
     sides = "the sweep", "ten commands that share a cache", "ten commands, each with an empty cache"
     rows = [
-        [side, common.spread(t, digits=1), common.spread(times[0] / t)] for side, t in zip(sides, times, strict=True)
+        [side, common.spread(t, digits=1), common.spread(times[0] / t, digits=2)]
+        for side, t in zip(sides, times, strict=True)
     ]
     common.print_table([["side", "seconds", "the sweep's share of that"], *rows])
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jaxformer.data.vocabularies import load_tokenizer
     from jaxformer.decoding import generate
     from jaxformer.errors import InputError, Interrupted, RunError
-    from jaxformer.evaluation.api import embed, evaluate
+    from jaxformer.evaluation.api import embed, evaluate, harness_model, log_likelihood
     from jaxformer.nn.models import GPT, Classifier, Decoder, Encoder, EncoderDecoder, MaskedLM, TokenClassifier
     from jaxformer.storage.exporting import export
     from jaxformer.storage.loading import load
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
         Translation,
     )
     from jaxformer.tokenization.tokenizers import Tokenizer
-    from jaxformer.training import TrainResult, sweep, train
+    from jaxformer.training import TrainResult, branch, sweep, train
 
 __version__ = "0.1.0"
 
@@ -37,16 +37,16 @@ __all__ = [
     "GPT", "Classification", "Classifier", "Config", "DataConfig", "Decoder", "Encoder", "EncoderDecoder", "InputError",
     "Interrupted", "LanguageModeling", "MaskedLM", "MaskedLanguageModeling", "ModelConfig", "OptimizerConfig",
     "Regression", "RunError", "Task", "TokenClassification", "TokenClassifier", "Tokenizer", "TrainConfig",
-    "TrainResult", "Translation", "ablate_heads", "activation_shapes", "capture", "decoding", "embed", "evaluate",
-    "export", "generate", "inspect", "load", "load_config", "load_tokenizer", "logit_lens", "nn", "patch",
-    "patch_sweep", "plots", "preset", "sweep", "train", "with_flags",
+    "TrainResult", "Translation", "ablate_heads", "activation_shapes", "branch", "capture", "decoding", "embed",
+    "evaluate", "export", "generate", "harness_model", "inspect", "load", "load_config", "load_tokenizer",
+    "log_likelihood", "logit_lens", "nn", "patch", "patch_sweep", "plots", "preset", "sweep", "train", "with_flags",
 ]  # fmt: skip
 
 _SUBPACKAGES = ("decoding", "nn", "plots")
 _HOMES = {
     "config": ("Config", "DataConfig", "ModelConfig", "OptimizerConfig", "TrainConfig", "load_config", "with_flags"),
     "analysis.inspection": ("inspect",),
-    "evaluation.api": ("embed", "evaluate"),
+    "evaluation.api": ("embed", "evaluate", "harness_model", "log_likelihood"),
     "storage.exporting": ("export",),
     "tokenization.tokenizers": ("Tokenizer",),
     "data.vocabularies": ("load_tokenizer",),
@@ -65,7 +65,7 @@ _HOMES = {
         "TokenClassification",
         "Translation",
     ),
-    "training": ("TrainResult", "sweep", "train"),
+    "training": ("TrainResult", "branch", "sweep", "train"),
 }
 
 

@@ -219,10 +219,10 @@ class Embed(Answers):
 class Eval(ReadsPairs, ReadsRunningText, RunsModel):
     """Score a model on a data set."""
 
-    metric: Literal["perplexity", "lambada", "bleu", "accuracy", "spearman", "f1"]
+    metric: Literal["perplexity", "lambada", "multiple_choice", "bleu", "accuracy", "spearman", "f1"]
     """Perplexity is per token, BLEU from 0 to 100, and the others are fractions."""
     data: str
-    """Text, token files, sources to translate, or a table."""
+    """Text, token files, sources to translate, or a table; for multiple_choice also piqa or arc_easy."""
     references: str | None = None
     """The target of each line of --data."""
     limit: int | None = None
@@ -260,7 +260,7 @@ class Eval(ReadsPairs, ReadsRunningText, RunsModel):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Prepare(ReadsRunningText):
-    """Tokenise text into train.bin, val.bin and their description."""
+    """Tokenise text into train.bin, val.bin and their description. The same command resumes."""
 
     path: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="PATH")]
     """A text file or a table, a folder or glob of those, or a data set's name."""
@@ -274,7 +274,7 @@ class Prepare(ReadsRunningText):
     """For --tokenizer=bpe."""
 
     def run(self) -> None:
-        from jaxformer.data.tokenizing import prepare
+        from jaxformer.data.preparing import prepare
 
         description = prepare(self.data_config(), user_path(self.out))
         for name, count in description["tokens"].items():

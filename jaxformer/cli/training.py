@@ -4,8 +4,9 @@ import dataclasses
 import json
 import logging
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
@@ -14,6 +15,7 @@ from jaxformer.cli.cluster import JoinsCluster
 from jaxformer.cli.commands import TakesConfig
 from jaxformer.config import Config, override
 from jaxformer.config.arms import grid, resolve_arms
+from jaxformer.config.sources import parsed
 from jaxformer.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -27,11 +29,15 @@ class Trains(TakesConfig, JoinsCluster):
     """Capture a profiler trace of some early steps, in the run folder's profile/."""
 
     def train(self, config: Config, workdir: str | Path) -> None:
+        self.carry_out(lambda training, **options: training.train(config, workdir, **options))
+
+    def carry_out(self, job: Callable[..., Any]) -> None:
+        """`job` gets the package `training`, once the cluster is joined, and the flags' keywords."""
         with self.joined():
-            from jaxformer.training import train
+            from jaxformer import training
 
             process.cache_compilations()
-            result = train(config, workdir, checkpoint_dir=self.checkpoint_dir, profile=self.profile)
+            result = job(training, checkpoint_dir=self.checkpoint_dir, profile=self.profile)
         if result.sample is not None:
             try:
                 print(result.sample, flush=True)
@@ -88,6 +94,31 @@ class Resume(Trains):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Branch(Trains):
+    """Start a new run from a kept checkpoint, with its optimiser state and its place in the data.
+
+    --config.FIELD=VALUE changes the rate, the schedule, the length or the data. With no change, it repeats its parent.
+    The same command resumes.
+    """
+
+    parent: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
+    """A run folder. It is only read."""
+    step: int
+    """One that it has a checkpoint of."""
+    workdir: str
+    """The new run's folder."""
+    cool_down: int | None = None
+    """End after so many more steps, over which the rate falls linearly to zero."""
+
+    def run(self, overrides: dict[str, str]) -> None:
+        from jaxformer.storage.run_folder import RunFolder
+
+        record = RunFolder(self.parent).record()
+        asked = self.parent, self.step, self.workdir, parsed(record.config if record else Config(), overrides)
+        self.carry_out(lambda training, **options: training.branch(*asked, cool_down=self.cool_down, **options))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Sweep(TakesConfig):
     """Train several settings with the same seeds, and say which differ by more than noise.
 
@@ -106,7 +137,7 @@ class Sweep(TakesConfig):
     workdir: str | None = None
     """The sweep's folder. By default runs/<config name>_sweep."""
     metric: str = "valid_loss"
-    """Any that the runs log, such as valid_accuracy. Its value at the last step counts."""
+    """Any that the runs log, such as valid_accuracy or multiple_choice/piqa. Its value at the last step counts."""
     higher_is_better: bool | None = None
     """For a metric whose name does not tell."""
     json: bool = False

@@ -1,5 +1,6 @@
 """A sweep's arms, from `--vary` flags and from Python."""
 
+import csv
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
@@ -34,11 +35,12 @@ def grid(config: Config, vary: Sequence[str]) -> dict[str, dict[str, Any]]:
     for flag in vary:
         name, _, texts = flag.removeprefix("config.").partition("=")
         name = name.replace("-", "_")
-        if not all(map(str.strip, texts.split(","))):
+        items = next(csv.reader([texts.replace("\n", " ")]))  # a mixture has commas of its own, and is quoted
+        if not items or not all(map(str.strip, items)):
             raise InputError(
                 f"--vary {flag} lacks a value; write it as FIELD=A,B, such as optimizer.learning_rate=0.01,0.02."
             )
-        values = [parsed(config, {name: text.strip()})[name] for text in texts.split(",")]
+        values = [parsed(config, {name: text.strip()})[name] for text in items]
         if name in axes or len(set(values)) < len(values):
             raise InputError(f"--vary {flag} repeats a field or a value; give each once.")
         axes[name] = values

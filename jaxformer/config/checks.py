@@ -97,6 +97,20 @@ def hints(group: Any) -> dict[str, Any]:
     return {field.name: annotations[field.name] for field in dataclasses.fields(group)}
 
 
+def is_redeclared(group: Any, name: str) -> bool:
+    """Whether a researcher's subclass of a config group declares a field of ours. That makes it theirs."""
+    return group.__dataclass_fields__[name] is not _stock_class(group).__dataclass_fields__[name]
+
+
+def stock(group: Any, name: str) -> Any:
+    """A field that came after the first release; or its default, where a subclass has taken its name."""
+    return getattr(_stock_class(group) if is_redeclared(group, name) else group, name)
+
+
+def _stock_class(group: Any) -> Any:
+    return next(kind for kind in type(group).__mro__ if Checked in kind.__bases__)
+
+
 class Checked:
     """Base of the config groups: every field is checked, and made a plain JSON value, on construction."""
 

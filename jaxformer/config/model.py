@@ -3,7 +3,18 @@
 import dataclasses
 from typing import ClassVar, Literal
 
-from jaxformer.config.checks import Checked, Count, Depth, Fraction, Index, NonNegative, Positive, Rate, Size
+from jaxformer.config.checks import (
+    Checked,
+    Count,
+    Depth,
+    Fraction,
+    Index,
+    NonNegative,
+    Positive,
+    Rate,
+    Size,
+    is_redeclared,
+)
 from jaxformer.errors import InputError
 
 DropoutSite = Literal["embedding", "attention", "hidden", "residual"]
@@ -93,9 +104,7 @@ class ModelConfig(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         # A field that a subclass declares is for its author's layers. That is noted, so that it is stored too.
-        own = [
-            name for name in SWITCHES if self.__dataclass_fields__[name] is not ModelConfig.__dataclass_fields__[name]
-        ]
+        own = [name for name in SWITCHES if is_redeclared(self, name)]
         object.__setattr__(self, "own_switches", ",".join(own) or self.own_switches)
         if self.head_dim is None and self.d_model % self.num_heads:
             raise InputError(

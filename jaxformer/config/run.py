@@ -3,9 +3,15 @@
 import dataclasses
 from typing import Annotated, ClassVar, Literal
 
-from jaxformer.config.checks import Checked, Count, Fraction, Index, NonNegative, Positive, Range, Rate, Size
+from jaxformer.config.checks import Checked, Count, Fraction, Index, NonNegative, Positive, Range, Rate, Size, stock
 from jaxformer.config.model import ModelConfig
 from jaxformer.errors import InputError
+
+# Fields whose names a researcher's subclass may have taken before they came. They are read with `checks.stock`.
+LATER_FIELDS = {
+    "data": ("mixture", "order", "packing"),
+    "train": ("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every"),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,6 +21,7 @@ class DataConfig(Checked):
     prefix: ClassVar[str] = "data."
 
     path: str = "python_stdlib"
+    mixture: str | None = None
     valid_path: str | None = None
     target_path: str | None = None
     valid_target_path: str | None = None
@@ -28,6 +35,8 @@ class DataConfig(Checked):
     parse_special: bool = False
     tokenizer: str = "bpe"
     bpe_vocab_size: Size = 4096
+    order: Literal["random", "epochs"] = "random"
+    packing: bool = False
     length_buckets: Count = 4
     mask_rate: Fraction = 0.15
 
@@ -39,6 +48,8 @@ class TrainConfig(Checked):
     prefix: ClassVar[str] = "train."
 
     steps: Count = 1000
+    epochs: Positive | None = None
+    tokens: Count | None = None
     batch_size: Count = 16
     accumulation: Count = 1
     sequence_length: Count | None = None
@@ -57,12 +68,18 @@ class TrainConfig(Checked):
     log_every: Count = 20
     eval_every: Count = 250
     eval_tokens: Count | None = 1_048_576
+    metrics: str | None = None
+    metric_examples: Count | None = None
+    tracker: Literal["wandb", "mlflow"] | None = None
     checkpoint_every: Count = 250
     keep_checkpoints: Count = 3
+    keep_every: Count | None = None
     sample_tokens: Index = 200
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if stock(self, "epochs") and stock(self, "tokens"):
+            raise InputError("train.epochs and train.tokens each give the run's length; set one of them.")
         if self.batch_size % self.accumulation:
             raise InputError(
                 f"train.batch_size={self.batch_size} does not divide into train.accumulation={self.accumulation} "

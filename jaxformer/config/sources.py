@@ -10,17 +10,19 @@ import sys
 import traceback
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxformer.config.checks import hints, item_hint, options
+from jaxformer.config.checks import hints, is_redeclared, item_hint, options
 from jaxformer.config.model import ModelConfig
-from jaxformer.config.run import Config
+from jaxformer.config.run import LATER_FIELDS, Config
 from jaxformer.errors import InputError, suggest
 from jaxformer.util.files import user_path
 
 T = TypeVar("T")
+# Ways to say one thing. To set one of them is to drop the others; the first of each needs no dropping.
+_RIVALS = ("train.steps", "train.epochs", "train.tokens"), ("data.path", "data.mixture")
 
 
 def bundled_configs() -> dict[str, Path]:
@@ -94,6 +96,14 @@ def own_fields(model: ModelConfig) -> list[str]:
     return [name for name in flatten(model) if name not in ModelConfig.__dataclass_fields__ or name in own]
 
 
+def redeclared_fields(config: Config) -> list[str]:
+    """Those of `LATER_FIELDS` that a subclass has declared its own."""
+    groups = LATER_FIELDS.items()
+    return [
+        f"{group}.{name}" for group, names in groups for name in names if is_redeclared(getattr(config, group), name)
+    ]
+
+
 def require_storable(config: Config | ModelConfig) -> None:
     """Refuse a field of a subclass that config.json could not give back, or that jit could not hash with the model."""
     for name, value in flatten(config).items():
@@ -126,15 +136,20 @@ def from_dict(tree: Mapping[str, Any]) -> Config:
     return config
 
 
-def from_stored(tree: Mapping[str, Any], like: Config | None = None) -> Config:
-    """A stored config, in the classes of `like`. Fields that they lack, as a researcher's own may be, are added."""
-    return extended(like or Config(), tree)
+def from_stored(tree: Mapping[str, Any], like: Config | None = None, own: Collection[str] = ()) -> Config:
+    """A stored config, in the classes of `like`. Fields that they lack, as a researcher's own may be, are added.
+
+    So are those of `own`, which are the researcher's although we have fields of their names.
+    """
+    like = like or Config()
+    return extended(like, tree, set(own) - set(redeclared_fields(like)))
 
 
-def extended(like: T, values: Mapping[str, Any]) -> T:
+def extended(like: T, values: Mapping[str, Any], own: Collection[str] = ()) -> T:
     """A group of `like`'s class with these values, or of a subclass of it if there are more. Others take defaults."""
     kind: Any = type(like)
-    known = {field.name: field for field in dataclasses.fields(kind)}
+    taken = [name for name in values if getattr(kind, "prefix", "") + name in own]
+    known = {field.name: field for field in dataclasses.fields(kind) if field.name not in taken}
     if extra := [name for name in values if name not in known]:
         fields: Any = [(name, Any, dataclasses.field(default=None)) for name in extra]
         kind = dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), frozen=True, kw_only=True)
@@ -142,7 +157,7 @@ def extended(like: T, values: Mapping[str, Any]) -> T:
     for name, field in known.items():
         current = getattr(like, name)
         if _is_group(current):
-            arguments[name] = extended(current, values.get(name, {}))
+            arguments[name] = extended(current, values.get(name, {}), own)
         elif name in values and field.init:
             arguments[name] = _frozen(values[name])
         elif field.default is field.default_factory is dataclasses.MISSING and field.init:
@@ -192,7 +207,12 @@ def with_fields(config: Config, values: Mapping[str, Any]) -> Config:
     """`config` with values under their dotted names: `{"train.steps": 500}`."""
     if unknown := [name for name in values if name not in flatten(config)]:
         raise InputError(_unknown(unknown[0], config))
-    return _replace(config, values)
+    dropped, own = dict[str, Any](), redeclared_fields(config)
+    for rivals in _RIVALS:
+        if len(given := [name for name in rivals if values.get(name) is not None and name not in own]) > 1:
+            raise InputError(f"{given[0]} and {given[1]} stand for each other; set one of them.")
+        dropped |= {name: None for name in rivals[1:] if given and name not in own}
+    return _replace(config, dropped | dict(values))
 
 
 def _replace(group: Any, values: Mapping[str, Any]) -> Any:

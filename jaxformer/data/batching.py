@@ -90,7 +90,7 @@ class Batcher:
     generation: int = 0
 
     def __post_init__(self) -> None:
-        self.widths = _best_widths(np.maximum(self.lengths, 1), self.buckets)
+        self.widths = best_widths(np.maximum(self.lengths, 1), self.buckets)
         self._bucket = np.searchsorted(self.widths, self.lengths)
         self._epoch = functools.lru_cache(maxsize=1)(self._shuffled)
 
@@ -118,7 +118,7 @@ class Batcher:
             yield from map(self._with_width, self._cut(np.arange(len(self.lengths)), np.array([-1])))
 
 
-def _best_widths(lengths: np.ndarray, count: int) -> np.ndarray:
+def best_widths(lengths: np.ndarray, count: int) -> np.ndarray:
     """At most `count` widths, chosen by dynamic programming so that the padded total is least."""
     sizes, counts = np.unique(lengths if len(lengths) else [1], return_counts=True)
     below = np.concatenate([[0], np.cumsum(counts)])

@@ -25,7 +25,7 @@ def held_out(index: int, count: int) -> bool:
     return block < count // 10 and place == hashlib.sha256(str(block).encode()).digest()[0] % 10
 
 
-def _documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
+def documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
     """Each document as its chunks."""
     if source.is_table:
         yield from Columns("text")(source)
@@ -43,13 +43,13 @@ class Corpus:
 
     def __init__(self, name: str, data: DataConfig) -> None:
         self.reader = Reader(name, data, running_text=True)
-        self.count = sum(1 for _ in self.reader.read(_documents))
+        self.count = sum(1 for _ in self.reader.read(documents))
         if not self.count:
             raise InputError(f"{name} is empty; give a file or folder with text in it.")
 
     def stream(self, keep: Callable[[int], bool] = lambda index: True) -> Iterator[str | None]:
         """The kept documents' text. A single text gets no end mark."""
-        for index, document in enumerate(self.reader.read(_documents)):
+        for index, document in enumerate(self.reader.read(documents)):
             if keep(index):
                 yield from document
                 if self.count > 1:

@@ -20,6 +20,7 @@ HOST = "https://raw.githubusercontent.com"
 TIMEOUT = 30
 STDLIB = "python_stdlib"
 _MULTI30K = "multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw"
+_FOUNDRY = "mosaicml/llm-foundry/8c8dd48f72168c5d51e2f7b151595892a8fba43d/scripts/eval/local_data"
 # name: (path under HOST, SHA-256 of the unpacked file)
 FILES = {
     "tinyshakespeare/input.txt": (
@@ -62,7 +63,16 @@ FILES = {
         "cybertronai/bflm/620fff70127e0a7c741ee229ed2e33e25dd5185a/lambada_test.jsonl",
         "4aa8d02cd17c719165fc8a7887fddd641f43fcafa4b1c806ca8abc31fabdb226",
     ),
+    "piqa/piqa.jsonl": (
+        f"{_FOUNDRY}/commonsense_reasoning/piqa.jsonl",
+        "d2870e73aec5154df3faf259b7700876e11608eebdf69e9d6667435673dbe4e0",
+    ),
+    "arc_easy/arc_easy.jsonl": (
+        f"{_FOUNDRY}/world_knowledge/arc_easy.jsonl",
+        "d2d12e59543acf9a5ef6079634a72b30215e36c2fd4236fff3bc855d287b87f5",
+    ),
 }
+QUESTION_SETS = {"piqa": "piqa/piqa.jsonl", "arc_easy": "arc_easy/arc_easy.jsonl"}
 # sst2/dev.tsv serves as a test set, so training holds out its own validation rows.
 DATA_SETS = {
     "tinyshakespeare": {"path": "tinyshakespeare/input.txt"},

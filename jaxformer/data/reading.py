@@ -13,7 +13,7 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -82,13 +82,22 @@ def _blocks(path: Path) -> Iterator[bytes]:
         yield from iter(lambda: file.read(BLOCK), b"")
 
 
-def digest(paths: Iterable[Path]) -> str:
-    """A hash of the files' contents, in order. Their names do not enter it."""
+def digest(paths: Iterable[Path], sampled: Mapping[Path, Iterable[int]] = {}) -> str:
+    """A hash of the files' contents, in order. Their names do not enter it.
+
+    Of the `sampled` ones it takes only the size, and `SAMPLE` bytes at each of the given offsets.
+    """
     total = hashlib.sha256()
     for path in paths:
         try:
             with path.open("rb") as file:
-                total.update(once(("hash", path), lambda: hashlib.file_digest(file, "sha256").digest()))
+                if path not in sampled:
+                    total.update(once(("hash", path), lambda: hashlib.file_digest(file, "sha256").digest()))
+                    continue
+                total.update(b"%d" % path.stat().st_size)
+                for offset in sampled[path]:
+                    file.seek(offset)
+                    total.update(file.read(SAMPLE))
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}.") from error
     return total.hexdigest()

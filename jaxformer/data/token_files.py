@@ -1,6 +1,7 @@
 """Opening tokenised text, ours or another program's, after checking that it is whole and of the right tokenizer."""
 
 import dataclasses
+import hashlib
 import logging
 import pickle
 import zlib
@@ -10,8 +11,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxformer.config import DataConfig
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import source_configs
 from jaxformer.data import datasets, first_release
-from jaxformer.data.reading import digest
+from jaxformer.data.reading import SAMPLE, digest
 from jaxformer.data.shards import HEADER, Shard, Shards, by_split, read_header, token_files
 from jaxformer.data.sources import files_at
 from jaxformer.data.vocabularies import LEARNED, character_tokenizer, load_tokenizer
@@ -22,6 +25,8 @@ from jaxformer.util.files import read_description
 log = logging.getLogger(__name__)
 
 DESCRIPTION = "tokens.json"
+READ_WHOLE = 1 << 30  # bytes. Of more token files than that, a start checks and hashes only samples.
+SAMPLES = 4096  # over all files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,12 +89,16 @@ def open_written(folder: Path, tokenizer: Tokenizer) -> TokenData:
     """A folder that was written here with `tokenizer`."""
     if not (folder / DESCRIPTION).is_file():
         raise InputError(f"{folder} has no {DESCRIPTION}.")
-    train, valid = (_checked(folder / name, tokenizer).mapped() for name in ("train.bin", "val.bin"))
+    samples = _samples(files := [folder / "train.bin", folder / "val.bin"])
+    train, valid = (_checked(file, tokenizer, samples.get(file)).mapped() for file in files)
     return TokenData(train, valid, tokenizer)
 
 
 def data_digest(data: DataConfig) -> str:
     """A hash of the content of every file that a run on `data` reads, wherever those files are."""
+    if stock(data, "mixture") is not None:
+        apart = [dataclasses.replace(data, path=data.valid_path, mixture=None)] if data.valid_path else []
+        return hashlib.sha256("".join(map(data_digest, [*source_configs(data).values(), *apart])).encode()).hexdigest()
     data = datasets.expand(data)
     files: list[Path] = []
     for field in datasets.PATH_FIELDS:
@@ -104,7 +113,17 @@ def data_digest(data: DataConfig) -> str:
         files += valid if field == "valid_path" and not first_release.active() else []
     if pipe := next((file for file in files if not file.is_file()), None):
         raise InputError(f"{pipe} is not a regular file; training reads its data more than once.")
-    return digest(files)
+    return digest(files, _samples([file for file in files if file.suffix == ".bin"]))
+
+
+def _samples(files: list[Path]) -> dict[Path, list[int]]:
+    """Evenly spaced offsets from each file's start to its end, if the files are too large to read through."""
+    sizes = {file: file.stat().st_size for file in files}
+    if (total := sum(sizes.values())) <= READ_WHOLE or first_release.active():
+        return {}
+    gaps = {file: SAMPLES * size // total + 1 for file, size in sizes.items()}
+    last = {file: max(size - SAMPLE, 0) for file, size in sizes.items()}
+    return {file: [last[file] * n // gaps[file] // 4 * 4 for n in range(gaps[file] + 1)] for file in files}
 
 
 def _description(folder: Path) -> dict[str, Any]:
@@ -118,11 +137,12 @@ def _open_all(files: list[Path], tokenizer: Tokenizer) -> Any:
                 f"{path} was made with another tokenizer ({stored.name}, {stored.vocab_size:,} ids) than the model's "
                 f"({tokenizer.name}, {tokenizer.vocab_size:,} ids); prepare it again, or give the text itself."
             )
-    shards = [_checked(file, tokenizer) for file in files]
+    samples = _samples(files)
+    shards = [_checked(file, tokenizer, samples.get(file)) for file in files]
     return shards[0].mapped() if len(shards) == 1 else Shards(shards)
 
 
-def _checked(path: Path, tokenizer: Tokenizer) -> Shard:
+def _checked(path: Path, tokenizer: Tokenizer, samples: list[int] | None) -> Shard:
     description = _description(path.parent)
     header = None if description else read_header(path)
     dtype = description.get("dtype", "uint16" if tokenizer.vocab_size <= 2**16 else "uint32")
@@ -135,13 +155,15 @@ def _checked(path: Path, tokenizer: Tokenizer) -> Shard:
         raise InputError(f"{path} has {size:,} bytes, not {expected:,}: it is cut short, or not {dtype}.")
     if count <= 0:
         raise InputError(f"{path} holds no tokens; give more text.")
-    head = np.fromfile(path, shard.dtype, 100_000)
+    head = np.fromfile(path, shard.dtype, SAMPLE if samples else 100_000)
     if not (description or header) and len(head) > 16 and np.mean(head[1::2] <= 3) > 0.99 > np.mean(head[::2] <= 3):
         raise InputError(f"{path} is wider than {dtype}: every second value is about zero. Use `jaxformer prepare`.")
-    checksum, written = 0, description.get("crc32", {}).get(path.name)
+    checksum, written = 0, None if samples else description.get("crc32", {}).get(path.name)
+    step = SAMPLE if samples else 1 << 24
     with path.open("rb") as file:  # not through a map, whose pages would all count as this process's memory
-        file.seek(offset)
-        while (block := np.fromfile(file, shard.dtype, 1 << 23)).size:
+        for start in samples or range(offset, size, step):
+            file.seek(max(start, offset))
+            block = np.fromfile(file, shard.dtype, step // shard.dtype.itemsize)
             checksum = checksum if written is None else zlib.crc32(block.data, checksum)
             if block.max() >= tokenizer.vocab_size:
                 raise InputError(

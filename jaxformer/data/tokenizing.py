@@ -1,4 +1,4 @@
-"""Running text to token files: into the cache, or into a folder that the user keeps."""
+"""Running text to token files, and the cache of them."""
 
 import collections
 import itertools
@@ -15,13 +15,13 @@ from jaxformer.config import DataConfig
 from jaxformer.data import datasets, first_release
 from jaxformer.data.cache import cached
 from jaxformer.data.corpus import Stream, read_splits
-from jaxformer.data.preview import show_example
 from jaxformer.data.reading import BLOCK, digest
 from jaxformer.data.token_files import DESCRIPTION, TokenData, is_token_path, open_splits, open_written
 from jaxformer.data.vocabularies import learn_tokenizer, load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import NEAR, Tokenizer
-from jaxformer.util.files import read_description, require_free, staged, write_description
+from jaxformer.util import environment
+from jaxformer.util.files import write_description
 
 
 def load_tokens(data: DataConfig, tokenizer: Tokenizer | None = None) -> TokenData:
@@ -41,43 +41,38 @@ def load_tokens(data: DataConfig, tokenizer: Tokenizer | None = None) -> TokenDa
     if tokenizer is None and data.tokenizer == "bpe":
         tokenizer = cached("merges", [text, data.bpe_vocab_size], lambda folder: learn().save(folder), load_tokenizer)
     chosen = tokenizer or learn()
+
+    def ids_of(stream: Stream) -> Iterator[np.ndarray]:
+        return encode_stream(stream(), chosen, data.parse_special)
+
     return cached(
         "tokens",
         [text, chosen.fingerprint, chosen.bos_id, data.parse_special],
-        lambda folder: _write(folder, train, valid, chosen, data.parse_special),
+        lambda folder: write_splits(folder, ids_of(train), ids_of(valid), chosen),
         lambda folder: open_written(folder, chosen),
     )
 
 
-def prepare(data: DataConfig, out: Path) -> dict[str, Any]:
-    """Tokenise text into a new folder, and return its description."""
-    require_free(out)
-    data = datasets.expand(data)
-    train, valid, _ = read_splits(data)
-    tokenizer = learn_tokenizer(data.tokenizer, train(), valid(), data.bpe_vocab_size)
-    with staged(out.resolve()) as draft:
-        _write(draft, train, valid, tokenizer, data.parse_special)
-    description = read_description(out / DESCRIPTION)
-    width = np.dtype(description["dtype"]).newbyteorder("<")
-    show_example(tokenizer, (np.fromfile(out / "train.bin", width, 64), True))
-    return description
+def id_type(tokenizer: Tokenizer) -> np.dtype:
+    """Of the ids in a token file."""
+    return np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
 
-def _write(folder: Path, train: Stream, valid: Stream, tokenizer: Tokenizer, parse_special: bool) -> None:
-    dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
+def write_splits(folder: Path, train: Iterable[np.ndarray], valid: Iterable[np.ndarray], tokenizer: Tokenizer) -> None:
+    """A folder of token files, from the ids of both splits."""
     counts: dict[str, int] = collections.Counter()
     checksums: dict[str, int] = collections.Counter()
     tokenizer.save(folder / "tokenizer")
-    for name, stream in ("train.bin", train), ("val.bin", valid):
+    for name, pieces in ("train.bin", train), ("val.bin", valid):
         with (folder / name).open("wb") as file:
-            for ids in encode_stream(stream(), tokenizer, parse_special):
-                content = ids.astype(np.dtype(dtype).newbyteorder("<")).data
+            for ids in pieces:
+                content = ids.astype(id_type(tokenizer), copy=False).data
                 file.write(content)
                 checksums[name] = zlib.crc32(content, checksums[name])
                 counts[name] += len(ids)
             file.flush()
             os.fsync(file.fileno())
-    description = {"dtype": dtype, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
+    description = {"dtype": id_type(tokenizer).name, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
     write_description(folder / DESCRIPTION, description | {"tokens": counts, "crc32": checksums})
 
 
@@ -85,16 +80,24 @@ def encode_stream(
     stream: Iterable[str | None], tokenizer: Tokenizer, parse_special: bool = False
 ) -> Iterator[np.ndarray]:
     """Ids in order, with the model's tokens around each document. All cores work, on a bounded amount of text."""
+    return (ids for ids, _ in encode_documents(stream, tokenizer, parse_special, environment.cores()))
+
+
+def encode_documents(
+    stream: Iterable[str | None], tokenizer: Tokenizer, parse_special: bool, threads: int
+) -> Iterator[tuple[np.ndarray, list[int]]]:
+    """`encode_stream`'s arrays, each with the places in it at which a document has ended."""
     start = np.array([] if tokenizer.bos_id is None or first_release.active() else [tokenizer.bos_id], np.int32)
     end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int32)
 
-    def encode(job: list[tuple[str, str | None]]) -> np.ndarray:
-        parts = [start[:0]]
+    def encode(job: list[tuple[str, str | None]]) -> tuple[np.ndarray, list[int]]:
+        parts, lasts = [start[:0]], []
         for before, text in job:
             if text and not before:
                 parts.append(start)
             parts.append(end if text is None else tokenizer.encode_after(before, text, parse_special))
-        return np.concatenate(parts)
+            lasts += [len(parts) - 1] * (text is None)
+        return np.concatenate(parts), np.cumsum(list(map(len, parts)))[lasts].tolist()
 
     def jobs() -> Iterator[list[tuple[str, str | None]]]:
         """Each piece comes with the last of its document's text before it."""
@@ -108,10 +111,10 @@ def encode_stream(
                 job, size = [], 0
         yield job
 
-    workers = min(os.cpu_count() or 1, 32)
+    workers = min(threads, 32)
     with ThreadPoolExecutor(workers) as pool:
         submitted = (pool.submit(encode, job) for job in jobs())
-        waiting: collections.deque[Future[np.ndarray]] = collections.deque(itertools.islice(submitted, 2 * workers))
+        waiting: collections.deque[Future[Any]] = collections.deque(itertools.islice(submitted, 2 * workers))
         while waiting:
             yield waiting.popleft().result()
             waiting.extend(itertools.islice(submitted, 1))

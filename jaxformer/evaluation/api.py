@@ -1,6 +1,7 @@
-"""`jf.evaluate` and `jf.embed`: the commands, for a model that is in memory, stock or custom."""
+"""Scoring and embedding with a model that is in memory, stock or custom."""
 
 import dataclasses
+import importlib.util
 import os
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -9,8 +10,10 @@ import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.errors import InputError, suggest
+from jaxformer.evaluation import likelihood
 from jaxformer.evaluation.embeddings import embeddings
 from jaxformer.evaluation.metrics import Request, score
+from jaxformer.nn.models import GPT
 from jaxformer.storage.loading import in_memory
 from jaxformer.tokenization.tokenizers import Tokenizer
 
@@ -43,7 +46,7 @@ def evaluate(
 
     Args:
         model: one of ours, with any parts; or any Flax module that gives next-token logits for `model(tokens, train=)`.
-        metric: perplexity, lambada, bleu, accuracy, spearman or f1.
+        metric: perplexity, lambada, multiple_choice, bleu, accuracy, spearman or f1.
         data: text, token files, sources to translate, or a table.
         references: the target of each line of `data`.
         labels: a classifier's class names, if it comes from neither `jf.load` nor `jf.train`.
@@ -67,8 +70,58 @@ def embed(
 
     Without those it is the mean of the tokens' last hidden states, or a causal model's last one.
     """
-    if isinstance(texts, str) or not isinstance(texts, Collection) or not all(isinstance(text, str) for text in texts):
-        raise InputError('texts must be a list of strings, such as ["one text"].')
+    _require_texts(texts, "texts")
     if batch_size < 1:
         raise InputError(f"batch_size={batch_size} is not allowed; use at least 1.")
     return embeddings(in_memory(model, variables, tokenizer, None), list(texts), batch_size)
+
+
+def log_likelihood(
+    model: Any,
+    variables: Any,
+    tokenizer: Tokenizer,
+    contexts: Sequence[str],
+    continuations: Sequence[str],
+    *,
+    window: int | None = None,
+    batch_size: int | None = None,
+) -> np.ndarray:
+    """log p(continuation | context) in nats for each pair, as lm-evaluation-harness scores it.
+
+    An empty context stands for the start of a text. One that is too long for `window`, by default the model's
+    `max_length`, loses its start.
+    """
+    _require_texts(contexts, "contexts")
+    _require_texts(continuations, "continuations")
+    if len(contexts) != len(continuations):
+        raise InputError(f"there are {len(contexts)} contexts but {len(continuations)} continuations; pair them.")
+    request, loaded = (
+        Request(DataConfig(), batch_size=batch_size, window=window),
+        in_memory(model, variables, tokenizer, None),
+    )
+    loaded.require("jf.log_likelihood", GPT)
+    pairs = likelihood.encode_pairs(tokenizer, list(contexts), list(continuations))
+    return likelihood.score_pairs(loaded, pairs, request.window, request.batch_size).nats
+
+
+def harness_model(
+    model: Any,
+    variables: Any,
+    tokenizer: Tokenizer,
+    *,
+    window: int | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Any:
+    """The model for `lm_eval.simple_evaluate(model=...)`. It needs the `harness` extra. `seed` is for sampling."""
+    if importlib.util.find_spec("lm_eval") is None:
+        raise InputError("jf.harness_model needs lm-evaluation-harness; install jaxformer's `harness` extra.")
+    from jaxformer.evaluation.harness import HarnessModel
+
+    request = Request(DataConfig(), batch_size=batch_size, window=window)
+    return HarnessModel(in_memory(model, variables, tokenizer, None), request.window, request.batch_size, seed)
+
+
+def _require_texts(texts: Any, name: str) -> None:
+    if isinstance(texts, str) or not isinstance(texts, Collection) or not all(isinstance(text, str) for text in texts):
+        raise InputError(f'{name} must be a list of strings, such as ["one text"].')

@@ -8,28 +8,26 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.data import windows
-from jaxformer.data.batching import Batcher, Sequences
 from jaxformer.data.columns import Columns
 from jaxformer.data.corpus import Corpus
-from jaxformer.data.datasets import DATA_SETS, FILES
+from jaxformer.data.datasets import DATA_SETS, FILES, QUESTION_SETS
 from jaxformer.data.examples import read_aligned, read_inputs, read_pairs, read_table
 from jaxformer.data.instructions import holds_instructions, read_instructions
 from jaxformer.data.labels import as_scores, class_ids, match_classes
 from jaxformer.data.preview import show_example
+from jaxformer.data.questions import read_questions
 from jaxformer.data.tagged import read_tagged
 from jaxformer.data.token_files import is_token_path, open_validation
 from jaxformer.data.tokenizing import encode_stream
 from jaxformer.errors import InputError, suggest
-from jaxformer.evaluation import entities, inference
+from jaxformer.evaluation import entities, inference, likelihood
 from jaxformer.evaluation.embeddings import embeddings
 from jaxformer.evaluation.inputs import as_in_training, require_pairs
-from jaxformer.nn.losses import summed_cross_entropy
-from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, TokenClassifier, has_stock_call
+from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, TokenClassifier
 from jaxformer.storage.loading import Loaded
 from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
 from jaxformer.tasks.base import Batch
@@ -38,6 +36,7 @@ from jaxformer.tasks.instructions import Instructions, InstructionTuning
 from jaxformer.tasks.language import next_token_batch
 from jaxformer.tasks.masked import Masker
 from jaxformer.tasks.translation import Pairs
+from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +66,7 @@ class Request:
 def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     """exp of the mean loss per token: of a text, of its masked tokens, or of targets given their sources."""
     loaded.require("--metric=perplexity", GPT, MaskedLM, EncoderDecoder)
-    model, data, length = loaded.model, request.data, _window(loaded.model, request.window)
+    model, data, length = loaded.model, request.data, likelihood.context_window(loaded.model, request.window)
     if (request.stride or 0) > length:
         raise InputError(f"--stride={request.stride} would skip tokens; use at most the window, {length}.")
     if not isinstance(model, MaskedLM | EncoderDecoder) and holds_instructions(data):
@@ -101,16 +100,6 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     result = _score(loaded, LanguageModeling(), map(batch, groups))
     text_bytes = loaded.tokenizer.count_bytes(tokens[1 : 1 + result["tokens"]])
     return result | {"bits_per_byte": result["loss"] * result["tokens"] / math.log(2) / max(text_bytes, 1)}
-
-
-def _window(model: Any, asked: int | None) -> int:
-    """The tokens that the model sees at once."""
-    limit = getattr(getattr(model, "config", None), "max_length", None) or asked
-    if limit is None:
-        raise InputError(f"a {type(model).__name__} has no config.max_length; give its context as window=.")
-    if (asked or 0) > limit:
-        raise InputError(f"--window={asked} is more than model.max_length={limit}; use at most that.")
-    return asked or limit
 
 
 def _read_tokens(loaded: Loaded, data: DataConfig) -> Any:
@@ -218,7 +207,7 @@ def f1(loaded: Loaded, request: Request) -> dict[str, Any]:
 def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
     """The fraction of passages whose last word is predicted: each of its tokens must be the likeliest."""
     loaded.require("--metric=lambada", GPT)
-    model, tokenizer, path = loaded.model, loaded.tokenizer, request.data.path
+    tokenizer, path = loaded.tokenizer, request.data.path
     passages = [text for (text,) in read_inputs(path, Columns("text"), request.data) if text.strip()][: request.limit]
     if not passages:
         raise InputError(f"{path} is empty.")
@@ -228,38 +217,43 @@ def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
         raise InputError(f"{path}: passage {contexts.index([]) + 1} has no words before its last one.")
     encoded = [tokenizer.encode_after(context, space + word).tolist() for context, space, word in parts]
     show_example(tokenizer, (contexts[0], False), (encoded[0], True))
-    limit = _window(model, request.window)
-    rows = [(context + word)[:-1] for context, word in zip(contexts, encoded, strict=True)]
-    if cut := sum(len(row) > limit for row in rows):
-        log.warning(f"{cut:,} of {len(rows):,} passages are too long; the model sees their last {limit} tokens.")
-    inputs, words = Sequences((row[-limit:] for row in rows), limit, "passages"), Sequences(encoded, limit, "words")
+    pairs = list(zip(contexts, encoded, strict=True))
+    nats, right = likelihood.score_pairs(loaded, pairs, request.window, request.batch_size)
+    counts = {"correct": int(right.sum()), "examples": len(right)}
+    return {"value": float(right.mean()), **counts, "perplexity": float(np.exp(-nats.mean())), "stderr": _stderr(right)}
 
-    @jax.jit
-    def score_batch(variables: Any, tokens: Any, at: Any, targets: Any, real: Any) -> tuple[Any, Any]:
-        def logits_at(model: Any) -> Any:
-            if not has_stock_call(model):
-                return jnp.take_along_axis(model(tokens, train=False), at[..., None], axis=1)
-            return model.logits(jnp.take_along_axis(model.hidden_states(tokens)[0], at[..., None], axis=1))
 
-        logits = model.apply(variables, method=logits_at)
-        right = jnp.all(logits.argmax(axis=-1) == targets, axis=1, where=real) & real.any(axis=1)
-        return right.sum(), summed_cross_entropy(logits, targets, real)
+def multiple_choice(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """The fraction of questions whose right choice is the likeliest; and `normalised`, the likeliest per character."""
+    loaded.require("--metric=multiple_choice", GPT)
+    questions = read_questions(request.data)[: request.limit]
+    queries, answers = zip(*((q.query, f" {choice}") for q in questions for choice in q.choices), strict=True)
+    pairs = likelihood.encode_pairs(loaded.tokenizer, queries, answers)
+    show_example(loaded.tokenizer, (pairs[0][0], False), (pairs[0][1], True))
+    nats = likelihood.score_pairs(loaded, pairs, request.window, request.batch_size).nats
+    starts, gold = np.cumsum([len(q.choices) for q in questions])[:-1], [q.gold for q in questions]
+    with np.errstate(divide="ignore", invalid="ignore"):  # an empty choice is the least likely per character
+        per_character = np.nan_to_num(nats / [len(answer) - 1 for answer in answers], nan=-np.inf)
+    right, normalised = (np.equal([x.argmax() for x in np.split(y, starts)], gold) for y in (nats, per_character))
+    return {
+        "value": float(right.mean()),
+        "stderr": _stderr(right),
+        "normalised": float(normalised.mean()),
+        "normalised_stderr": _stderr(normalised),
+        "correct": int(right.sum()),
+        "examples": len(questions),
+    }
 
-    correct, total, longest = 0, 0.0, int(words.lengths.max())
-    buckets = 2 + min(len(rows) // 1000, 6)  # each is compiled, which pays only if it saves enough padding
-    for indices, width in Batcher(inputs.lengths, request.batch_size or 16, buckets).each_once():
-        at = np.clip((inputs.lengths - words.lengths)[indices, None] + np.arange(longest), 0, width - 1)
-        right, loss = score_batch(
-            loaded.variables, inputs.padded(indices, width)[0], at, *words.padded(indices, longest)
-        )
-        correct, total = correct + int(right), total + float(loss)
-    count = len(rows)
-    return {"value": correct / count, "correct": correct, "examples": count, "perplexity": float(np.exp(total / count))}
+
+def _stderr(right: np.ndarray) -> float | None:
+    """Of the mean. One example gives none."""
+    return float(right.std(ddof=1) / math.sqrt(len(right))) if len(right) > 1 else None
 
 
 METRICS = {
     "perplexity": perplexity,
     "lambada": lambada,
+    "multiple_choice": multiple_choice,
     "bleu": bleu,
     "accuracy": accuracy,
     "spearman": spearman,
@@ -267,15 +261,23 @@ METRICS = {
 }
 
 
+def require_known(metric: str, path: str) -> None:
+    """Refuse a metric that there is not, or data that it cannot mean."""
+    if metric not in METRICS:
+        raise InputError(f"there is no metric {metric}; {suggest(metric, METRICS)}")
+    if path in DATA_SETS:
+        files = ", ".join(name for name in FILES if name.startswith(f"{path}/"))
+        raise InputError(f"--data={path} does not say which split to score; give one of its files: {files}.")
+    if path in QUESTION_SETS and metric != "multiple_choice" and not user_path(path).exists():
+        raise InputError(f"{path} is a set of questions; score it with multiple_choice.")
+
+
 def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
     """The `metric`, its `value` and what goes with it."""
     data = request.data
-    if metric not in METRICS:
-        raise InputError(f"there is no metric {metric}; {suggest(metric, METRICS)}")
-    if data.path in DATA_SETS:
-        files = ", ".join(name for name in FILES if name.startswith(f"{data.path}/"))
-        raise InputError(f"--data={data.path} does not say which split to score; give one of its files: {files}.")
-    result = METRICS[metric](loaded, dataclasses.replace(request, data=as_in_training(loaded, data)))
+    require_known(metric, data.path)
+    data = data if metric == "multiple_choice" else as_in_training(loaded, data)
+    result = METRICS[metric](loaded, dataclasses.replace(request, data=data))
     if any(isinstance(value, float) and math.isnan(value) for value in result.values()):
         raise InputError(f"the {metric} of {loaded.name} is not a number: {inference.why_nan(loaded)}.")
     return {"metric": metric} | result

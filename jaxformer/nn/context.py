@@ -72,7 +72,7 @@ class Context:
 
     @property
     def mask(self) -> Bool[Array, "*#batch #heads #queries keys"] | None:
-        """True where a query sees a key, with causality, padding and any window in it. None if all do."""
+        """True where a query sees a key, with causality, padding, segments and any window in it. None if all do."""
         if self.positions is None or self.key_positions is None:  # only causality needs them; `Attention` fills them in
             return dataclasses.replace(self.visibility, causal=False, window=None).dense(1, 1)
         return self.visibility.dense(self.positions.shape[-1], self.key_positions.shape[-1])
@@ -86,7 +86,7 @@ class Context:
     def rules(self) -> Rules | None:
         """What `mask` amounts to, if that is only causality and padding."""
         seen = self.visibility
-        simple = seen.pattern is None and not seen.window and seen.causal == seen.triangular
+        simple = seen.pattern is None and seen.segments is None and not seen.window and seen.causal == seen.triangular
         return Rules(seen.causal, seen.real_keys) if simple else None
 
     @property

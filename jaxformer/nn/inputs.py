@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
 from jaxformer.nn.cache import Cache
+from jaxformer.nn.positions import segment_positions
 from jaxformer.ops import widen
 from jaxformer.ops.compiler import concrete
 
@@ -23,6 +24,7 @@ def checked_inputs(
     embeddings: Any = None,
     token_types: Any = None,
     attention_mask: Any = None,
+    segments: Any = None,
     memory: Any = None,
     memory_mask: Any = None,
     cache: Cache | None = None,
@@ -37,7 +39,10 @@ def checked_inputs(
         tokens = checked_ids(tokens, mask, len(table))
     else:
         embeddings = _checked_embeddings(embeddings, mask, config.d_model)
-    check_length(config, shape[-1], mask, cache)
+    if segments is None:
+        check_length(config, shape[-1], mask, cache)
+    else:
+        segments = _checked_segments(config, segments, shape, mask, cache)
     if cache is not None and not causal:
         raise InputError("only a causal model can use a cache: in an encoder, later tokens change earlier ones.")
     attention_mask = checked_pattern(attention_mask, (*shape, cache.mask.shape[-1] if cache else shape[-1]))
@@ -49,6 +54,7 @@ def checked_inputs(
     elif token_types is not None:
         raise InputError("token_types were given, but the model has none; set model.num_token_types.")
     masks = {"mask": mask, "attention_mask": attention_mask, "memory_mask": memory_mask}
+    masks |= {} if segments is None else {"segments": segments}
     return tokens, embeddings, token_types, masks | {"memory": memory, "cache": cache, "train": train}
 
 
@@ -58,6 +64,19 @@ def _checked_embeddings(embeddings: ArrayLike, mask: Array | None, d_model: int)
         found = f"{array.dtype}{list(array.shape)}"
         raise InputError(f"embeddings must be floats of shape [..., length, {d_model}], not {found}.")
     return widen(array if mask is None else jnp.where(mask[..., None], array, 0))
+
+
+def _checked_segments(
+    config: ModelConfig, segments: ArrayLike, shape: tuple[int, ...], mask: Array | None, cache: Cache | None
+) -> Array:
+    array = jnp.asarray(segments)
+    if not jnp.issubdtype(array.dtype, jnp.integer) or array.shape != shape:
+        raise InputError(f"segments must be integers of shape {list(shape)}, not {array.dtype}{list(array.shape)}.")
+    if cache is not None:
+        raise InputError("segments cannot be used with a cache; decode each example in a row of its own.")
+    if concrete(positions := segment_positions(array, mask)[1]):
+        check_length(config, int(positions.max()) + 1, None)
+    return array
 
 
 def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...], name: str = "mask") -> Any:

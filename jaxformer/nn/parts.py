@@ -114,6 +114,8 @@ def enter_stock_attend(context: Any, queries: int, keys: int) -> None:
     """Refuse a mask that describes other tokens than these, and tell `expecting_stock_attend` of the call."""
     mask = context.visibility
     described = [] if mask.real_keys is None else [(mask.real_keys.shape[-1], keys)]
+    if mask.segments is not None:
+        described += [(mask.segments.shape[-1], queries), (mask.segments.shape[-1], keys)]
     if mask.causal and context.positions is not None and context.key_positions is not None:
         described += [(context.positions.shape[-1], queries), (context.key_positions.shape[-1], keys)]
     if any(expected != found for expected, found in described):

@@ -1,5 +1,6 @@
 """Where each token stands, and what it may attend to."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -10,6 +11,17 @@ from jaxformer.config import ModelConfig, derived
 def token_positions(mask: Bool[Array, "*batch length"]) -> Int[Array, "*batch length"]:
     """The number of real tokens before each one, so that padding shifts nothing."""
     return jnp.maximum(jnp.cumsum(mask, axis=-1) - 1, 0)
+
+
+def segment_positions(
+    segments: Int[Array, "*batch length"], mask: Bool[Array, "*batch length"] | None = None
+) -> tuple[Int[Array, "*batch length"], Int[Array, "*batch length"]]:
+    """The runs of equal numbers, counted from 1 and with 0 at padding; and each token's position in its run."""
+    real = jnp.ones(segments.shape, bool) if mask is None else mask
+    opens = (segments != jnp.roll(segments, 1, axis=-1)) | (jnp.arange(segments.shape[-1]) == 0)
+    before = jnp.cumsum(real, axis=-1) - real
+    positions = before - jax.lax.cummax(jnp.where(opens, before, 0), axis=segments.ndim - 1)
+    return jnp.where(real, jnp.cumsum(opens, axis=-1), 0), jnp.where(real, positions, 0)
 
 
 def causal_mask(queries: int, keys: int | None = None, offset: int | Array = 0) -> Bool[Array, "queries keys"]:

@@ -9,7 +9,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxformer import ops
 from jaxformer.config import derived
@@ -20,7 +20,7 @@ from jaxformer.nn.experts import Experts
 from jaxformer.nn.layers import Embedding, FeedForward, Layer, Norm
 from jaxformer.nn.multihead import Attention
 from jaxformer.nn.parts import TakesParts, build_block
-from jaxformer.nn.positions import relative_buckets, sinusoidal_positions, token_positions
+from jaxformer.nn.positions import relative_buckets, segment_positions, sinusoidal_positions, token_positions
 from jaxformer.ops import Mask
 
 Hidden = Float[Array, "*batch length d_model"]
@@ -90,6 +90,7 @@ class Stack(Composite):
         mask: Bool[Array, "*batch length"] | None = None,
         *,
         attention_mask: Bool[Array, "*#batch length keys"] | None = None,
+        segments: Int[Array, "*batch length"] | None = None,
         memory: Float[Array, "*batch keys d_model"] | None = None,
         memory_mask: Bool[Array, "*batch keys"] | None = None,
         cache: Cache | None = None,
@@ -102,9 +103,12 @@ class Stack(Composite):
             new = jnp.ones(x.shape[:-1], bool) if mask is None else mask
             mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, new, start, axis=-1)
         key_positions = jnp.arange(length) if mask is None else token_positions(mask)
+        if segments is not None:
+            segments, key_positions = segment_positions(segments, mask)
         positions = jax.lax.dynamic_slice_in_dim(key_positions, start, length, axis=-1)
         bias = self._relative_bias(positions, key_positions) if config.positions == "relative" else None
-        visible = Mask(self.causal, mask, None if attention_mask is None else attention_mask[..., None, :, :], start)
+        pattern = None if attention_mask is None else attention_mask[..., None, :, :]
+        visible = Mask(self.causal, mask, pattern, start, segments=segments)
         new_context = functools.partial(Context, positions=positions, train=train)
         contexts = {"attention": new_context(visible, key_positions=key_positions, bias=bias)}
         if memory is not None:

@@ -81,7 +81,10 @@ class Transformer(Composite):
 
 
 class SingleStack(Transformer):
-    """A model of one stack. It takes `embeddings`, `attention_mask`, `token_types`, `train` and, if causal, `cache`."""
+    """A model of one stack. It takes `embeddings`, `attention_mask`, `segments`, `token_types`, `train` and `cache`.
+
+    `segments` packs examples into a row: each run of equal numbers has its own positions, and sees no other.
+    """
 
     causal: ClassVar[bool] = False
 
@@ -99,6 +102,8 @@ class SingleStack(Transformer):
 
     def pool(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Float[Array, "*batch d_model"]:
         """One vector for a sequence, by the config's `pooling`; then BERT's pooler if it has one."""
+        if options.get("segments") is not None:
+            raise InputError("pooling gives one vector for a row, so a row cannot hold several segments.")
         pooled = pool(self.hidden_states(tokens, mask, **options)[0], mask, self.config.pooling)
         if not self.config.pooler:
             return pooled

@@ -82,10 +82,12 @@ def attention(
 
     def some_queries(start: Any, queries: Heads, keys: Heads, values: Heads, *tables: Any, first_key: Any = 0) -> Heads:
         """The queries from `start` on, or all of them if that is None."""
-        real, pattern, bias, *places = tables
+        real, pattern, bias, query_segments, key_segments, *places = tables
         offset = mask.offset if start is None else mask.offset + start - first_key
         real_keys = None if real is None else real[..., 0, :]
-        own_mask = dataclasses.replace(mask, real_keys=real_keys, pattern=pattern, offset=offset)
+        own_mask = dataclasses.replace(mask, real_keys=real_keys, pattern=pattern, offset=offset, segments=None)
+        if query_segments is not None:
+            own_mask &= query_segments == key_segments
         options: dict[str, Any] = {"scale": scale, "bias": bias, "compute": compute}
         if dropout is not None:
             drop, key = dropout
@@ -96,6 +98,8 @@ def attention(
         return equation(queries, keys, values, own_mask.dense(queries.shape[-2], keys.shape[-2]), **options)
 
     tables = [None if mask.real_keys is None else mask.real_keys[..., None, :], mask.pattern, bias]
+    segments = mask.segments
+    tables += [None, None] if segments is None else [segments[..., None, :, None], segments[..., None, None, :]]
     if score_mod is not None:
         tables += [positions[0][..., None, :, None], positions[1][..., None, None, :]]
     if _slides(key_length, length, mask, compute) and not whole:

@@ -31,12 +31,12 @@ def refusal(kernel: Kernel, queries: Heads, keys: Heads, values: Heads, mask: Ma
     """Why `kernel` does not take these shapes or this mask, or would not pay, if so."""
     lengths = queries.shape[-2], keys.shape[-2]
     if mask.pattern is not None:
-        return f"{kernel} takes no mask but causality, padding and a window"
+        return f"{kernel} takes no mask but causality, padding, segments and a window"
     if mask.causal and not (mask.triangular and lengths[0] == lengths[1]):
         return f"{kernel} takes no KV cache"
     if mask.window and not (isinstance(mask.offset, int) and mask.offset == 0 and lengths[0] == lengths[1]):
         return f"{kernel} takes a window only in self-attention"
-    if mask.window and kernel == "cudnn" and not (mask.causal and mask.real_keys is None):
+    if mask.window and kernel == "cudnn" and mask.segments is None and not (mask.causal and mask.real_keys is None):
         return "cudnn takes a window only if it is causal and has no padding mask"
     if (
         queries.shape[:-3] != keys.shape[:-3]
@@ -62,18 +62,36 @@ def fused(
 
     scaled = queries if kernel == "cudnn" else widen(queries) * scale
     rows = [padded(x.reshape(-1, *x.shape[-3:]).astype(jnp.bfloat16), -2) for x in (scaled, keys, values)]
-    real = mask.real_keys
+
+    def restored(result: Rows) -> Heads:
+        return result[..., :length, :].astype(values.dtype).reshape(*batch, result.shape[1], length, -1)
+
+    def by_row(x: Array) -> Array:
+        return padded(jnp.broadcast_to(x, (*batch, key_length)).reshape(-1, key_length), -1)
+
+    real, interpret = mask.real_keys, device.platform != "tpu"
+    if mask.segments is not None:  # padding attends to padding, so that no row of scores is empty, and is then zeroed
+        real = by_row(jnp.ones(key_length, bool) if real is None else real)
+        segments = jnp.where(real, by_row(mask.segments), jnp.iinfo(jnp.int32).min).astype(jnp.int32)
+        if kernel == "cudnn":
+            result = _cudnn_in_segments(rows[0], rows[1], rows[2], mask, segments, scale)
+        else:
+            result = _splash(rows[0], rows[1], rows[2], mask, (segments, segments), interpret)
+        return restored(result if mask.real_keys is None else jnp.where(real[:, None, :, None], result, 0))
     if real is None and not mask.causal and rows[1].shape[-2] > key_length:  # causality hides the added keys anyway
         real = jnp.ones(key_length, bool)
     if real is not None:
-        real = padded(jnp.broadcast_to(real, (*batch, key_length)).reshape(-1, key_length), -1)
+        real = by_row(real)
     if kernel == "cudnn":
         result = _cudnn(rows[0], rows[1], rows[2], mask, real, scale)
-    else:
-        result = _splash(rows[0], rows[1], rows[2], mask, real, interpret=device.platform != "tpu")
+    else:  # every query is in the segment of the real keys
+        every = jnp.ones((len(rows[0]), rows[0].shape[-2]), jnp.int32)
+        result = _splash(
+            rows[0], rows[1], rows[2], mask, None if real is None else (every, real.astype(jnp.int32)), interpret
+        )
     if real is not None:  # for a query that sees no key, the kernels' result is arbitrary
         result = jnp.where(_sees_a_key(real, mask)[:, None, :, None], result, 0)
-    return result[..., :length, :].astype(values.dtype).reshape(*batch, result.shape[1], length, -1)
+    return restored(result)
 
 
 def _sees_a_key(real: Real, mask: Mask) -> Bool[Array, "rows #queries"]:
@@ -118,6 +136,14 @@ def _cudnn(queries: Rows, keys: Rows, values: Rows, mask: Mask, real: Real | Non
     return jnp.where(in_a_gap[..., None, None], 0, result).swapaxes(1, 2)
 
 
+def _cudnn_in_segments(queries: Rows, keys: Rows, values: Rows, mask: Mask, segments: Array, scale: float) -> Rows:
+    """JAX gives cuDNN no segment ids, so they go in as a bias: one table for each row, which all heads share."""
+    visible = Mask(window=mask.window, segments=segments).dense(queries.shape[-2], keys.shape[-2])
+    heads = [x.swapaxes(1, 2) for x in (queries, keys, values)]
+    options: dict[str, Any] = {"mask": visible, "scale": scale, "is_causal": mask.causal}
+    return jax.nn.dot_product_attention(*heads, **options, implementation="cudnn").swapaxes(1, 2)
+
+
 @jax.custom_vjp
 def _permute(x: Array, order: Int[Array, "rows length"], inverse: Int[Array, "rows length"]) -> Array:
     """Each row's tokens in `order`. The gradient is a gather too, where automatic differentiation would scatter."""
@@ -130,7 +156,9 @@ _permute.defvjp(
 )
 
 
-def _splash(queries: Rows, keys: Rows, values: Rows, mask: Mask, real: Real | None, interpret: bool) -> Rows:
+def _splash(
+    queries: Rows, keys: Rows, values: Rows, mask: Mask, segments: tuple[Array, Array] | None, interpret: bool
+) -> Rows:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     shape = queries.shape[-2], keys.shape[-2]
@@ -144,7 +172,4 @@ def _splash(queries: Rows, keys: Rows, values: Rows, mask: Mask, real: Real | No
         ),
         interpret=interpret,
     )
-    segments: Any = None
-    if real is not None:  # every query is in the segment of the real keys
-        segments = splash.SegmentIds(jnp.ones((len(queries), shape[0]), jnp.int32), real.astype(jnp.int32))
-    return jax.vmap(kernel)(queries, keys, values, segments)
+    return jax.vmap(kernel)(queries, keys, values, segments and splash.SegmentIds(*segments))

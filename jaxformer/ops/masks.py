@@ -5,7 +5,7 @@ import functools
 import operator
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxformer.errors import InputError
 
@@ -14,7 +14,7 @@ from jaxformer.errors import InputError
 class Mask:
     """Which keys each query sees: those that every field allows. `mask & other` narrows it.
 
-    A further rule, such as segments, is one more field here, a line in `dense` and `__and__`, and one in
+    A further rule is one more field here, a line in `dense` and `__and__`, and one in
     `kernels.refusal` until a kernel takes it.
 
     Attributes:
@@ -23,6 +23,7 @@ class Mask:
         pattern: any other rule, spelt out.
         offset: the key that the first query stands at. With a KV cache, that is the number of cached tokens.
         window: only keys fewer than so many places from the query, on either side. Padding takes places too.
+        segments: in self-attention, only keys of the query's own segment. Padding is in none with real tokens.
     """
 
     causal: bool = False
@@ -30,6 +31,7 @@ class Mask:
     pattern: Bool[Array, "*#batch #heads #queries keys"] | None = None
     offset: int | Array = 0
     window: int | None = None
+    segments: Int[Array, "*batch length"] | None = None
 
     def __post_init__(self) -> None:
         require_boolean(self.pattern)
@@ -40,7 +42,10 @@ class Mask:
         real_keys, pattern = _both(self.real_keys, other.real_keys), _both(self.pattern, other.pattern)
         offset = self.offset if self.causal or self.window else other.offset
         window = min(filter(None, (self.window, other.window)), default=None)
-        return Mask(self.causal or other.causal, real_keys, pattern, offset, window)
+        if self.segments is not None and other.segments is not None:
+            pattern = _both(pattern, Mask(segments=other.segments).dense(0, 0))
+        segments = other.segments if self.segments is None else self.segments
+        return Mask(self.causal or other.causal, real_keys, pattern, offset, window, segments)
 
     @property
     def triangular(self) -> bool:
@@ -58,6 +63,8 @@ class Mask:
             rules.append(self.real_keys[..., None, None, :])
         if self.pattern is not None:
             rules.append(self.pattern)
+        if self.segments is not None:
+            rules.append(self.segments[..., None, :, None] == self.segments[..., None, None, :])
         return functools.reduce(operator.and_, rules) if rules else None
 
 

@@ -60,8 +60,9 @@ class Run:
         return dict(self.curve(metric)).get(self.record.config.train.steps)
 
     def best(self) -> Point | None:
-        """The step with the lowest validation loss, and that loss."""
-        return min(self.curve("valid_loss"), key=lambda point: point[1], default=None)
+        """The step with the lowest validation loss, and that loss. A branch counts only its own steps."""
+        own = [point for point in self.curve("valid_loss") if point[0] > self.record.origin.get("step", -1)]
+        return min(own, key=lambda point: point[1], default=None)
 
     def spent(self, what: str, step: float) -> float:
         """The `tokens` or `seconds` up to a step. Only training lines have them; between those it is interpolated."""
@@ -80,8 +81,8 @@ class Run:
         }
 
 
-def caveat(runs: Sequence[Run]) -> str | None:
-    """A loss is per token of one text, cut by one tokenizer."""
+def caveat(runs: Sequence[Run], metric: str = "valid_loss") -> str | None:
+    """A loss is per token of one text, cut by one tokenizer. Bits per byte need only the one text."""
     aspects: dict[str, set[Any]] = {"task": set(), "data": set(), "tokenizer": set(), "train.eval_tokens": set()}
     for record in (run.record for run in runs):
         config, data = record.config, record.config.data
@@ -92,6 +93,10 @@ def caveat(runs: Sequence[Run]) -> str | None:
             aspects["tokenizer"].add(
                 config.init_from or (data.tokenizer, data.tokenizer == "bpe" and data.bpe_vocab_size)
             )
+    if "/" in metric:  # it names its data
+        del aspects["data"]
+    if metric.partition("/")[0] in ("valid_bits_per_byte", "multiple_choice", "lambada"):
+        del aspects["tokenizer"]
     differing = " and ".join(name for name, values in aspects.items() if len(values) > 1)
     return f"the runs differ in their {differing}, so their losses may not be comparable." if differing else None
 

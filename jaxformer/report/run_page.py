@@ -3,9 +3,11 @@
 import collections
 import itertools
 import re
+from pathlib import Path
 from typing import Any
 
 from jaxformer.config import Config, flatten
+from jaxformer.config.lists import source_weights
 from jaxformer.report.charts import Line, chart
 from jaxformer.report.curves import Run
 from jaxformer.report.pages import render
@@ -15,6 +17,7 @@ from jaxformer.util.files import write_text
 
 Loads = dict[int, list[list[float]]]  # by step, layer and expert
 MOST_SAMPLES = 20
+_BY_DATA = {"valid_loss": "Validation loss of each source", "epoch": "Epochs of each source", "lambada": "LAMBADA"}
 # metric: (title, whether its axis starts at zero)
 _GAUGES = {
     "learning_rate": ("Learning rate", True),
@@ -33,7 +36,7 @@ def write_report(run: RunFolder) -> None:
     page = render(
         "run.html",
         title=found.name,
-        subtitle=f"{found.record.model_class}, trained on {found.record.config.data.path}"
+        subtitle=f"{found.record.model_class}, trained on {', '.join(source_weights(found.record.config.data))}"
         if "task" not in found.record.custom
         else f"{found.record.model_class}, trained on the task {found.record.custom['task']}",
         figures=_figures(found),
@@ -48,6 +51,8 @@ def write_report(run: RunFolder) -> None:
 
 def _figures(run: Run) -> dict[str, str]:
     figures = {"steps": f"{run.step:,} of {run.record.config.train.steps:,}"}
+    if origin := run.record.origin:
+        figures[f"the step at which it branched from {Path(origin['run']).name}"] = f"{origin['step']:,}"
     if best := run.best():
         figures[f"best validation loss, at step {best[0]:,}"] = f"{best[1]:.4f}"
     if losses := run.curve("train_loss"):
@@ -62,7 +67,9 @@ def _figures(run: Run) -> dict[str, str]:
 def _charts(run: Run, loads: Loads) -> list[dict[str, Any]]:
     """The loss, any other metric of the task, and then the gauges."""
     logged = dict.fromkeys(itertools.chain.from_iterable(run.history))
-    metrics = dict.fromkeys(name.partition("_")[2] for name in logged if name.startswith(("train_", "valid_")))
+    metrics = dict.fromkeys(
+        name.partition("_")[2] for name in logged if name.startswith(("train_", "valid_")) and "/" not in name
+    )
     charts = []
     for metric in sorted(metrics, key=lambda metric: metric != "loss"):
         lines = (
@@ -70,6 +77,12 @@ def _charts(run: Run, loads: Loads) -> list[dict[str, Any]]:
             Line("validation", run.curve(f"valid_{metric}"), 1, True),
         )
         charts.append(chart(metric.replace("_", " ").capitalize(), "step", lines))
+    for kind in dict.fromkeys(
+        name.partition("/")[0] for name in logged if "/" in name and not name.startswith("expert_load/")
+    ):
+        names = [name for name in logged if name.startswith(f"{kind}/")]
+        each = [Line(name.partition("/")[2], run.curve(name), n, kind != "epoch") for n, name in enumerate(names)]
+        charts.append(chart(_BY_DATA.get(kind, kind.replace("_", " ").capitalize()), "step", each))
     charts.append(_load_chart(loads))
     charts += [chart(title, "step", [Line("", run.curve(name))], zero) for name, (title, zero) in _GAUGES.items()]
     return list(filter(None, charts))

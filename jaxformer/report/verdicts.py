@@ -12,13 +12,15 @@ from jaxformer.report.curves import Run, caveat
 from jaxformer.report.statistics import MOST_SEEDS, Interval, paired_interval
 from jaxformer.report.tables import ABSENT, Table, abbreviated, duration
 
-_HIGHER_IS_BETTER = {"loss": False, "seconds": False, "accuracy": True, "tokens_per_second": True, "reward": True}
+_HIGHER_IS_BETTER = dict.fromkeys(("loss", "seconds", "bits_per_byte", "perplexity"), False) | dict.fromkeys(
+    ("accuracy", "tokens_per_second", "reward", "multiple_choice", "lambada", "bleu", "spearman", "f1"), True
+)
 NOTABLE_COST = 1.05  # a ratio of parameters or FLOPs that the verdict mentions
 
 
 def higher_is_better(metric: str, given: bool | None) -> bool:
     """As it was given, or else by the metric's name."""
-    known = [higher for ending, higher in _HIGHER_IS_BETTER.items() if metric.endswith(ending)]
+    known = [higher for ending, higher in _HIGHER_IS_BETTER.items() if metric.partition("/")[0].endswith(ending)]
     if given is None and not known:
         raise InputError(f"the name {metric} does not tell which way is better; give --higher-is-better=True or False.")
     return known[0] if given is None else given
@@ -85,7 +87,7 @@ class Standings:
     @property
     def caveat(self) -> str | None:
         """Why the groups' values may not be comparable."""
-        return caveat([run for group in self.groups for run in group.runs.values()])
+        return caveat([run for group in self.groups for run in group.runs.values()], self.metric)
 
     def _gap(self, group: Group, lead: str) -> str:
         """Why a group has no mean, if it has none."""

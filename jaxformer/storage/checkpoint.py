@@ -105,16 +105,19 @@ def restore(folder: Folder, step: int, item: str, like: Any = None) -> Any:
 
 
 class Saver:
-    """Writes checkpoints in the background, and keeps the newest `keep` and the one with the best validation loss."""
+    """Writes checkpoints in the background. It keeps the newest `keep`, the best, and all at multiples of `every`."""
 
-    def __init__(self, folder: Folder, keep: int) -> None:
+    def __init__(self, folder: Folder, keep: int, every: int | None = None) -> None:
         self.folder = folder
 
         def merit(metrics: dict[str, float]) -> float:
             return -metrics.get("valid_loss", float("inf"))
 
         # `best_fn` makes orbax store the metrics. Alone, it would also delete the newest checkpoints.
-        kept = policies.AnyPreservationPolicy([policies.LatestN(n=keep), policies.BestN(get_metric_fn=merit, n=1)])
+        spaced = [policies.EveryNSteps(every, exact_interval=True)] if every else []
+        kept = policies.AnyPreservationPolicy(
+            [policies.LatestN(n=keep), policies.BestN(get_metric_fn=merit, n=1), *spaced]
+        )
         options = ocp.CheckpointManagerOptions(best_fn=merit, preservation_policy=kept, cleanup_tmp_directories=True)
         with self._reporting():
             self._manager = ocp.CheckpointManager(_absolute(folder), options=options)

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config import Config, flatten
-from jaxformer.config.sources import from_stored
+from jaxformer.config.run import LATER_FIELDS
+from jaxformer.config.sources import from_stored, redeclared_fields
 from jaxformer.data.datasets import PATH_FIELDS
+from jaxformer.data.orders import Place
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.storage import lock
@@ -25,6 +27,7 @@ _FREE = {
     *(f"train.{name}" for name in ("log_every", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints")),
     *(f"train.{name}" for name in ("accumulation", "parallel", "deterministic", "sample_tokens")),
     *(f"train.{name}" for name in ("replicas", "remat", "scan_layers", "fused_attention")),
+    *(f"train.{name}" for name in ("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every")),
 }
 
 
@@ -45,6 +48,7 @@ class Record:
         columns: the table's column for each role, as it was given or found.
         source_commit: of `init_from`, if that is on the hub.
         model_type: the family in Transformers that `init_from` has come from.
+        origin: of a branch: the parent's `run`, `step`, `updates` and `tokens`, and the `place` in the data.
     """
 
     config: Config
@@ -59,6 +63,12 @@ class Record:
     columns: dict[str, str] = dataclasses.field(default_factory=dict)
     source_commit: str | None = None
     model_type: str | None = None
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def data_place(self) -> Place:
+        """Where the run took up its present data."""
+        return Place(**self.origin.get("place", {}))
 
     @property
     def source(self) -> str | None:
@@ -79,6 +89,7 @@ class RunFolder:
         self._samples = self.path / "samples.jsonl"
         self._environments = self.path / "environment.jsonl"
         self._divergence = self.path / "diverged.txt"
+        self._tracked = self.path / "trackers.json"
 
     @property
     def checkpoints(self) -> Any:
@@ -93,7 +104,9 @@ class RunFolder:
             content = read_description(self.path / "config.json")
             try:
                 run = content.pop("run")
-                return Record(from_stored(content, like), **run)
+                later = [f"{group}.{name}" for group, names in LATER_FIELDS.items() for name in names]
+                own = run.pop("own_fields", [] if run.get("revision") else later)  # the first release had none of them
+                return Record(from_stored(content, like, own), **run)
             except (KeyError, TypeError, AttributeError, InputError) as error:
                 raise InputError(f"{self.path / 'config.json'} is damaged: {error}") from error
         ours = [self.path / "checkpoints", self.metrics, self.path / "tokenizer", self.report, self._samples]
@@ -120,8 +133,8 @@ class RunFolder:
 
     def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
         """Write the record, and the tokenizer if it is not there yet."""
-        run = dataclasses.asdict(record)
-        for name in "revision", "roles", "extensions", "generation", "columns", "source_commit":
+        run: dict[str, Any] = dataclasses.asdict(record) | {"own_fields": redeclared_fields(record.config)}
+        for name in "revision", "roles", "extensions", "generation", "columns", "source_commit", "origin":
             if not run[name]:  # it says nothing
                 del run[name]
         write_description(self.path / "config.json", run.pop("config") | {"run": run})
@@ -156,6 +169,19 @@ class RunFolder:
         """Forget what happened after the checkpoint that a run resumes from: it is about to happen again."""
         for path in self.metrics, *filter(Path.exists, [self._samples]):
             _write_lines(path, [line for line in _read_lines(path, "step") if line["step"] <= step] if step else [])
+
+    def take_history(self, parent: "RunFolder", step: int) -> None:
+        """Begin with another run's lines and samples up to a step."""
+        for own, theirs in (self.metrics, parent.metrics), (self._samples, parent._samples):
+            _write_lines(own, [line for line in _read_lines(theirs, "step") if line["step"] <= step])
+
+    def tracked(self) -> dict[str, str]:
+        """The run's id with each tracker."""
+        return read_description(self._tracked) if self._tracked.exists() else {}
+
+    def note_tracked(self, tracker: str, run_id: str) -> None:
+        """So that a later start goes on with the same tracked run."""
+        write_description(self._tracked, self.tracked() | {tracker: run_id})
 
     def note_environment(self, devices: Sequence[Any]) -> None:
         """Record the versions and the hardware of this start. A run may resume on others."""
@@ -194,6 +220,8 @@ def _write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
 def differences(stored: Config, wanted: Config) -> dict[str, str]:
     """The fields that make `wanted` another experiment, each with a description. More steps do not."""
     old, new = flatten(stored), flatten(wanted)
-    free = _FREE | ({"train.steps"} if wanted.train.steps > stored.train.steps else set())
+    free = (_FREE - set(redeclared_fields(wanted))) | (
+        {"train.steps"} if wanted.train.steps > stored.train.steps else set()
+    )
     values = {name: (old.get(name, "absent"), new.get(name, "absent")) for name in old | new if name not in free}
     return {name: f"{name} is {there} there and {here} here" for name, (there, here) in values.items() if there != here}

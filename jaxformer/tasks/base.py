@@ -2,8 +2,10 @@
 
 import abc
 import dataclasses
+import inspect
 import logging
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,9 +14,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxformer.config import Config, ModelConfig, derived
+from jaxformer.data.orders import Place
 from jaxformer.data.token_files import data_digest
+from jaxformer.errors import InputError
 from jaxformer.nn.losses import summed_cross_entropy
-from jaxformer.nn.models import GPT, has_stock_head
+from jaxformer.nn.models import GPT, Transformer, has_stock_head
 from jaxformer.ops import chunked_cross_entropy
 from jaxformer.tokenization.tokenizers import MASK, START, Tokenizer
 
@@ -22,6 +26,7 @@ log = logging.getLogger(__name__)
 
 Batch = dict[str, np.ndarray]
 Sums = dict[str, Any]
+Score = Callable[[Iterable[Batch]], dict[str, float]]  # from batches to the means of the loss and the other metrics
 
 
 class Task(abc.ABC):
@@ -31,7 +36,9 @@ class Task(abc.ABC):
         model_class: what is trained unless `jf.train` is given a model.
         tokenizer: saved with the run, if there is one.
         labels: the names of a classifier's classes, saved with the run.
-        examples_per_epoch: lets the log show epochs.
+        examples_per_epoch: lets the log show epochs, and `train.epochs` give a run's length.
+        tokens_per_example: on average; lets `train.tokens` give it.
+        mixes_and_packs: whether it reads `data.mixture` and `data.packing`. If not, they are refused.
         steps_per_dispatch: the most steps that one compiled call runs.
     """
 
@@ -39,6 +46,8 @@ class Task(abc.ABC):
     tokenizer: Tokenizer | None = None
     labels: list[str] | None = None
     examples_per_epoch: float | None = None
+    tokens_per_example: float | None = None
+    mixes_and_packs = False
     steps_per_dispatch: int = 64
     config: Config
 
@@ -88,6 +97,20 @@ class Task(abc.ABC):
         `weight` too and logged. `tokens`, if present, is counted for the throughput in place of `weight`.
         """
 
+    def scored_validation(self, score: Score) -> dict[str, float]:
+        """What a validation logs, each name after `valid_`. It may `score` several sets, and derive further metrics."""
+        return score(self.valid_batches())
+
+    def epochs_at_step(self, step: int) -> dict[str, float]:
+        """What a training line says of the passes over the data."""
+        examples = self.examples_per_epoch
+        return {"epoch": step * self.config.train.batch_size / examples} if examples else {}
+
+    def steps_for_epochs(self, epochs: float) -> int | None:
+        """The length of a run of so many, if that is known."""
+        examples = self.examples_per_epoch
+        return math.ceil(epochs * examples / self.config.train.batch_size) if examples else None
+
     def frozen_models(self) -> Mapping[str, tuple[Any, Any]]:
         """Other models, such as a teacher, as (module, variables) under a name. It is called once, after `setup`.
 
@@ -106,15 +129,20 @@ class FileTask(Task):
 
     Attributes:
         generation: the runs that the weights have been through. Each draws its batches anew.
+        data_place: where a branch has taken up its data.
         columns: which of a table's columns it has read, by role; saved with the run, for `predict` and `eval`.
     """
 
     tokenizer: Tokenizer
     generation = 0
+    data_place = Place()
     columns: Mapping[str, str] = {}
 
     def fingerprint(self, config: Config) -> str:
         return data_digest(config.data)
+
+    def epochs_at_step(self, step: int) -> dict[str, float]:
+        return super().epochs_at_step(self.data_place.steps_until(step))
 
     @abc.abstractmethod
     def read_rows(self, step: int, rows: slice) -> Batch:
@@ -148,21 +176,43 @@ class FileTask(Task):
         return dataclasses.replace(self.config.model, vocab_size=size, **changes)
 
     def token_loss(
-        self, model: Any, inputs: tuple, targets: Array, weights: Array, train: bool, at: Array | None = None
+        self,
+        model: Any,
+        inputs: tuple,
+        targets: Array,
+        weights: Array,
+        train: bool,
+        at: Array | None = None,
+        segments: Array | None = None,
     ) -> Sums:
         """Cross-entropy of `model(*inputs)`, at all positions or those in `at`. Only training is smoothed."""
         smoothing = self.config.train.label_smoothing if train else 0.0
+        keywords = {"train": train} | ({} if segments is None else {"segments": segments})
+        if segments is not None and not _takes_segments(model):
+            raise InputError(f"data.packing needs a model that takes segments=, and {type(model).__name__} does not.")
 
         def chosen(x: Array) -> Array:
             return x if at is None else jnp.take_along_axis(x, at[..., None], axis=-2)
 
         if has_stock_head(model):
-            hidden, kernel, bias = model.head_terms(chosen(model.hidden_states(*inputs, train=train)[0]))
+            hidden, kernel, bias = model.head_terms(chosen(model.hidden_states(*inputs, **keywords)[0]))
             options = {"tied": model.config.tie_embeddings, "compute": model.compute}
             loss = chunked_cross_entropy(hidden, kernel, bias, targets, weights, smoothing, **options)
         else:
-            loss = summed_cross_entropy(chosen(model(*inputs, train=train)), targets, weights, smoothing)
+            loss = summed_cross_entropy(chosen(model(*inputs, **keywords)), targets, weights, smoothing)
         return {"loss": loss, "weight": weights.sum()}
+
+
+def _takes_segments(model: Any) -> bool:
+    """Ours hand their options on. A stranger's may swallow them, and has to name this one."""
+    methods = [model.__call__, model.hidden_states] if isinstance(model, Transformer) else [model.__call__]
+    return all(
+        any(
+            x.name == "segments" or (x.kind is x.VAR_KEYWORD and len(methods) > 1)
+            for x in signature.parameters.values()
+        )
+        for signature in map(inspect.signature, methods)
+    )
 
 
 def padding_for(model: Any, mask: Array | None) -> list[Array]:

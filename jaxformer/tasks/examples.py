@@ -2,6 +2,7 @@
 
 import abc
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -58,20 +59,33 @@ class ExampleTask(FileTask):
         return train, valid
 
     def use(self, train: Encoded, valid: Encoded) -> None:
+        """Serve batches from these, and say so."""
+        self.bucket(train, valid)
+        self.announce_widths()
+
+    def bucket(self, train: Encoded, valid: Encoded) -> None:
         """Serve batches from these."""
         config = self.config
         self.train_examples, self.valid_examples = train, valid
         sizes = config.train.batch_size, config.data.length_buckets
         self.batcher = Batcher(train.lengths, *sizes, config.seed, self.generation)
         self.examples_per_epoch = len(train.lengths)
+
+    def announce_widths(self) -> None:
+        """Log what `bucket` has made."""
+        train, valid = len(self.train_examples.lengths), len(self.valid_examples.lengths)
         log.info(
-            f"{len(train.lengths):,} training and {len(valid.lengths):,} validation examples, "
+            f"{train:,} training and {valid:,} validation examples, "
             f"padded to {', '.join(map(str, self.batcher.widths))} tokens."
         )
 
     def read_rows(self, step: int, rows: slice) -> Batch:
-        indices, width = self.batcher.at_step(step)
+        indices, width = self.batcher.at_step(self.data_place.steps_until(step))
         return self.train_examples.batch(indices[rows], width)
+
+    def steps_for_epochs(self, epochs: float) -> int | None:
+        steps = super().steps_for_epochs(1)  # each epoch's last batch is filled up
+        return steps and self.data_place.step + math.ceil(epochs * steps)
 
     def largest_batch(self) -> Batch:
         if not self.has_stock_batches:

@@ -54,13 +54,26 @@ class InstructionTuning(ExampleTask):
         return Instruction(*row).texts
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        self.read_examples(config, tokenizer)
+        self.announce()
+        return self.sized_model()
+
+    def read_examples(self, config: Config, tokenizer: Tokenizer | None) -> None:
+        """Sets `examples` and `held_out`."""
         train, valid = self.read_splits(config, tokenizer)
         common = self.tokenizer, config.sequence_length
-        self.held_out = Instructions(valid, *common, "validation")
-        self.use(examples := Instructions(train, *common, "training"), self.held_out)
-        show_example(self.tokenizer, *examples.pieces(0))
+        self.held_out, self.examples = (
+            Instructions(valid, *common, "validation"),
+            Instructions(train, *common, "training"),
+        )
+        self.bucket(self.examples, self.held_out)
+
+    def announce(self, bucketed: bool = True) -> None:
+        """Log what has been read."""
+        if bucketed:
+            self.announce_widths()
+        show_example(self.tokenizer, *self.examples.pieces(0))
         log.info("the loss counts only replies. To train on one field as running text, set data.text_column.")
-        return self.sized_model()
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
         sums = self.token_loss(

@@ -1,57 +1,109 @@
 """Predicting the next token of running text."""
 
-import logging
+import dataclasses
+import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxformer.config import Config, ModelConfig
+from jaxformer.config import Config, DataConfig, ModelConfig
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import source_configs, source_weights
 from jaxformer.data import windows
 from jaxformer.data.instructions import holds_instructions
+from jaxformer.data.mixture import shared_tokenizer
 from jaxformer.data.preview import show_example
 from jaxformer.data.tokenizing import load_tokens
-from jaxformer.errors import InputError
-from jaxformer.tasks.base import Batch, FileTask, Sums, padding_for
+from jaxformer.tasks.base import Batch, FileTask, Score, Sums, padding_for
+from jaxformer.tasks.feeds import ChatFeed, Feed, Mixture, TextFeed
 from jaxformer.tasks.instructions import InstructionTuning
 from jaxformer.tasks.samples import continuation
 from jaxformer.tokenization.tokenizers import Tokenizer
 
-log = logging.getLogger(__name__)
+ROW_MULTIPLE = (
+    128  # of packed chats. Attention's work grows with a row's width, so rows are no wider than they must be.
+)
 
 
 class WindowTask(FileTask):
     """A task on windows of tokenised text. Each takes `config.sequence_length + lookahead` tokens."""
 
     lookahead = 0
+    mixes_and_packs = True
+    mixed_feeds: Mixture | None = None
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
-        self.config, self.length = config, config.sequence_length
-        self.data = load_tokens(config.data, tokenizer)
-        self.tokenizer = self.data.tokenizer
-        train, valid = len(self.data.train), len(self.data.valid)
-        if train < self.length + self.lookahead:
-            raise InputError(
-                f"{config.data.path} gives {train:,} training tokens, too few for a context of "
-                f"{self.length} tokens; give more text, or lower model.max_length."
-            )
-        if valid <= self.lookahead:
-            raise InputError(f"the validation text has {valid} token; give more text, or set data.valid_path.")
-        self.examples_per_epoch = train / self.length
-        starts = np.arange(0, valid - self.lookahead, self.length)
-        cap = config.train.eval_tokens
-        self.valid_starts = windows.spread(starts, cap and max(cap // self.length, 1))
-        part = (
-            "all of them"
-            if len(starts) == len(self.valid_starts)
-            else (f"{len(self.valid_starts):,} evenly spaced windows of them (train.eval_tokens)")
-        )
-        log.info(f"{train:,} training and {valid:,} validation tokens; validation scores {part}.")
+        self.config, self.length, data = config, config.sequence_length, config.data
+        sources, mixed = source_configs(data), stock(data, "mixture") is not None
+        tokenizer = shared_tokenizer(list(sources.values())) if mixed and tokenizer is None else tokenizer
+        feeds = {name: self.open_feed(name, source, tokenizer) for name, source in sources.items()}
+        self.mixed_feeds = mixture = Mixture(feeds, source_weights(data), config, self.data_place)
+        if mixed and data.valid_path:
+            apart = dataclasses.replace(data, path=data.valid_path, mixture=None)
+            mixture.held_out = self.open_feed(data.valid_path, apart, tokenizer)
+        if texts := [feed for feed in feeds.values() if isinstance(feed, TextFeed)]:
+            self.data, self.valid_starts = texts[0].data, texts[0].valid_starts
+        self.examples_per_epoch = mixture.epochs.first
+        self.tokens_per_example = mixture.mean(lambda feed: feed.tokens_per_row)
         return self.sized_model()
+
+    def open_feed(self, name: str, data: DataConfig, tokenizer: Tokenizer | None) -> Feed:
+        """One source. Sets `tokenizer`."""
+        tokens = load_tokens(data, tokenizer)
+        self.tokenizer = tokens.tokenizer
+        return TextFeed(name, tokens, self.config, self.lookahead)
 
     def rng(self, step: int) -> np.random.Generator:
         """The randomness of one step's batch."""
         return np.random.default_rng([self.config.seed, step, self.generation])  # a last 0 changes nothing
+
+    def fed_rows(self, step: int, rows: slice, rng: np.random.Generator) -> Batch:
+        """These rows of a step, as the feeds give them."""
+        return self._mixture().rows(step, rows, [self.config.seed, self.generation], rng)
+
+    def _mixture(self) -> Mixture:
+        """A subclass may have put its own `data` in place of a single source's."""
+        config, mixture = self.config, self.mixed_feeds
+        feeds = list(mixture.feeds.values()) if mixture else []
+        if mixture is None or (len(feeds) == 1 and isinstance(feeds[0], TextFeed) and feeds[0].data is not self.data):
+            feed = TextFeed(config.data.path, self.data, config, self.lookahead)
+            self.mixed_feeds = mixture = Mixture({"": feed}, {"": 1}, config, self.data_place)
+        return mixture
+
+    def epochs_at_step(self, step: int) -> dict[str, float]:
+        mixture = self.has_stock_batches and self.mixed_feeds
+        return mixture.epochs_at(step) if mixture else super().epochs_at_step(step)
+
+    def steps_for_epochs(self, epochs: float) -> int | None:
+        mixture = self.has_stock_batches and self.mixed_feeds
+        return mixture.steps_for(epochs) if mixture else super().steps_for_epochs(epochs)
+
+    def feed_batches(self, feed: Feed) -> Iterator[Batch]:
+        """The validation batches of one source."""
+        raise NotImplementedError
+
+    def valid_batches(self) -> Iterator[Batch]:
+        mixture = self._mixture()
+        for feed in [mixture.held_out] if mixture.held_out else mixture.feeds.values():
+            yield from self.feed_batches(feed)
+
+    def scored_validation(self, score: Score) -> dict[str, float]:
+        """A mixture's metrics are its sources', weighed as in training; or those of `data.valid_path`."""
+        mixture, kind = self.mixed_feeds, type(self).valid_batches
+        if not (mixture and stock(self.config.data, "mixture") and kind in _STOCK_VALIDATION):
+            return self._scored(score, None)
+        each = {name: self._scored(score, feed) for name, feed in mixture.feeds.items()}
+        if mixture.held_out:
+            whole = self._scored(score, mixture.held_out)
+        else:
+            names = set.intersection(*map(set, each.values()))
+            whole = {x: sum(mixture.shares[name] * each[name][x] for name in each) for x in sorted(names)}
+        return whole | {f"loss/{name}": metrics["loss"] for name, metrics in each.items()}
+
+    def _scored(self, score: Score, feed: Feed | None) -> dict[str, float]:
+        return score(self.feed_batches(feed) if feed else self.valid_batches())
 
 
 def next_token_batch(tokens: np.ndarray, starts: np.ndarray, length: int) -> Batch:
@@ -64,7 +116,7 @@ class LanguageModeling(WindowTask):
     """Batches hold `inputs`, `targets` and `weights`, each `[batch, length]`. The data decides what they are.
 
     Running text gives windows. Prompts with completions, and chats, give padded examples: `weights` then marks the
-    replies, and `mask` the real tokens.
+    replies, and `mask` the real tokens. Under `data.packing`, `segments` numbers the examples of a row.
 
     Attributes:
         chat_task: what serves those examples, if the data holds them.
@@ -75,42 +127,93 @@ class LanguageModeling(WindowTask):
     chat_task: InstructionTuning | None = None
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
-        self.chat_task = chats = InstructionTuning() if self.detects_chats and holds_instructions(config.data) else None
-        if chats is None:
-            model = super().setup(config, tokenizer)
-            first = np.asarray(self.data.train[: self.length + 1])
-            show_example(self.tokenizer, (first[:1], False), (first[1:], True))
-            return model
-        chats.generation = self.generation
-        model = chats.setup(config, tokenizer)
-        self.config, self.length, self.tokenizer = config, config.sequence_length, chats.tokenizer
+        self.chat_task = self.mixed_feeds = None
+        vars(self).pop("_scored_text", None)
+        if stock(config.data, "mixture") or stock(config.data, "packing") or not self._holds_chats(config.data):
+            return super().setup(config, tokenizer)
+        self.config, self.length = config, config.sequence_length
+        chats = self._read_chats(config.data, tokenizer)
         self.examples_per_epoch, self.steps_per_dispatch = chats.examples_per_epoch, chats.steps_per_dispatch
-        return model
+        self.tokens_per_example = float(chats.train_examples.lengths.mean())
+        chats.announce()
+        return self.sized_model()
+
+    def _holds_chats(self, data: DataConfig) -> bool:
+        return self.detects_chats and holds_instructions(data)
+
+    def _read_chats(self, data: DataConfig, tokenizer: Tokenizer | None) -> InstructionTuning:
+        self.chat_task = chats = InstructionTuning()
+        chats.generation, chats.data_place = self.generation, self.data_place
+        chats.read_examples(dataclasses.replace(self.config, data=data), tokenizer)
+        self.tokenizer = chats.tokenizer
+        return chats
+
+    def open_feed(self, name: str, data: DataConfig, tokenizer: Tokenizer | None) -> Feed:
+        if not self._holds_chats(data):
+            feed = super().open_feed(name, data, tokenizer)
+            assert isinstance(feed, TextFeed)
+            first = np.asarray(feed.data.train[: self.length + 1])
+            show_example(self.tokenizer, (first[:1], False), (first[1:], True))
+            return feed
+        chats, width = self._read_chats(data, tokenizer), self.length
+        chats.announce(bucketed=False)
+        if not stock(self.config.data, "mixture"):
+            longest = int(max(chats.examples.lengths.max(), chats.held_out.lengths.max()))
+            width = min(longest + -longest % ROW_MULTIPLE, width)
+        return ChatFeed(chats.examples, chats.held_out, width, stock(data, "packing"))
 
     def read_rows(self, step: int, rows: slice) -> Batch:
-        if self.chat_task:
+        if self.chat_task and not self.mixed_feeds:
             return self.chat_task.read_rows(step, rows)
-        starts = self.rng(step).integers(len(self.data.train) - self.length, size=self.config.train.batch_size)
-        return next_token_batch(self.data.train, starts[rows], self.length)
+        return self._for_loss(self.fed_rows(step, rows, self.rng(step)))
+
+    def _for_loss(self, batch: Batch) -> Batch:
+        """Running text has next to no padding, and a mask of it would only slow the kernels."""
+        return {name: x for name, x in batch.items() if name != "mask" or self.chat_task}
 
     def largest_batch(self) -> Batch:
-        return self.chat_task.largest_batch() if self.chat_task and self.has_stock_batches else super().largest_batch()
+        bucketed = self.has_stock_batches and not self.mixed_feeds
+        return self.chat_task.largest_batch() if self.chat_task and bucketed else super().largest_batch()
+
+    def steps_for_epochs(self, epochs: float) -> int | None:
+        chats = self.has_stock_batches and not self.mixed_feeds and self.chat_task
+        return chats.steps_for_epochs(epochs) if chats else super().steps_for_epochs(epochs)
+
+    def feed_batches(self, feed: Feed) -> Iterator[Batch]:
+        return map(self._for_loss, feed.valid_rows(self.valid_batch_size))
 
     def valid_batches(self) -> Iterator[Batch]:
-        if self.chat_task:
-            yield from self.chat_task.valid_batches()
-            return
-        for starts in windows.in_batches(self.valid_starts, self.valid_batch_size, len(self.data.valid)):
-            yield next_token_batch(self.data.valid, starts, self.length)
+        return self.chat_task.valid_batches() if self.chat_task and not self.mixed_feeds else super().valid_batches()
+
+    def _scored(self, score: Score, feed: Feed | None) -> dict[str, float]:
+        """With bits per byte, if the loss is known to be the tokens' cross-entropy."""
+        metrics, kind = super()._scored(score, feed), type(self)
+        if kind.loss is not LanguageModeling.loss or kind.valid_batches not in _STOCK_VALIDATION:
+            return metrics
+        tokens, text_bytes = self._scored_text(feed)
+        return metrics | ({"bits_per_byte": metrics["loss"] * tokens / math.log(2) / text_bytes} if text_bytes else {})
+
+    @functools.cached_property
+    def _scored_text(self) -> Any:
+        return functools.cache(self._count_scored)
+
+    def _count_scored(self, feed: Feed | None) -> list[int]:
+        """The tokens that validation scores, and their bytes."""
+        batches = self.feed_batches(feed) if feed else self.valid_batches()
+        scored = (batch["targets"][batch["weights"]] for batch in batches)
+        return np.sum([(len(ids), self.tokenizer.count_bytes(ids)) for ids in scored], axis=0).tolist()
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
         # Of running text, only validation's last windows have padding: it is what follows the last scored token.
         real = None if train else (batch["weights"][..., ::-1] != 0).cumsum(axis=-1)[..., ::-1] > 0
         inputs = batch["inputs"], *padding_for(model, batch.get("mask", real))
-        sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train)
+        sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train, segments=batch.get("segments"))
         return sums | {"tokens": batch["mask"].sum()} if self.chat_task else sums
 
     def sample(self, model: Any, variables: Any) -> str:
         if self.chat_task:
             return self.chat_task.sample(model, variables)
         return continuation(self, model, variables, np.asarray(self.data.valid[: min(8, self.length)]).tolist())
+
+
+_STOCK_VALIDATION = WindowTask.valid_batches, LanguageModeling.valid_batches

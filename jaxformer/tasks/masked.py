@@ -11,6 +11,7 @@ from jaxformer.data.preview import show_example, stretches
 from jaxformer.errors import InputError
 from jaxformer.nn.models import MaskedLM
 from jaxformer.tasks.base import Batch, Sums
+from jaxformer.tasks.feeds import Feed, TextFeed
 from jaxformer.tasks.language import WindowTask
 from jaxformer.tokenization.tokenizers import MASK, Tokenizer
 
@@ -65,17 +66,21 @@ class MaskedLanguageModeling(WindowTask):
         return self.sized_model()
 
     def read_rows(self, step: int, rows: slice) -> Batch:
-        rng = self.rng(step)
-        starts = rng.integers(len(self.data.train) - self.length + 1, size=self.config.train.batch_size)
-        own = np.full_like(starts, len(self.data.train))  # the other rows are padding, but still take their draws
-        own[rows] = starts[rows]
-        batch = self.masker(*windows.rows_at(self.data.train, own, self.length), rng)
-        return {name: x[rows] for name, x in batch.items()}
+        own = self.fed_rows(step, rows, rng := self.rng(step))
+        # The other rows are padding, but still take their draws.
+        whole = {name: np.zeros((self.config.train.batch_size, *x.shape[1:]), x.dtype) for name, x in own.items()}
+        for name, x in own.items():
+            whole[name][rows] = x
+        return own | {name: x[rows] for name, x in self.masker(whole["inputs"], whole["mask"], rng).items()}
 
-    def valid_batches(self) -> Iterator[Batch]:
-        return self.masker.fixed_batches(self.data.valid, self.valid_starts, self.length, self.valid_batch_size)
+    def feed_batches(self, feed: Feed) -> Iterator[Batch]:
+        assert isinstance(feed, TextFeed)
+        masked = self.masker.fixed_batches(feed.data.valid, feed.valid_starts, self.length, self.valid_batch_size)
+        return (rows | masks for rows, masks in zip(feed.valid_rows(self.valid_batch_size), masked, strict=True))
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
         inputs = batch["inputs"], batch["mask"]
-        sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train, batch["at"])
+        sums = self.token_loss(
+            model, inputs, batch["targets"], batch["weights"], train, batch["at"], batch.get("segments")
+        )
         return sums | {"tokens": batch["mask"].sum()}

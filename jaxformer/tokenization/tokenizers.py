@@ -167,7 +167,11 @@ class Tokenizer(abc.ABC):
     def count_bytes(self, ids: np.ndarray) -> int:
         """The size in UTF-8 of the text that `ids` stand for. Special tokens stand for none."""
         ids = np.asarray(ids)
-        return len(self.decode(ids[~np.isin(ids, list(self.special_tokens.values()))]).encode())
+        return len(self.decode(ids[~np.isin(ids, self._without_text)]).encode())
+
+    @functools.cached_property
+    def _without_text(self) -> list[int]:
+        return [*self.special_tokens.values(), *self.undecodable_ids(self.vocab_size)]
 
     def rechunk(self, stream: Iterable[str | None], apart: bool = True) -> Iterator[str | None]:
         """The same text, in pieces that encode to the same ids apart as together. None marks a document's end.
@@ -295,6 +299,15 @@ class PieceTokenizer(Tokenizer):
             return b"".join([self._bytes[index] for index in np.asarray(list(ids)).tolist()]).decode(errors="replace")
         except KeyError as error:
             raise InputError(f"the tokenizer {self.name} has no token with the id {error}.") from None
+
+    def count_bytes(self, ids: np.ndarray) -> int:
+        return int(self._sizes[np.asarray(ids)].sum())
+
+    @functools.cached_property
+    def _sizes(self) -> np.ndarray:
+        sizes = np.zeros(self.vocab_size, np.int64)
+        sizes[list(self.pieces.values())] = list(map(len, self.pieces))
+        return sizes
 
     def undecodable_ids(self, vocab_size: int) -> list[int]:
         return [index for index in range(vocab_size) if index not in self._bytes]

@@ -1,7 +1,8 @@
 """One loop for every task and every device layout."""
 
+from jaxformer.training.branching import branch
 from jaxformer.training.loop import train
 from jaxformer.training.result import TrainResult
 from jaxformer.training.sweeps import sweep
 
-__all__ = ["TrainResult", "sweep", "train"]
+__all__ = ["TrainResult", "branch", "sweep", "train"]

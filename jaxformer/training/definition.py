@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +11,17 @@ from typing import Any, NamedTuple
 import optax
 
 from jaxformer.config import Config, ModelConfig, derived
-from jaxformer.config.sources import require_storable, undeclared_fields
-from jaxformer.data.datasets import DATA_SETS, PATH_FIELDS, STDLIB
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import scored_metrics, source_weights
+from jaxformer.config.sources import require_storable, undeclared_fields, with_fields
+from jaxformer.data.datasets import DATA_SETS, PATH_FIELDS, QUESTION_SETS, STDLIB
+from jaxformer.data.orders import Place
+from jaxformer.data.sources import files_at
 from jaxformer.data.token_files import is_token_path
 from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
+from jaxformer.evaluation.metrics import require_known
 from jaxformer.nn.layers import Layer
 from jaxformer.nn.models import Classifier, EncoderDecoderClassifier, Transformer
 from jaxformer.ops import Compute
@@ -30,8 +36,10 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations
 from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
 from jaxformer.training.optimizer import at_unit_rates
+from jaxformer.training.trackers import require_client
 from jaxformer.training.transfer import adopt_architecture, with_usual_pooler
 from jaxformer.util.files import user_path
+from jaxformer.util.reuse import reusing
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +89,7 @@ class Definition:
         return config, record.data_fingerprint, id(self.parts.model), id(self.parts.optimizer), past, self.layout
 
 
+@reusing()  # so that each file is hashed once
 def define(
     config: Config,
     run: RunFolder,
@@ -102,6 +111,7 @@ def define(
     own_task = type(task) is not TASKS[asked.task]
 
     stored = run.record(like=asked)
+    _require_honoured(asked, task)
     fingerprint, reading = migrations.reading_as_before(stored, task, asked)
     if stored is not None:
         with reading():
@@ -113,7 +123,7 @@ def define(
     generation = _generation(source, stored)
     with reading():
         tokenizer = source.tokenizer if source else tokenizer
-        resolved = _read_data(_with_architecture(asked, source, stored, task), task, tokenizer, generation)
+        resolved = _read_data(_with_architecture(asked, source, stored, task), task, tokenizer, generation, stored)
 
     fast_paths = choose_fast_paths(resolved, layout.devices[0], planned=plan_for is not None)
     model = build(parts.model or _model_class(task, source, stored), resolved.model, fast_paths.compute)
@@ -136,9 +146,16 @@ def define(
         model_type=source.provenance.model_type if source else stored.model_type if stored else None,
     )
     if stored is not None:
+        if stored.origin and not run.environments():  # a branch that has not begun has only its parent's length
+            stored = dataclasses.replace(stored, config=dataclasses.replace(stored.config, train=resolved.train))
+        if stored.origin and resolved.train.steps <= stored.origin["step"]:
+            raise InputError(
+                f"the branch would end at step {resolved.train.steps:,}, where its parent already was; "
+                "give it --cool-down, or raise train.steps."
+            )
         found = [*differences(stored.config, resolved).values(), *_other_parts(stored, record)]
         run.refuse_if_different(found, resumable=not stored.custom)
-        record = dataclasses.replace(record, extensions=stored.extensions)
+        record = dataclasses.replace(record, extensions=stored.extensions, origin=stored.origin)
     return Definition(run, record, stored, model, task, parts, layout, fast_paths, source, frozen)
 
 
@@ -167,9 +184,21 @@ def _checked(config: Config, model: Any) -> Config:
 
 def _require_apart(config: Config, run: RunFolder) -> None:
     """A run folder inside the data folder is left out of the data, but the data folder itself cannot be."""
-    for field in PATH_FIELDS:
-        if (name := getattr(config.data, field)) and name not in (STDLIB, *DATA_SETS) and _same_folder(name, run.path):
+    named = [(field, getattr(config.data, field)) for field in PATH_FIELDS]
+    for field, name in [*named, *(("mixture", name) for name in source_weights(config.data))]:
+        if name and name not in (STDLIB, *DATA_SETS) and _same_folder(name, run.path):
             raise InputError(f"--workdir={run.path} is data.{field} itself; choose a folder inside it, or elsewhere.")
+
+
+def _require_honoured(config: Config, task: Task) -> None:
+    """Refuse the settings that this run could not carry out."""
+    for field in "mixture", "packing":
+        if stock(config.data, field) and not task.mixes_and_packs:
+            raise InputError(f"the task {type(task).__name__} does not read data.{field}; lm and masked_lm do.")
+    for metric, data in scored_metrics(config.train).values():
+        require_known(metric, data)
+        files_at(QUESTION_SETS.get(data, data))
+    require_client(config)
 
 
 def _same_folder(name: str, folder: Path) -> bool:
@@ -178,7 +207,11 @@ def _same_folder(name: str, folder: Path) -> bool:
 
 def _refuse_other_settings(run: RunFolder, stored: Record, config: Config, fingerprint: str) -> None:
     """Before the data is read. The model's fields are compared later, since the data and init_from decide some."""
-    later = "model.", "train.sequence_length"
+    later = (
+        "model.",
+        "train.sequence_length",
+        *["train.steps"] * bool(stock(config.train, "epochs") or stock(config.train, "tokens")),
+    )
     found = [text for name, text in differences(stored.config, config).items() if not name.startswith(later)]
     changed = ["the data's content differs"] if stored.data_fingerprint != fingerprint else []
     if _tokenizer_has_changed(config, run):
@@ -194,7 +227,7 @@ def _tokenizer_has_changed(config: Config, run: RunFolder) -> bool:
     if config.init_from or name in (*LEARNED, "byte", *ENCODINGS) or not user_path(name).exists():
         return False
     saved = run.tokenizer()
-    if saved is None or is_token_path(config.data.path):
+    if saved is None or any(map(is_token_path, source_weights(config.data))):
         return False
     return saved.fingerprint != load_tokenizer(name).fingerprint
 
@@ -203,7 +236,7 @@ def _source(
     config: Config, run: RunFolder, stored: Record | None, model: Any, own_task: bool, planned: bool
 ) -> Loaded | None:
     """The model of `init_from`, unless the run has weights of its own by now."""
-    if config.init_from is None or (stored is not None and checkpoint.saved_steps(run.checkpoints)):
+    if config.init_from is None or (stored is not None and (stored.origin or checkpoint.saved_steps(run.checkpoints))):
         return None
     own = model if holds_custom_model(config.init_from) else None
     name = (stored and stored.source) or config.init_from
@@ -241,12 +274,34 @@ def _generation(source: Loaded | None, stored: Record | None) -> int:
     return 0 if source is None else source.provenance.runs
 
 
-def _read_data(config: Config, task: Task, tokenizer: Tokenizer | None, generation: int) -> Config:
+def _read_data(
+    config: Config, task: Task, tokenizer: Tokenizer | None, generation: int, stored: Record | None
+) -> Config:
     """The config with what the data decides."""
     if isinstance(task, FileTask):
-        task.generation = generation
+        task.generation, task.data_place = generation, stored.data_place if stored else Place()
     task.config = dataclasses.replace(config, model=task.setup(config, tokenizer))
+    task.config = _in_steps(task.config, task, stored)
     return task.config
+
+
+def _in_steps(config: Config, task: Task, stored: Record | None) -> Config:
+    """With a length that was given in epochs or tokens as `train.steps`."""
+    train, per_example = config.train, task.tokens_per_example
+    if epochs := stock(train, "epochs"):
+        field, steps = "epochs", task.steps_for_epochs(epochs)
+    elif tokens := stock(train, "tokens"):
+        origin = stored.origin if stored else {}
+        left = tokens - origin.get("tokens", 0)
+        field, steps = (
+            "tokens",
+            origin.get("step", 0) + math.ceil(left / per_example / train.batch_size) if per_example else None,
+        )
+    else:
+        return config
+    if steps is None:
+        raise InputError(f"the task {type(task).__name__} cannot count its {field}; set train.steps instead.")
+    return with_fields(config, {"train.steps": max(steps, 1), f"train.{field}": None})
 
 
 def _frozen_models(task: Task, compute: Compute) -> dict[str, tuple[Any, Any]]:

@@ -3,7 +3,7 @@
 import collections
 import concurrent.futures
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,6 +14,7 @@ from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.programs import Programs, checked_batch, shape_of
+from jaxformer.training.progress import means
 from jaxformer.training.step import State
 
 CALL_SECONDS = 1.5  # with two calls in flight, a stop request is served in about twice this
@@ -120,10 +121,13 @@ class Dispatcher:
         return jax.tree.map(stack, *batches)
 
     def validate(self) -> dict[str, float]:
-        """The task's sums over its validation batches."""
+        """The task's validation metrics, under the names that they are logged by."""
         concurrent.futures.wait(self._batches.values())  # a task need not be safe for two threads
+        return {f"valid_{name}": value for name, value in self._task.scored_validation(self._score).items()}
+
+    def _score(self, valid_batches: Iterable[Any]) -> dict[str, float]:
         calls, local = [], self._layout.local_slice
-        for batch in self._task.valid_batches():
+        for batch in valid_batches:
             copies, batches = self._programs.split_for_evaluation(batch)
             own = self._layout.distribute(jax.tree.map(lambda x: x[local], batches))
             calls.append((copies, self._programs.evaluate(batches)(self.state.params, self.frozen, own)))
@@ -135,7 +139,7 @@ class Dispatcher:
                 totals[name] += float(value) / copies
         if not totals["weight"]:
             raise InputError("the validation data has nothing to predict; give more of it.")
-        return totals
+        return means(totals)
 
 
 def _as_scalars(columns: dict[str, np.ndarray]) -> dict[str, list[float]]:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxformer.config import Config
+from jaxformer.config.checks import stock
 from jaxformer.nn.multihead import attention
 from jaxformer.ops import Compute, Mask, kernels
 from jaxformer.ops.compiler import compiler_options
@@ -46,7 +47,8 @@ def choose_fast_paths(config: Config, device: Any, planned: bool = False) -> Fas
     if refusal := kernels.head_refusal(kernel, *sizes):
         return FastPaths(compute, refusal)
     check = kernel, device, *sizes, planned, bool(config.model.window), config.model.kv_heads < config.model.num_heads
-    if fault := once(check, lambda: kernel_fault(*check)):
+    packed = stock(config.data, "packing")
+    if fault := once((check, packed), lambda: kernel_fault(*check, packed)):
         log.warning(f"attention does without the {kernel} kernel, and so is slower: {fault}.")
         return FastPaths(compute, f"{kernel} failed its check")
     return FastPaths(dataclasses.replace(compute, attention_kernel=kernel), None)
@@ -60,6 +62,7 @@ def kernel_fault(
     planned: bool = False,
     windows: bool = False,
     grouped: bool = False,
+    packed: bool = False,
 ) -> str | None:
     """Why `kernel` cannot be trusted, if its results or gradients differ from the plain path's or it does not run."""
     rng, target = np.random.default_rng(0), describe(device)
@@ -69,7 +72,7 @@ def kernel_fault(
     places = np.arange(CHECK_LENGTH)
     inputs.append(np.stack([places >= 5, places < CHECK_LENGTH - 5, places < 0]))  # padding: left, right and only
     check = jax.jit(
-        functools.partial(_relative_errors, kernel, target, windows),
+        functools.partial(_relative_errors, kernel, target, windows, packed),
         in_shardings=NamedSharding(Mesh(np.array([device]), ("device",)), PartitionSpec()),
         compiler_options=compiler_options(target),
     )
@@ -82,9 +85,12 @@ def kernel_fault(
     return None if error <= KERNEL_TOLERANCE else f"it differs from the plain path by {error:.1%}"
 
 
-def _relative_errors(kernel: Kernel, target: Device, windows: bool, *inputs: Any) -> list[jax.Array]:
+def _relative_errors(kernel: Kernel, target: Device, windows: bool, packed: bool, *inputs: Any) -> list[jax.Array]:
     *heads, cotangent, real = inputs
     errors, masks = [], [Mask(causal=True), Mask(True, real), Mask(False, real)]
+    if packed:
+        segments = jnp.where(real, 1 + jnp.arange(CHECK_LENGTH) * 3 // CHECK_LENGTH, 0)
+        masks += [dataclasses.replace(mask, segments=segments) for mask in masks]
     masks += [dataclasses.replace(mask, window=CHECK_WINDOW) for mask in masks if windows]
     for mask in (mask for mask in masks if kernels.refusal(kernel, heads[0], heads[1], heads[2], mask) is None):
         dense = mask.dense(CHECK_LENGTH, CHECK_LENGTH)

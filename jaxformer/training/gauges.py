@@ -46,8 +46,7 @@ class Gauges:
             line["learning_rate"] = record.config.optimizer.learning_rate * float(
                 self._rates(block * RATES_AT_ONCE)[index]
             )
-        if examples := self._experiment.task.examples_per_epoch:
-            line["epoch"] = progress.step * record.config.train.batch_size / examples
+        line |= self._experiment.task.epochs_at_step(progress.step)
         if self._peak:
             line["mfu"], self._flops, self._seconds = self._flops / self._seconds / self._peak, 0.0, 0.0
         return line

@@ -16,6 +16,7 @@ import numpy as np
 import optax
 
 from jaxformer.config import Config
+from jaxformer.config.checks import stock
 from jaxformer.distributed import hosts, memory
 from jaxformer.errors import Diverged, InputError, Interrupted, RunError
 from jaxformer.nn.layers import Layer
@@ -32,9 +33,10 @@ from jaxformer.training.dispatch import Dispatcher
 from jaxformer.training.experiment import Experiment, set_up, with_extension
 from jaxformer.training.gauges import Gauges
 from jaxformer.training.programs import Programs
-from jaxformer.training.progress import Progress, means
+from jaxformer.training.progress import Progress
 from jaxformer.training.reporting import Reporter, Silent
 from jaxformer.training.result import Sampler, TrainResult, on_one_device, result_of
+from jaxformer.training.scoring import scores
 from jaxformer.training.step import State
 from jaxformer.util.console import show_progress
 from jaxformer.util.signals import StopRequest
@@ -120,6 +122,15 @@ def _announce(experiment: Experiment) -> None:
         f"training {f'{learned:,} of ' if learned < total else ''}{total:,} parameters{precision} "
         f"on {experiment.layout}, into {experiment.run.path}"
     )
+    train, task = experiment.record.config.train, experiment.task
+    sizes = [f"{train.steps * train.batch_size * size:,.0f} tokens" for size in [task.tokens_per_example] if size]
+    sizes += [
+        f"{x:.3g} epochs{name[5:].replace('/', ' of ', 1)}" for name, x in task.epochs_at_step(train.steps).items()
+    ]
+    if experiment.record.origin:
+        del sizes[: bool(task.tokens_per_example)]  # the parent's batches may have had another size
+    if sizes:
+        log.info(f"{train.steps:,} steps make {', '.join(sizes)}.")
 
 
 class _Loop:
@@ -135,6 +146,7 @@ class _Loop:
     ) -> None:
         self.experiment, self.callbacks, self.profile, self.watcher = experiment, callbacks, profile, watcher
         self.config, self.gauges = experiment.record.config.train, Gauges(experiment)
+        self.save_periods = list(filter(None, (self.config.checkpoint_every, stock(self.config, "keep_every"))))
         self.sampler = Sampler(experiment)
         self.sample: str | None = None
         programs, layout, state_bytes = Programs(experiment), experiment.layout, experiment.state_bytes
@@ -144,7 +156,7 @@ class _Loop:
         state, self.progress = begin()
         del begin  # and with it a compiled program
         self.devices, self.saved_step = Dispatcher(experiment, programs, state, self.progress.step), self.progress.step
-        jax.block_until_ready(state)
+        scores(experiment, jax.block_until_ready(state).params, trial=True)
         memory.release_freed()
         _announce(experiment)
 
@@ -159,9 +171,11 @@ class _Loop:
                     if hosts.leads():
                         run.create(self.experiment.record, self.experiment.task.tokenizer)
                         run.note_environment(list(self.experiment.layout.mesh.devices.flat))
-                        self.reporter = Reporter(run, self.progress.step, config.steps, bar=not self.watcher)
+                        self.reporter = Reporter(
+                            run, self.progress.step, self.experiment.record.config, bar=not self.watcher
+                        )
                         stack.callback(self.reporter.close)
-                self.saver = checkpoint.Saver(run.checkpoints, config.keep_checkpoints)
+                self.saver = checkpoint.Saver(run.checkpoints, config.keep_checkpoints, stock(config, "keep_every"))
                 stack.callback(self.saver.close)
                 stack.callback(self.devices.close)
                 self._steps()
@@ -181,8 +195,11 @@ class _Loop:
     def _steps(self) -> None:
         config, first = self.config, self.progress.step
         if first == 0 and self.experiment.definition.source is not None:  # what fine-tuning has to beat
-            self._report({"step": 0, **means(self._validate(), "valid")})
-        periods = config.log_every, config.eval_every, config.checkpoint_every
+            self._report({"step": 0, **self._validate()})
+        if self.experiment.record.origin and not hosts.by_leader(lambda: checkpoint.saved_steps(self.saver.folder)):
+            self.saved_step = 0
+            self._save()  # from here on the branch does without its parent
+        periods = config.log_every, config.eval_every, *self.save_periods
         while (step := self.devices.step) < config.steps and not self._stop_signal():
             until = min(config.steps, *(step - step % every + every for every in periods))
             launch = functools.partial(self.devices.launch, until, self.stop.signal or 0)
@@ -219,7 +236,10 @@ class _Loop:
                 self._report(line | self.gauges.read(progress))
             if evaluates := self._due(progress.step, config.eval_every):
                 self._report(progress.valid_line(self._validate()))
-            if self._due(progress.step, config.checkpoint_every) or progress.best_step == progress.step:
+            if (
+                any(self._due(progress.step, every) for every in self.save_periods)
+                or progress.best_step == progress.step
+            ):
                 self._save()
             if evaluates:
                 self.sample = self.sampler(self.devices.state.params)
@@ -229,10 +249,10 @@ class _Loop:
             self.watcher.advance(progress.step)
 
     def _validate(self) -> dict[str, float]:
-        sums = self.devices.validate()
-        if not math.isfinite(sums["loss"]):
+        metrics = self.devices.validate()
+        if not math.isfinite(metrics["valid_loss"]):
             raise self._diverged("the validation loss is not finite")
-        return sums
+        return metrics | scores(self.experiment, self.devices.state.params)
 
     def _report(self, line: dict[str, Any]) -> None:
         self.reporter.write(line, self.progress)

@@ -9,10 +9,10 @@ from jaxformer.nn.experts import LOADS
 COUNTS = "weight", "tokens", "seconds", "grad_norm", "updates", "shape"  # among a step's results, but no metrics
 
 
-def means(sums: dict[str, float], prefix: str) -> dict[str, float]:
+def means(sums: dict[str, float], prefix: str = "") -> dict[str, float]:
     """The loss and the task's other metrics, each divided by the weight."""
     return {
-        name if name.startswith(f"{LOADS}/") else f"{prefix}_{name}": total / sums["weight"]
+        name if name.startswith(f"{LOADS}/") else prefix + name: total / sums["weight"]
         for name, total in sums.items()
         if name not in COUNTS
     }
@@ -53,16 +53,16 @@ class Progress:
             return None
         return {
             "step": self.step,
-            **means(window, "train"),
+            **means(window, "train_"),
             "tokens_per_second": window["tokens"] / window["seconds"],
             "grad_norm": window["grad_norm"] / window["updates"],
             "tokens": round(self.tokens),
             "seconds": self.seconds,
         } | ({"skipped_steps": self.skipped} if self.skipped else {})
 
-    def valid_line(self, sums: dict[str, float]) -> dict[str, Any]:
+    def valid_line(self, metrics: dict[str, float]) -> dict[str, Any]:
         """The line for a validation at this step, which may be the best so far."""
-        line = {"step": self.step, **means(sums, "valid")}
+        line = {"step": self.step, **metrics}
         if self.best_loss is None or line["valid_loss"] < self.best_loss:
             self.best_step, self.best_loss = self.step, line["valid_loss"]
         return line

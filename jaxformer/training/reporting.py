@@ -11,9 +11,15 @@ from typing import Any
 import rich.console
 import rich.progress
 
+from jaxformer.config import Config
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import scored_metrics
 from jaxformer.report import write_report
+from jaxformer.report.tables import abbreviated
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.progress import Progress
+from jaxformer.training.trackers import Tracker
+from jaxformer.util.console import time_left
 
 log = logging.getLogger(__name__)
 
@@ -32,35 +38,35 @@ def started_bar() -> rich.progress.Progress:
     return bar
 
 
-def time_left(seconds: float) -> str:
-    """Such as 0:01:05 left."""
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02} left"
-
-
 class Reporter:
     """Records the lines of the steps after `start`."""
 
-    def __init__(self, run: RunFolder, start: int, steps: int, bar: bool = True) -> None:
-        self._run, self._steps, self._status = run, steps, ""
+    def __init__(self, run: RunFolder, start: int, config: Config, bar: bool = True) -> None:
+        self._run, self._steps, self._status = run, config.train.steps, ""
         run.drop_metrics_after(start)
         self._open = contextlib.ExitStack()
         self._file = self._open.enter_context(run.metrics.open("a", encoding="utf-8"))
         self._events = self._open.enter_context(contextlib.closing(_Events(run, start)))
+        self._tracker = Tracker(run, config) if stock(config.train, "tracker") else None
+        self._scored = scored_metrics(config.train)
         self._bar = None
         if bar and sys.stderr.isatty():
             self._bar = started_bar()
-            self._task = self._bar.add_task("compiling", total=steps, completed=start)
+            self._task = self._bar.add_task("compiling", total=self._steps, completed=start)
 
     def write(self, line: dict[str, Any], progress: Progress) -> None:
         """One line of metrics, flushed."""
         self._file.write(json.dumps(line) + "\n")
         self._file.flush()
         self._events.write(line)
-        parts = [f"{name} {value:.4f}" for name, value in line.items() if name.startswith(("train_", "valid_"))]
+        if self._tracker:
+            self._tracker.write(line)
+        shown = [name for name in line if name.startswith(("train_", "valid_")) or name in self._scored]
+        parts = [f"{name} {line[name]:.4f}" for name in shown]
         if "train_loss" in line:
             parts.append(f"{line['tokens_per_second']:,.0f} tokens/s")
             parts += [f"MFU {line['mfu']:.1%}"] if "mfu" in line else []
+            parts.append(f"{abbreviated(line['tokens'])} tokens")
             parts += [f"epoch {line['epoch']:.2f}"] if "epoch" in line else []
             parts += [f"{line['skipped_steps']} non-finite steps skipped"] if "skipped_steps" in line else []
             self._status = "  ".join(parts)
@@ -95,6 +101,8 @@ class Reporter:
         if self._bar:
             with contextlib.suppress(OSError):  # the terminal may be gone
                 self._bar.stop()
+        if self._tracker:
+            self._tracker.close()
         self._open.close()
         self._write_page()
 

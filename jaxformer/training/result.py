@@ -8,7 +8,6 @@ import jax
 
 from jaxformer.distributed import hosts, memory
 from jaxformer.ops.compute import Compute
-from jaxformer.ops.device import Device
 from jaxformer.params import lora
 from jaxformer.storage.loading import Provenance, build, with_provenance
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -48,7 +47,9 @@ def on_one_device(experiment: Experiment, params: Any) -> Any | None:
     return jax.tree.map(lambda x: jax.device_put(hosts.whole(x), device), params)
 
 
-def _plain_model(experiment: Experiment, device: Device | None = None) -> Any:
+def plain_model(experiment: Experiment, for_device: bool = False) -> Any:
+    """The model in float32 and without a fused kernel: for any device, or for the run's."""
+    device = experiment.definition.fast_paths.compute.device if for_device else None
     compute, record = Compute(blockwise_attention=True, device=device), experiment.record
     model = build(experiment.definition.model, record.config.model, compute)
     return with_provenance(model, Provenance.of_run(record))
@@ -56,7 +57,7 @@ def _plain_model(experiment: Experiment, device: Device | None = None) -> Any:
 
 def sample(experiment: Experiment, params: Any) -> str | None:
     """The task's sample, from whole weights."""
-    model = _plain_model(experiment, experiment.definition.fast_paths.compute.device)
+    model = plain_model(experiment, for_device=True)
     return experiment.task.sample(model, {"params": lora.merge(params)})
 
 
@@ -89,4 +90,4 @@ def result_of(experiment: Experiment, params: Any, sample: str | None) -> TrainR
     history = experiment.run.history()
     metrics = {name: value for line in history for name, value in line.items()}
     variables = {"params": lora.merge(on_one_device(experiment, params) or params)}
-    return TrainResult(_plain_model(experiment), variables, experiment.task.tokenizer, metrics, history, sample)
+    return TrainResult(plain_model(experiment), variables, experiment.task.tokenizer, metrics, history, sample)

@@ -1,5 +1,6 @@
 """The state that a run starts from: its newest sound checkpoint, another model's weights, or fresh ones."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -14,6 +15,7 @@ from jaxformer.errors import InputError
 from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint
 from jaxformer.storage.loading import Loaded
+from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.programs import Programs
 from jaxformer.training.progress import Progress
@@ -23,13 +25,17 @@ log = logging.getLogger(__name__)
 
 
 def resume(experiment: Experiment) -> tuple[State, Progress] | None:
-    """None if nothing was ever saved. Damaged checkpoints are set aside only once an older one has been read."""
+    """None if nothing was saved, here or by a parent. Damaged checkpoints are set aside once an older one is read."""
     run, shapes = experiment.run, experiment.layout.placed(experiment.shapes)
     damaged: dict[int, InputError] = {}
+
+    def restored(folder: Any, step: int) -> tuple[State, Progress]:
+        state = State(*(checkpoint.restore(folder, step, *item) for item in shapes._asdict().items()))
+        return state, Progress(**checkpoint.read_progress(folder, step))
+
     for step in reversed(hosts.by_leader(lambda: checkpoint.saved_steps(run.checkpoints))):
         try:
-            state = State(*(checkpoint.restore(run.checkpoints, step, *item) for item in shapes._asdict().items()))
-            progress = Progress(**checkpoint.read_progress(run.checkpoints, step))
+            state, progress = restored(run.checkpoints, step)
         except InputError as error:
             damaged[step] = error
             continue
@@ -44,6 +50,10 @@ def resume(experiment: Experiment) -> tuple[State, Progress] | None:
             f"none of the {len(damaged)} checkpoints can be read: {damaged[max(damaged)]} "
             "Restore them from a backup, or start again in a new --workdir."
         )
+    if origin := experiment.record.origin:
+        state, progress = restored(RunFolder(origin["run"]).checkpoints, origin["step"])
+        log.info(f"branching from step {origin['step']:,} of {origin['run']}")
+        return state, dataclasses.replace(progress, best_step=None, best_loss=None)  # those are of the parent's data
     return None
 
 

@@ -6,7 +6,8 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 
-from jaxformer.training.reporting import started_bar, time_left
+from jaxformer.training.reporting import started_bar
+from jaxformer.util.console import time_left
 
 log = logging.getLogger(__name__)
 

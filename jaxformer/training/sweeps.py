@@ -108,6 +108,7 @@ class _Sweep:
         every = [self._trial(arm, seed) for seed in seeds for arm in arms]
         self.left = {trial.name: trial for trial in every if not trial.has_ended()}  # equal arms share their runs
         self.finished_before = len({trial.name for trial in every}) - len(self.left)
+        self.steps: dict[str, int] = {}  # of each arm's folder
         self._reporting = threading.Lock()
 
     def _trial(self, arm: Arm, seed: int) -> Trial:
@@ -124,6 +125,7 @@ class _Sweep:
                 continue
             trial = examples.get(place) or self._trial(arm, self.seeds[0])
             experiment, _ = trials.checked(trial, lanes[0])
+            self.steps[place] = experiment.record.config.train.steps
             with trials.naming(arm):
                 self._note_source(arm, experiment)
                 trials.require_metric(experiment, self.metric)
@@ -144,7 +146,7 @@ class _Sweep:
         side_by_side = f", {len(lanes)} at a time" if len(lanes) > 1 else ""
         log.info(f"{len(self.left)} runs to train{side_by_side}, into {self.folder.path}")
         queue = collections.deque(self.left.values())
-        steps = {name: trial.config.train.steps for name, trial in self.left.items()}
+        steps = {name: self.steps[self.places[trial.arm.name]] for name, trial in self.left.items()}
         self.progress = sweep_progress.SweepProgress(steps, self.finished_before)
         with contextlib.closing(self.progress), StopRequest() as self.stop, ThreadPoolExecutor(len(lanes)) as pool:
             others = [pool.submit(contextvars.copy_context().run, self._work, queue, lane) for lane in lanes[1:]]

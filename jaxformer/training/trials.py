@@ -11,6 +11,7 @@ import jax
 
 from jaxformer.config import Config, flatten
 from jaxformer.config.arms import Arm
+from jaxformer.config.lists import scored_metrics
 from jaxformer.distributed import memory
 from jaxformer.errors import InputError, OutOfMemory, suggest
 from jaxformer.params import weights
@@ -26,7 +27,7 @@ from jaxformer.util import environment
 Lane = Sequence[Any]  # the devices that one run at a time takes
 SAMPLED_STEPS = 32  # whose batches stand for a run's, where their widths vary
 MOST_CPU_LANES = 8  # they share one interpreter
-_NO_EFFECT = "checkpoint_every", "keep_checkpoints", "sample_tokens", "sequence_length"  # `define` compares the last
+_NO_EFFECT = "checkpoint_every", "keep_checkpoints", "keep_every", "sample_tokens", "tracker"
 _OF_EVERY_RUN = "tokens_per_second", "seconds", "grad_norm"
 
 
@@ -60,13 +61,14 @@ class Trial:
             return False
         with naming(self.arm):
             # A single run may change these, but would then not be like the seeds that start afresh.
-            there, here = flatten(stored.config), flatten(self.config)
+            devices = jax.devices()[:1] if _fits_a_lane(self) else None
+            asked = define(self.config, self.run, self.parts, devices=devices).record.config
+            there, here = flatten(stored.config), flatten(asked)
             names = [name for name, x in here.items() if name.startswith("train.") and x != there.get(name, x)]
             names = [name for name in names if name.removeprefix("train.") not in _NO_EFFECT]
             found = [f"{name} is {there[name]} there and {here[name]} here" for name in names]
             self.run.refuse_if_different(found + ["it was extended"] * bool(stored.extensions), resumable=False)
-            define(self.config, self.run, self.parts, devices=jax.devices()[:1] if _fits_a_lane(self) else None)
-        return bool(self.run.divergence()) or self.config.train.steps in checkpoint.saved_steps(self.run.checkpoints)
+        return bool(self.run.divergence()) or asked.train.steps in checkpoint.saved_steps(self.run.checkpoints)
 
 
 @contextlib.contextmanager
@@ -126,8 +128,9 @@ def _draws_at_random(experiment: Experiment) -> bool:
 def require_metric(experiment: Experiment, metric: str) -> None:
     """Refuse a metric that the run would not log."""
     if metric not in ("valid_loss", *_OF_EVERY_RUN):
-        sums = {prefix: _traced_loss(experiment, prefix == "train")[1][1] for prefix in ("valid", "train")}
-        known = [name for prefix in sums for name in means(dict.fromkeys(sums[prefix], 1.0), prefix)]
+        valid, train = (dict.fromkeys(_traced_loss(experiment, train)[1][1], 1.0) for train in (False, True))
+        known = [f"valid_{name}" for name in experiment.task.scored_validation(lambda _: means(valid))]
+        known += [*means(train, "train_"), *scored_metrics(experiment.record.config.train)]
         if metric not in known:
             raise InputError(f"it does not log {metric}; {suggest(metric, [*known, *_OF_EVERY_RUN])}")
 

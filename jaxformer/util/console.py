@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import sys
+import threading
+from collections.abc import Iterator
 
 
 def tell(text: str) -> None:
@@ -14,6 +16,33 @@ def tell(text: str) -> None:
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tell(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextlib.contextmanager
+def recorded_messages() -> Iterator[list[tuple[int, str]]]:
+    """Yields a list that gets the (level, text) of this thread's messages, in place of the console."""
+    lines, thread, logger = list[tuple[int, str]](), threading.get_ident(), logging.getLogger("jaxformer")
+
+    def divert(record: logging.LogRecord) -> bool:
+        if record.thread == thread and not hasattr(record, "diverted"):
+            record.diverted = True
+            lines.append((record.levelno, record.getMessage()))
+        return record.thread != thread
+
+    show_progress()
+    for handler in (handlers := list(logger.handlers)):
+        handler.addFilter(divert)
+    try:
+        yield lines
+    finally:
+        for handler in handlers:
+            handler.removeFilter(divert)
+
+
+def time_left(seconds: float) -> str:
+    """Such as 0:01:05 left."""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02} left"
 
 
 def show_progress() -> None:

@@ -14,7 +14,7 @@ _made: contextvars.ContextVar[dict[Hashable, Any] | None] = contextvars.ContextV
 @contextlib.contextmanager
 def reusing() -> Iterator[None]:
     """Within this block, and in threads that are given its context, `once` keeps what it makes."""
-    token = _made.set({})
+    token = _made.set({} if (made := _made.get()) is None else made)
     try:
         yield
     finally:

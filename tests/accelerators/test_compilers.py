@@ -10,6 +10,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.analysis.plan import define_planned, make_plan
+from jaxformer.evaluation import likelihood
 from jaxformer.ops.device import describe
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training import fast_paths
@@ -35,6 +36,7 @@ MUON, GQA = {"optimizer__name": "muon"}, {"model__num_kv_heads": 1, "model__posi
 LORA, DROPOUT = {"train__lora_rank": 2}, {"model__dropout": 0.1, "model__attention_dropout": 0}
 WINDOW, EXPERTS = {"model__window": 32}, {"model__num_experts": 4}
 SWITCHES = {"model__parallel_residual": True, "model__norm_position": "sandwich", "model__rotary_fraction": 0.5}
+PACKED = {"data__packing": True}
 MUP = {"model__mup_base_width": 16, "optimizer__momentum_warmup": 10}
 
 # Each task meets both layouts and both counts of devices, and each switch both layouts. All but lm have padding.
@@ -50,6 +52,8 @@ RUNS = {
     "masked_lm, 2 x 2 x fsdp": ("masked_lm", 4, FSDP | MUON | {"train__replicas": 2}),
     "classification, pmap": ("classification", 1, ACCUMULATION),
     "classification, 4 x fsdp": ("classification", 4, FSDP),
+    "packed lm, 4 x fsdp": ("lm", 4, FSDP | PACKED | GQA | REMAT | {"data__order": "epochs"}),
+    "packed chats, pmap": ("chats", 1, PACKED | WINDOW),
     "lm with experts, pmap": ("lm", 1, EXPERTS | LORA),
     "regression, pmap": ("regression", 1, {"model__siamese": True}),
     "token_classification, 4 x fsdp": ("token_classification", 4, FSDP | EXPERTS),
@@ -96,7 +100,9 @@ def test_every_program_of_a_run_compiles_with_the_fused_kernel(long_files, tmp_p
     plan = plan_for(names[list(RUNS).index(run) % 2], count, run_config(task, long_files, tmp_path, **fields))
     assert plan.fits and plan.definition.fast_paths.compute.precision == "bfloat16"
     assert {choice.path for choice in plan.attention} == kernels_in(plan.program) == {kernel}
-    if vendor == "gpu":  # with a dense mask, the call would be to fmhaScaleBiasSoftmax
+    if vendor == "gpu" and "data__packing" in fields:  # segments go in as a bias
+        assert re.search(r"fmha\w*Bias\w*Backward", plan.program.as_text())
+    elif vendor == "gpu":
         assert not re.search(r"fmha\w*Bias", plan.program.as_text())
         assert ("PADDING" in plan.program.as_text()) == (task not in ("lm", "chats"))
         assert bool(re.search(r"sliding_window_length\W+32\b", plan.program.as_text())) == ("model__window" in fields)
@@ -106,7 +112,7 @@ def test_every_program_of_a_run_compiles_with_the_fused_kernel(long_files, tmp_p
         assert "bf16[32,64]" in gathered and "f32[32,64]" not in gathered
         assert "bf16" not in "".join(re.findall(r"= (.*) reduce-scatter\(", text))
     if count == 1:
-        assert len(sampling_programs(plan.definition)) == (task in ("lm", "translation"))
+        assert len(sampling_programs(plan.definition)) == (task in ("lm", "chats", "translation"))
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -130,7 +136,7 @@ def test_every_train_step_lowers_for_a_tpu_without_its_compiler(long_files, tmp_
 def test_the_start_up_check_compiles(name, kernel):
     assert (
         fast_paths.kernel_fault(
-            kernel, accelerator(name).devices(1)[0], 64, 64, planned=True, windows=True, grouped=True
+            kernel, accelerator(name).devices(1)[0], 64, 64, planned=True, windows=True, grouped=True, packed=True
         )
         is None
     )
@@ -196,6 +202,20 @@ def test_sampling_and_beam_search_compile(name, kind):
 
     programs = decoding_programs(device, decode)
     assert len(programs) == 2 and all("while" in program.as_text() for program in programs)
+
+
+@pytest.mark.parametrize("name", ["h100", "t4", "tpu-v5e"])
+def test_log_likelihood_compiles(name):
+    device = accelerator(name).devices(1)[0]
+    model = jf.GPT(
+        small(num_layers=1), jf.nn.Compute("float32" if name == "t4" else "bfloat16", True, device=describe(device))
+    )
+    variables = random_variables(model.clone(compute=jf.nn.Compute()), random_tokens(1))
+    score = jax.jit(
+        lambda *inputs: likelihood._score_rows(model, *inputs, 16),
+        in_shardings=jax.sharding.SingleDeviceSharding(device),
+    )
+    assert "while" in score.lower(variables, random_tokens(4, 9), random_tokens(4, 8) > 5).compile().as_text()
 
 
 def inspect(*flags, **environment):

@@ -33,6 +33,7 @@ USUAL = {
     "inspect": ["lm"],
     "compare": ["lm"],
     "resume": ["nothing"],
+    "branch": ["lm", "--step=1", "--workdir=text.txt"],
     "sweep": ["--config=usual.py", "--workdir=text.txt"],
     "train": ["--config=usual.py", "--workdir=text.txt"],
 }
@@ -66,7 +67,7 @@ def test_a_command_succeeds_or_gives_one_error(cli, tmp_path, monkeypatch, comma
     for stream in sys.stdout, sys.stderr:  # a process of its own prints undecodable bytes too
         stream.reconfigure(errors="backslashreplace")
     first, *flags = USUAL[command]
-    positional = flag in ("model", "path") or (command, flag) == ("resume", "workdir")
+    positional = flag in ("model", "path", "parent") or (command, flag) == ("resume", "workdir")
     arguments = [value, *flags] if positional else [first, *flags, f"--{flag.replace('_', '-')}={value}"]
     code, _, err = cli(command, *arguments)
     assert code == 0 or (code == 2 and "error" in err.lower()), err

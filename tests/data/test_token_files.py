@@ -8,7 +8,8 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.data import reading, sources, tokenizing
-from jaxformer.data.tokenizing import load_tokens, prepare
+from jaxformer.data.preparing import prepare
+from jaxformer.data.tokenizing import load_tokens
 from jaxformer.tokenization.tokenizers import END, PieceTokenizer
 from jaxformer.util.files import cache_folder
 from tests.data.samples import write

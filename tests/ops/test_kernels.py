@@ -30,7 +30,8 @@ def cudnn(monkeypatch):
 
     def stand_in(queries, keys, values, *, implementation, **options):
         assert implementation == "cudnn" and {x.dtype for x in (queries, keys, values)} == {jnp.dtype(jnp.bfloat16)}
-        assert queries.shape[1] % 2 == keys.shape[1] % 2 == 0 and not {"mask", "bias"} & set(options)
+        assert queries.shape[1] % 2 == keys.shape[1] % 2 == 0 and "bias" not in options
+        assert "mask" not in options or options["mask"].shape[1] == 1
         calls.append(options)
         if (lengths := options.get("key_value_seq_lengths")) is not None:
             keys, values = (unwritten(x, jnp.arange(x.shape[1]) < lengths[:, None]) for x in (keys, values))
@@ -56,8 +57,20 @@ def test_the_start_up_check_covers_windows_and_finds_one_that_is_a_key_too_wide(
         assert "differs" in fast_paths.kernel_fault(kernel, jax.devices()[0], 8, 8, windows=True)
 
 
+@pytest.mark.parametrize("kernel", ["splash", "cudnn"])
+def test_the_start_up_check_covers_segments_and_finds_a_kernel_that_ignores_them(cudnn, monkeypatch, kernel):
+    if kernel == "splash":
+        monkeypatch.setattr(fast_paths, "CHECK_LENGTH", 127)
+    assert fast_paths.kernel_fault(kernel, jax.devices()[0], 8, 8, windows=kernel == "cudnn", packed=True) is None
+    if kernel == "cudnn":
+        real = kernels._cudnn_in_segments
+        monkeypatch.setattr(kernels, "_cudnn_in_segments", lambda *x: real(*x[:4], x[4] * 0, x[5]))
+        assert "differs" in fast_paths.kernel_fault(kernel, jax.devices()[0], 8, 8, packed=True)
+
+
 def test_cudnn_passes_the_start_up_check_and_is_told_of_padding_as_lengths(cudnn):
     assert fast_paths.kernel_fault("cudnn", jax.devices()[0], 8, 8) is None
+    assert not any("mask" in options for options in cudnn)
     told = [(call["is_causal"], "key_value_seq_lengths" in call) for call in cudnn]
     assert told == [(True, False), (True, True), (False, True)]
 

@@ -1,0 +1,53 @@
+"""The one tokenizer of a mixture's sources."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from jaxformer.config import DataConfig
+from jaxformer.data import datasets
+from jaxformer.data.cache import cached
+from jaxformer.data.corpus import read_splits
+from jaxformer.data.examples import split_rows
+from jaxformer.data.instructions import holds_instructions, read_instructions
+from jaxformer.data.token_files import data_digest, is_token_path, open_splits
+from jaxformer.data.vocabularies import LEARNED, learn_tokenizer, load_tokenizer
+from jaxformer.tokenization.tokenizers import Tokenizer
+
+Texts = Iterable[str | None]
+
+
+def shared_tokenizer(sources: Sequence[DataConfig]) -> Tokenizer:
+    """That of the first token files among them; or else the one that they name, learned from all if need be."""
+    sources = [datasets.expand(data) for data in sources]
+    if tokenised := [data for data in sources if is_token_path(data.path)]:
+        return open_splits(tokenised[0], None).tokenizer
+    if (first := sources[0]).tokenizer not in LEARNED:
+        return load_tokenizer(first.tokenizer)
+
+    def learn() -> Tokenizer:
+        train, valid = zip(*map(_texts, sources), strict=True)
+        return learn_tokenizer(first.tokenizer, _in_turns(train), itertools.chain(*valid), first.bpe_vocab_size)
+
+    reading = first.text_column, first.encoding, first.delimiter, first.header
+    key = [[(data.path, data_digest(data)) for data in sources], reading, first.tokenizer, first.bpe_vocab_size]
+    return cached("vocabulary", key, lambda folder: learn().save(folder), load_tokenizer)
+
+
+def _texts(data: DataConfig) -> tuple[Texts, Texts]:
+    if holds_instructions(data):
+        train, valid = split_rows([tuple(row.texts) for row in read_instructions(data.path, data)], data.path)
+        return itertools.chain(*train), itertools.chain(*valid)
+    train_stream, valid_stream, _ = read_splits(data)
+    return train_stream(), valid_stream()
+
+
+def _in_turns(sources: Sequence[Texts]) -> Iterator[str]:
+    """Always from the source that has given least, since a BPE learns only from the start of its text."""
+    given = {filter(None, texts): 0 for texts in sources}
+    while given:
+        source = min(given, key=given.__getitem__)
+        if (text := next(source, None)) is None:
+            del given[source]
+        else:
+            given[source] += len(text)
+            yield text

@@ -1,0 +1,42 @@
+"""Several examples in one row. Each is a segment: a run of tokens with the same number."""
+
+import bisect
+import collections
+
+import numpy as np
+
+from jaxformer.tokenization.tokenizers import Tokenizer
+
+
+def pack(lengths: np.ndarray, width: int) -> list[list[int]]:
+    """The examples of each row, by best-fit decreasing: from the longest down, each joins the fullest row it fits."""
+    rows: list[list[int]] = []
+    with_room: dict[int, list[list[int]]] = collections.defaultdict(list)
+    rooms: list[int] = []  # sorted, and each once
+    order = np.argsort(-lengths, kind="stable")
+    for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        if (place := bisect.bisect_left(rooms, length)) == len(rooms):
+            room, row = width, list[int]()
+            rows.append(row)
+        else:
+            room, row = rooms[place], with_room[rooms[place]].pop()
+            if not with_room[room]:
+                del rooms[place]
+        row.append(index)
+        if not with_room[room - length]:
+            bisect.insort(rooms, room - length)
+        with_room[room - length].append(row)
+    return rows
+
+
+def among_equals(lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A permutation that swaps only examples of one length. It gives a packing's examples new neighbours."""
+    swapped = np.empty(len(lengths), np.int64)
+    swapped[np.argsort(lengths, kind="stable")] = np.lexsort((rng.random(len(lengths)), lengths))
+    return swapped
+
+
+def document_segments(rows: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """Of windows of running text. A document's segment opens with the start or end token before its text."""
+    marks = [token for token in (tokenizer.bos_id, tokenizer.eos_id) if token is not None]
+    return np.cumsum(np.isin(rows, marks), axis=-1, dtype=np.int32)

@@ -1,0 +1,136 @@
+"""The log-likelihood of continuations, with lm-evaluation-harness's rules for cutting texts into tokens."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxformer.data.batching import Sequences, best_widths
+from jaxformer.errors import InputError
+from jaxformer.evaluation.inference import why_nan
+from jaxformer.nn.losses import cross_entropy
+from jaxformer.nn.models import GPT, has_stock_call
+from jaxformer.ops.compiler import ModelProgram, compute_of
+from jaxformer.storage.loading import Loaded
+from jaxformer.tokenization.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
+
+Pair = tuple[list[int], list[int]]  # the ids of a context, which has at least one, and of its continuation
+CPU_SIZES, ACCELERATOR_SIZES = (2048, 256), (16384, 2048)  # the tokens in a batch, and in one call of the head
+BATCHES_PER_SHAPE, MOST_SHAPES = 12, 6  # compiling a shape takes as long as scoring several batches
+
+
+class Scores(NamedTuple):
+    """For each continuation: its log-likelihood in nats, and whether greedy decoding would have made it."""
+
+    nats: np.ndarray
+    greedy: np.ndarray
+
+
+def context_window(model: Any, asked: int | None) -> int:
+    """The tokens that the model sees at once."""
+    limit = getattr(getattr(model, "config", None), "max_length", None) or asked
+    if limit is None:
+        raise InputError(f"a {type(model).__name__} has no config.max_length; give its context as window=.")
+    if (asked or 0) > limit:
+        raise InputError(f"--window={asked} is more than model.max_length={limit}; use at most that.")
+    return asked or limit
+
+
+def start_id(tokenizer: Tokenizer) -> int:
+    """What stands for an empty context: the start token, or else the end token."""
+    start = tokenizer.special_tokens.get(tokenizer.named_tokens.get("bos_token", ""), tokenizer.eos_id)
+    if start is None:
+        raise InputError(f"the tokenizer {tokenizer.name} has no start or end token to stand for an empty context.")
+    return start
+
+
+def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
+    """With the model's special tokens around it, unless it spells the start token itself."""
+    start = tokenizer.named_tokens.get("bos_token")
+    return tokenizer.encode(text, add_special=not (start and text.startswith(start)), parse_special=True)
+
+
+def encode_pairs(tokenizer: Tokenizer, contexts: Sequence[str], continuations: Sequence[str]) -> list[Pair]:
+    """The spaces that end a context go to its continuation. That has the whole's ids beyond the context's number."""
+    encode_context = functools.lru_cache(1)(functools.partial(encode_text, tokenizer))
+
+    def encode(context: str, continuation: str) -> Pair:
+        if context.strip() and (ids := encode_context(context.rstrip())):
+            return ids, encode_text(tokenizer, context + continuation)[len(ids) :]
+        ids, start = tokenizer.encode(context + continuation, parse_special=True), start_id(tokenizer)
+        return [start], ids[ids[:1] == [start] :]
+
+    return list(map(encode, contexts, continuations))
+
+
+def score_pairs(loaded: Loaded, pairs: Sequence[Pair], window: int | None, batch_size: int | None) -> Scores:
+    """Rows of like length go together. A context that is too long loses its start."""
+    loaded.require("scoring a continuation", GPT)
+    model, limit = loaded.model, context_window(loaded.model, window)
+    counts = np.array([len(continuation) for _, continuation in pairs], np.int64)
+    if counts.max(initial=0) > limit:
+        raise InputError(
+            f"continuation {counts.argmax() + 1} has {counts.max():,} tokens, but the model sees only {limit:,}."
+        )
+    if cut := sum(len(context) + len(continuation) - 1 > limit for context, continuation in pairs):
+        log.warning(f"{cut:,} of {len(pairs):,} texts are too long; the model sees their last {limit} tokens.")
+    texts = Sequences(((context + continuation)[-limit - 1 :] for context, continuation in pairs), limit + 1, "texts")
+    scores, lengths = Scores(np.zeros(len(pairs)), np.ones(len(pairs), bool)), texts.lengths - 1
+    budget, chunk = CPU_SIZES if compute_of(model).target.is_cpu else ACCELERATOR_SIZES
+    calls = []
+    for indices, width in _batches(np.where(counts > 0, lengths, 0), limit, budget, batch_size):
+        tokens, real = texts.padded(indices, width + 1)
+        scored = real[:, 1:] & (np.arange(width) >= (lengths - counts)[indices, None])
+        calls.append((indices, _score_rows(model, loaded.variables, tokens, scored, min(chunk, scored.size))))
+        if len(calls) > 2:
+            jax.block_until_ready(calls[-3])  # keeps few batches in memory
+    for indices, (nats, greedy) in jax.device_get(calls):
+        own = indices >= 0
+        scores.nats[indices[own]], scores.greedy[indices[own]] = nats[own], greedy[own]
+    if np.isnan(scores.nats).any():
+        raise InputError(f"the output of {loaded.name} is not a number: {why_nan(loaded)}.")
+    return scores
+
+
+def _batches(lengths: np.ndarray, limit: int, budget: int, rows: int | None) -> list[tuple[np.ndarray, int]]:
+    """(indices, width), from the longest down. -1 fills a batch. Sizes are round, so later calls meet them again."""
+    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    step = 2 ** np.maximum(np.frexp(lengths[order])[1] - 3, 3)
+    rounded = np.minimum(-(-lengths[order] // step) * step, limit)
+    widths = best_widths(rounded, min(1 + int(rounded.sum()) // (BATCHES_PER_SHAPE * budget), MOST_SHAPES))
+    batches, first = [], 0
+    while first < len(order):
+        width = int(widths[np.searchsorted(widths, rounded[first])])
+        size = min(rows or max(budget // width, 1), 1 << (len(order) - 1).bit_length())
+        indices = order[first : (first := first + size)]
+        batches.append((np.pad(indices, (0, size - len(indices)), constant_values=-1), width))
+    return batches
+
+
+@functools.partial(ModelProgram, static_argnums=(0, 4))
+def _score_rows(model: Any, variables: Any, tokens: jax.Array, scored: jax.Array, chunk: int) -> tuple[Any, Any]:
+    """Each row's `Scores`. The head is most of a small model's work, so it runs only where a token is `scored`."""
+    if apart := has_stock_call(model):
+        features = model.apply(variables, tokens[:, :-1], method="hidden_states")[0]
+    else:
+        features = model.apply(variables, tokens[:, :-1], train=False)
+    features, targets = features.reshape(scored.size, -1), tokens[:, 1:].ravel()
+    places = jnp.flatnonzero(scored, size=scored.size + -scored.size % chunk, fill_value=scored.size - 1)
+
+    def some_tokens(index: jax.Array, results: tuple[Any, Any]) -> tuple[Any, Any]:
+        at = jax.lax.dynamic_slice_in_dim(places, index * chunk, chunk)
+        logits = model.apply(variables, features[at], method="logits") if apart else features[at]
+        is_likeliest = jnp.take_along_axis(logits, targets[at, None], axis=-1)[:, 0] >= logits.max(axis=-1)
+        return results[0].at[at].set(-cross_entropy(logits, targets[at])), results[1].at[at].set(is_likeliest)
+
+    empty = jnp.zeros(scored.size), jnp.zeros(scored.size, bool)
+    nats, greedy = (
+        x.reshape(scored.shape) for x in jax.lax.fori_loop(0, -(-scored.sum() // chunk), some_tokens, empty)
+    )
+    return nats.sum(axis=-1, where=scored), greedy.all(axis=-1, where=scored)

@@ -1,0 +1,162 @@
+"""`jf.branch`: a new run from a kept checkpoint of another, with its optimiser state and its place in the data."""
+
+import dataclasses
+import logging
+import os
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+from jaxformer.config import Config, flatten
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import source_weights
+from jaxformer.config.sources import with_fields
+from jaxformer.data.orders import Place, drawn_by
+from jaxformer.distributed import hosts
+from jaxformer.errors import InputError
+from jaxformer.storage import checkpoint
+from jaxformer.storage.run_folder import Record, RunFolder
+from jaxformer.tasks import TASKS, Task
+from jaxformer.training import migrations
+from jaxformer.training.loop import train
+from jaxformer.training.result import TrainResult
+from jaxformer.training.schedules import schedule
+from jaxformer.util.console import show_progress
+from jaxformer.util.files import staged
+
+log = logging.getLogger(__name__)
+
+# What the weights, the tokenizer or the optimiser's state rest on.
+_FIXED = "task", "init_from", "model.", "data.tokenizer", "data.bpe_vocab_size", "optimizer.name"
+_FIXED_TOO = "train.sequence_length", "train.freeze", "train.lora_"
+_OF_THE_CURVE = (
+    "train.steps",
+    "train.epochs",
+    "train.tokens",
+    "optimizer.schedule",
+    "optimizer.warmup",
+    "optimizer.decay",
+)
+
+
+def branch(
+    run: str | os.PathLike[str],
+    step: int,
+    workdir: str | os.PathLike[str],
+    changes: Mapping[str, Any] | None = None,
+    *,
+    cool_down: int | None = None,
+    **options: Any,
+) -> TrainResult:
+    """Train in `workdir` from a saved `step` of `run`, which is only read. With no change it repeats that run.
+
+    Args:
+        changes: config fields under their dotted names. Lengths and the schedule count from step 0 of `run`.
+        cool_down: end after so many more steps, over which the rate falls linearly from its present value to zero.
+        options: as `jf.train` takes them, among them the parts that `run` was given.
+    """
+    show_progress()
+    parent, child = RunFolder(os.fspath(run)), RunFolder(os.fspath(workdir))
+    if (record := parent.record()) is None:
+        raise InputError(f"{parent.path} holds no run; give a run's folder.")
+    if lacking := [part for part in ("model", "task", "optimizer") if part in record.custom and not options.get(part)]:
+        raise InputError(
+            f"{parent.path} has a custom {lacking[0]}; branch it from Python, with jf.branch(..., {lacking[0]}=)."
+        )
+    stored = child.record()
+    origin: dict[str, Any] = {"run": str(parent.path.resolve()), "step": step}
+    if stored is not None and {name: stored.origin.get(name) for name in origin} != origin:
+        raise InputError(f"{child.path} holds a run that is not this branch; choose a new --workdir.")
+    if stored is None and step not in (steps := checkpoint.saved_steps(parent.checkpoints)):
+        raise InputError(
+            f"{parent.path} has no checkpoint of step {step}; it keeps {', '.join(map(str, steps)) or 'none'}. "
+            "train.keep_every keeps more."
+        )
+    progress = stored.origin if stored else checkpoint.read_progress(parent.checkpoints, step)
+    origin |= {name: progress[name] for name in ("updates", "tokens")}
+    config = _changed(record, step, progress["updates"], changes or {}, cool_down)
+    with hosts.together():  # all have seen the folder as it was
+        pass
+    if stored is None:
+        task = options.get("task") or TASKS[config.task]
+        new = _record(record, config, task() if isinstance(task, type) else task, origin)
+        hosts.by_leader(lambda: _create(child, parent, new, step))
+    try:
+        return train(config, child.path, **options)
+    except InputError:
+        if stored is None and hosts.leads() and not child.environments():  # it has not begun
+            for entry in child.path.iterdir():
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        raise
+
+
+def _changed(record: Record, step: int, updates: int, changes: Mapping[str, Any], cool_down: int | None) -> Config:
+    config = record.config
+    if cool_down is not None:
+        if cool_down < 1 or "optimizer" in record.custom:
+            raise InputError("a cool-down takes at least 1 step, and the stock optimiser.")
+        if clash := [name for name in changes if name in _OF_THE_CURVE]:
+            raise InputError(f"a cool-down sets {clash[0]} itself; leave one of them out.")
+        total, rate = (
+            step + cool_down,
+            float(schedule(config.optimizer, config.train.steps, record.extensions)(updates)),
+        )
+        fall = {
+            "learning_rate": rate,
+            "schedule": "linear",
+            "warmup": 0,
+            "decay": cool_down / total,
+            "final_rate_scale": 0,
+        }
+        config = with_fields(config, {"train.steps": total} | {f"optimizer.{name}": x for name, x in fall.items()})
+    config, before = with_fields(config, changes), flatten(record.config)
+    for name, value in flatten(config).items():
+        if value != before[name] and name.startswith(_FIXED + _FIXED_TOO) and not name.endswith("dropout"):
+            raise InputError(f"a branch keeps its parent's {name}; to change that, start a new run with init_from.")
+    if (config.optimizer.clip_norm is None) != (record.config.optimizer.clip_norm is None):
+        raise InputError("a branch can change optimizer.clip_norm, but not turn it on or off.")
+    return config
+
+
+def _record(parent: Record, config: Config, task: Task, origin: dict[str, Any]) -> Record:
+    """The parent's record, as if that run had had the new config, and had come to the same place."""
+    old, new = flatten(parent.config), flatten(config)
+    fingerprint, _ = migrations.reading_as_before(parent, task, config)
+    same_files = fingerprint == parent.data_fingerprint
+    if not same_files and config.data == parent.config.data:
+        raise InputError("the data's content has changed since the parent run read it; restore it, or name other data.")
+    if not same_files and parent.revision < migrations.REVISION:  # new data is read as the docs say
+        parent, fingerprint = dataclasses.replace(parent, revision=migrations.REVISION), task.fingerprint(config)
+    place = _place(parent, config, origin["step"], same_files)
+    # An extended run's rate follows the curves of all its totals. Any other curve starts afresh.
+    extensions = parent.extensions if all(old[name] == new[name] for name in _OF_THE_CURVE) else []
+    origin = origin | {"place": {"step": place.step, "drawn": list(place.drawn)}}
+    return dataclasses.replace(
+        parent, config=config, data_fingerprint=fingerprint, extensions=extensions, origin=origin
+    )
+
+
+def _place(parent: Record, config: Config, step: int, same_files: bool) -> Place:
+    """Each source that the parent has too goes on where it was, unless it is now cut or ordered in another way."""
+    was, now = (source_weights(x.data) for x in (parent.config, config))
+    cuts = [(x.seed, stock(x.data, "order"), stock(x.data, "packing")) for x in (parent.config, config)]
+    moved = same_files and len(was) == len(now)
+    size, place = parent.config.train.batch_size, parent.data_place
+    if step < place.step:
+        raise InputError(f"step {step} is from before that run branched; branch its parent.")
+    if cuts[0] != cuts[1]:
+        return Place(step)
+    if moved and list(was.values()) == list(now.values()) and size == config.train.batch_size:
+        return place
+    drawn = drawn_by(step, list(was.values()), size, place).tolist()
+    by_path = dict(zip(map(os.path.abspath, was), drawn, strict=True))
+    return Place(step, drawn if moved else [by_path.get(os.path.abspath(name), 0) for name in now])
+
+
+def _create(child: RunFolder, parent: RunFolder, record: Record, step: int) -> None:
+    """The folder appears whole. The trainer fetches the state from the parent, and saves it as its first checkpoint."""
+    if child.path.exists() and any(child.path.iterdir()):
+        raise InputError(f"{child.path} already has something in it; choose a new --workdir.")
+    with staged(child.path.resolve()) as draft:
+        RunFolder(draft).create(record, parent.tokenizer())
+        RunFolder(draft).take_history(parent, step)

@@ -1,0 +1,49 @@
+"""`train.metrics`: the metrics of `jaxformer eval`, scored at each evaluation of a run."""
+
+import contextlib
+import logging
+from typing import Any
+
+from jaxformer.config import DataConfig
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import scored_metrics
+from jaxformer.errors import InputError
+from jaxformer.evaluation.metrics import Request, score
+from jaxformer.params import lora
+from jaxformer.storage.loading import Loaded, Provenance
+from jaxformer.training.experiment import Experiment
+from jaxformer.training.result import on_one_device, plain_model
+from jaxformer.util.console import recorded_messages
+
+log = logging.getLogger(__name__)
+
+TRIAL_EXAMPLES = 16
+
+
+def scores(experiment: Experiment, params: Any, trial: bool = False) -> dict[str, float]:
+    """Each metric's value. All processes must call. A `trial` takes a few examples, to refuse what cannot be scored.
+
+    Later a metric that fails is left out with a warning, since the run is worth more.
+    """
+    record, values = experiment.record, {}
+    if not (wanted := scored_metrics(record.config.train)):
+        return {}
+    if (whole := on_one_device(experiment, params)) is None:
+        raise InputError(
+            "train.metrics needs the whole model on one device; score the checkpoints with jaxformer eval."
+        )
+    model, variables = plain_model(experiment, for_device=True), {"params": lora.merge(whole)}
+    loaded = Loaded("the model", model, variables, experiment.task.tokenizer, Provenance.of_run(record))
+    limit, window = (
+        TRIAL_EXAMPLES if trial else stock(record.config.train, "metric_examples"),
+        record.config.model.max_length,
+    )
+    for name, (metric, data) in wanted.items():
+        try:
+            with contextlib.nullcontext() if trial else recorded_messages():
+                values[name] = score(loaded, metric, Request(DataConfig(path=data), limit, window=window))["value"]
+        except InputError as error:
+            if trial:
+                raise InputError(f"train.metrics has {metric}={data}, but {error}") from error
+            log.warning(f"there is no {name} for this step: {error}")
+    return values

@@ -1,0 +1,145 @@
+"""Log-likelihoods, multiple choice, and metrics during a run."""
+
+import json
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+import jaxformer as jf
+from jaxformer.data import datasets
+from jaxformer.evaluation import likelihood
+from tests.support import changed, compilations, config_file, random_tokens, random_variables, small, tiny_config
+
+QUESTIONS = [
+    {"query": "one two", "choices": ["five", "three"], "gold": 1},
+    {"query": "two three", "choices": ["four five.\none two three", "one", "two"], "gold": 0},
+    {"query": "three four", "choices": ["five", "two"], "gold": 1},
+]
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="module")
+def gpt():
+    model = jf.GPT(small(vocab_size=257, num_layers=1, max_length=20))
+    return model, random_variables(model, random_tokens(1)), jf.load_tokenizer("byte")
+
+
+def plainly(model, variables, ids, count):
+    ids = np.array(ids[-21:])
+    return float(jax.nn.log_softmax(model.apply(variables, ids[:-1]))[np.arange(len(ids) - 1), ids[1:]][-count:].sum())
+
+
+def test_each_continuation_gets_what_it_gets_alone(gpt, monkeypatch, messages):
+    monkeypatch.setattr(likelihood, "CPU_SIZES", (48, 7))
+    contexts = ["ab", "", "a long context that does not fit", "space ", "x", "  ", "ab"]
+    continuations = ["cd", "start", "!?", "after", "y" * 20, "z", ""]
+    end = [gpt[2].eos_id]
+    ids = [b"abcd", [*end, *b"start"], contexts[2].encode() + b"!?", b"space after", b"x" + b"y" * 20, [*end, *b"  z"]]
+    wanted = [plainly(*gpt[:2], list(row), count) for row, count in zip(ids, [2, 5, 2, 6, 20, 3], strict=True)]
+    for options in {}, {"batch_size": 1}:
+        assert jf.log_likelihood(*gpt, contexts, continuations, **options) == pytest.approx([*wanted, 0], abs=1e-4)
+    assert any("1 of 7 texts are too long" in line for line in messages) and jf.log_likelihood(*gpt, [], []).size == 0
+
+
+def test_many_lengths_compile_few_shapes_and_a_second_call_none(gpt):
+    contexts = ["c" * (1 + n % 17) for n in range(300)]
+    with compilations() as compiled:
+        first = jf.log_likelihood(*gpt, contexts, ["ab"] * 300)
+        second = jf.log_likelihood(*gpt, contexts[::-1], ["ab"] * 300)
+    assert compiled.count("jit(_score_rows)") == 1 and first == pytest.approx(second[::-1], abs=1e-5)
+
+
+def test_a_strangers_model_is_scored_by_its_call(gpt):
+    class Bigram(nn.Module):
+        @nn.compact
+        def __call__(self, tokens, train=False):
+            return nn.Embed(257, 257)(tokens)
+
+    variables = random_variables(Bigram(), random_tokens(1))
+    found = jf.log_likelihood(Bigram(), variables, gpt[2], ["ab"], ["cd"], window=8)
+    assert found == pytest.approx([plainly(Bigram(), variables, list(b"abcd"), 2)], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("contexts", "continuations", "cause"),
+    [("ab", ["c"], "list of strings"), (["a"], [], "pair them"), (["a"], ["b" * 21], "21 tokens, but the model sees")],
+)
+def test_bad_pairs_are_refused(gpt, contexts, continuations, cause):
+    with pytest.raises(jf.InputError, match=cause):
+        jf.log_likelihood(*gpt, contexts, continuations)
+
+
+def test_multiple_choice_with_its_errors_from_any_table(cli, trained, tmp_path):
+    folder, result = trained("lm")[1:]
+    parts = result.model, result.variables, result.tokenizer
+    right, normalised = [], []
+    for question in QUESTIONS:
+        choices = question["choices"]
+        nats = jf.log_likelihood(*parts, [question["query"]] * len(choices), [f" {choice}" for choice in choices])
+        right.append(nats.argmax() == question["gold"])
+        normalised.append(np.argmax(nats / list(map(len, choices))) == question["gold"])
+    rows = "".join(f"{q['query']}\t{json.dumps(q['choices'])}\t{q['gold']}\n" for q in QUESTIONS)
+    (tmp_path / "q.tsv").write_text("query\tchoices\tgold\n" + rows)
+    for path in write(tmp_path / "q.jsonl", QUESTIONS), tmp_path / "q.tsv":
+        found = json.loads(cli("eval", folder, "--metric=multiple_choice", f"--data={path}", "--json")[1])
+        assert (found["value"], found["normalised"]) == (np.mean(right), np.mean(normalised)) == (2 / 3, 2 / 3)
+        assert found["stderr"] == pytest.approx(1 / 3) and found["examples"] == 3
+
+
+def test_normalising_favours_the_longer_choice(gpt, tmp_path):
+    flat = jax.tree.map(np.zeros_like, gpt[1])
+    path = write(tmp_path / "q.jsonl", [{"query": "q", "choices": ["", "a", "bbbb"], "gold": 2}])
+    found = jf.evaluate(gpt[0], flat, gpt[2], "multiple_choice", path)
+    assert (found["value"], found["normalised"], found["stderr"]) == (0, 1, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"gold": 2}, "gold=2"), ({"gold": -1}, "gold=-1"), ({"gold": True}, "gold=True"), ({"gold": None}, "no gold"),
+     ({"choices": ["a"]}, "two or more"), ({"choices": "ab"}, "two or more"), ({"query": 3}, "not text")],
+)  # fmt: skip
+def test_a_faulty_question_is_refused_with_its_number(gpt, tmp_path, change, cause):
+    with pytest.raises(jf.InputError, match=f"record 2, .*{cause}"):
+        jf.evaluate(*gpt, "multiple_choice", write(tmp_path / "q.jsonl", [QUESTIONS[0], QUESTIONS[0] | change]))
+
+
+def test_a_named_set_gets_the_harnesss_prompt_and_its_file_does_not(gpt, tmp_path, monkeypatch, messages):
+    monkeypatch.setenv("JAXFORMER_DATA", str(tmp_path))
+    (tmp_path / "piqa").mkdir()
+    write(tmp_path / datasets.QUESTION_SETS["piqa"], [{"query": "Q: a\n", "choices": ["b", "c"], "gold": 0}])
+    for name, shown in ("piqa", r"Q: a\nAnswer:« b»"), ("piqa/piqa.jsonl", r"Q: a«\n b»"):
+        jf.evaluate(*gpt, "multiple_choice", name)
+        assert messages[-1].endswith(shown)
+
+
+def test_metrics_run_during_training_and_a_sweep_judges_by_them(cli, files, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "q.jsonl", QUESTIONS)
+    (tmp_path / "last.txt").write_text("one two three\ntwo three four\none two\n")
+    fields = {
+        "train__steps": 40,
+        "train__eval_every": 20,
+        "train__metrics": "multiple_choice=q.jsonl, lambada=last.txt",
+    }
+    flags = f"--config={config_file(config := tiny_config('lm', files, **fields), tmp_path / 'c.py')}", "--workdir=s"
+    code, out, err = cli(
+        "sweep", *flags, "--vary=optimizer.learning_rate=0,0.01", "--seeds=2", "--metric=lambada/last.txt", "--json"
+    )
+    assert code == 0 and json.loads(out)["arms"][1]["values"] == [1, 1], err
+    assert json.loads(out)["arms"][1]["difference"] > 0
+    run = tmp_path / "s" / json.loads(out)["arms"][1]["runs"][0]
+    result = jf.train(config, run)
+    assert [line["step"] for line in result.history if "multiple_choice/q.jsonl" in line] == [20, 40]
+    wanted = jf.evaluate(result.model, result.variables, result.tokenizer, "multiple_choice", "q.jsonl")["value"]
+    assert (
+        result.metrics["multiple_choice/q.jsonl"] == wanted and "Multiple choice" in (run / "report.html").read_text()
+    )
+    with pytest.raises(jf.InputError, match=r"train.metrics has multiple_choice=last.txt, but"):
+        jf.train(changed(config, train__metrics="multiple_choice=last.txt"), "bad")
+    assert not (tmp_path / "bad").exists()
