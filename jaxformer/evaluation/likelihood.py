@@ -126,7 +126,7 @@ def _score_rows(model: Any, variables: Any, tokens: jax.Array, scored: jax.Array
     def some_tokens(index: jax.Array, results: tuple[Any, Any]) -> tuple[Any, Any]:
         at = jax.lax.dynamic_slice_in_dim(places, index * chunk, chunk)
         logits = model.apply(variables, features[at], method="logits") if apart else features[at]
-        is_likeliest = jnp.take_along_axis(logits, targets[at, None], axis=-1)[:, 0] >= logits.max(axis=-1)
+        is_likeliest = logits.argmax(axis=-1) == targets[at]
         return results[0].at[at].set(-cross_entropy(logits, targets[at])), results[1].at[at].set(is_likeliest)
 
     empty = jnp.zeros(scored.size), jnp.zeros(scored.size, bool)
