@@ -2,15 +2,18 @@
 
 import functools
 import json
+import os
 import re
 import runpy
 import shutil
+import subprocess
+import sys
 
 import jax
 import pytest
 
 import jaxformer as jf
-from tests.support import ROOT, assert_same_bits, finish, start
+from tests.support import ROOT, assert_same_bits, finish, losses, start
 
 
 def run_page(name):
@@ -61,6 +64,20 @@ def test_sweeps_page(tmp_path, monkeypatch, public):
     monkeypatch.chdir(tmp_path)
     stock, capped, wide = run_page("docs/sweeps.md")["result"]["arms"]
     assert len(capped["values"]) == 3 and capped["difference"] != 0 and wide["parameters"] > stock["parameters"]
+
+
+@pytest.mark.slow
+def test_the_pretraining_walk_through(tmp_path, public):
+    public("arc_easy/arc_easy.jsonl")
+    script = re.search(r"```sh\n(.*?)```", (ROOT / "docs/pretraining.md").read_text("utf-8"), re.DOTALL)[1]
+    path = {"PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"], "XLA_FLAGS": ""}
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | path, check=True)
+    base, cooled = (losses(tmp_path / "runs" / name)[-1] for name in ("base", "cooled"))
+    assert (
+        cooled["valid_loss/tinyshakespeare"] < base["valid_loss/tinyshakespeare"]
+        and "multiple_choice/arc_easy" in cooled
+    )
+    assert jf.load(tmp_path / "exported")[0].config.d_model == 160
 
 
 @pytest.mark.slow
