@@ -31,7 +31,7 @@ def tokens_per_second(config: jf.Config, tokens: int) -> float:
 
 def main(chats: str, rounds: int = 3, steps: int = 50, tokens: int = 2048) -> None:
     """`chats` is a table of instructions, such as Alpaca's."""
-    logging.getLogger("jaxformer").setLevel(logging.WARNING)
+    logging.getLogger("jaxformer").setLevel(logging.ERROR)
     print(common.machine())
     model = jf.preset("modern", d_model=256, num_heads=4, num_layers=4, max_length=1024)
     train = jf.TrainConfig(steps=steps, log_every=10, sample_tokens=0)

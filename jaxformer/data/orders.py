@@ -20,6 +20,10 @@ class Place:
         """An earlier step, which is asked for only as an example of a batch, counts as the first."""
         return max(step - self.step, 0)
 
+    def batches_until(self, step: int, batch_size: int) -> int:
+        """With those that the rows before would have made."""
+        return self.steps_until(step) + sum(self.drawn) // batch_size
+
 
 def shuffled(indices: np.ndarray, count: int, seed: Sequence[int]) -> np.ndarray:
     """Those entries of a random permutation of `range(count)`.

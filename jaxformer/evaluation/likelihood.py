@@ -66,7 +66,13 @@ def encode_pairs(tokenizer: Tokenizer, contexts: Sequence[str], continuations: S
         ids, start = tokenizer.encode(context + continuation, parse_special=True), start_id(tokenizer)
         return [start], ids[ids[:1] == [start] :]
 
-    return list(map(encode, contexts, continuations))
+    pairs = list(map(encode, contexts, continuations))
+    if merged := [n for n, (_, ids) in enumerate(pairs) if not ids and continuations[n].strip()]:
+        raise InputError(
+            f"the continuation {continuations[merged[0]][:50]!r} has no token of its own: it merges into the end of "
+            f"its context, {contexts[merged[0]][-50:]!r}. Cut the text between two words."
+        )
+    return pairs
 
 
 def score_pairs(loaded: Loaded, pairs: Sequence[Pair], window: int | None, batch_size: int | None) -> Scores:

@@ -6,7 +6,7 @@ import json
 import os
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -107,7 +107,7 @@ def restore(folder: Folder, step: int, item: str, like: Any = None) -> Any:
 class Saver:
     """Writes checkpoints in the background. It keeps the newest `keep`, the best, and all at multiples of `every`."""
 
-    def __init__(self, folder: Folder, keep: int, every: int | None = None) -> None:
+    def __init__(self, folder: Folder, keep: int, every: int | None = None, also: Sequence[int] = ()) -> None:
         self.folder = folder
 
         def merit(metrics: dict[str, float]) -> float:
@@ -115,6 +115,7 @@ class Saver:
 
         # `best_fn` makes orbax store the metrics. Alone, it would also delete the newest checkpoints.
         spaced = [policies.EveryNSteps(every, exact_interval=True)] if every else []
+        spaced += [policies.CustomSteps(list(also))] if also else []
         kept = policies.AnyPreservationPolicy(
             [policies.LatestN(n=keep), policies.BestN(get_metric_fn=merit, n=1), *spaced]
         )

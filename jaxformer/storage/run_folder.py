@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config import Config, flatten
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import source_weights
 from jaxformer.config.run import LATER_FIELDS
 from jaxformer.config.sources import from_stored, redeclared_fields
 from jaxformer.data.datasets import PATH_FIELDS
@@ -48,7 +50,8 @@ class Record:
         columns: the table's column for each role, as it was given or found.
         source_commit: of `init_from`, if that is on the hub.
         model_type: the family in Transformers that `init_from` has come from.
-        origin: of a branch: the parent's `run`, `step`, `updates` and `tokens`, and the `place` in the data.
+        origin: of a branch: the parent's `run`, `step` and counts, what was `asked`, and the `place` in the data.
+        kept_steps: the checkpoints that an earlier `train.keep_every` has kept.
     """
 
     config: Config
@@ -64,6 +67,7 @@ class Record:
     source_commit: str | None = None
     model_type: str | None = None
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
+    kept_steps: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def data_place(self) -> Place:
@@ -134,7 +138,7 @@ class RunFolder:
     def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
         """Write the record, and the tokenizer if it is not there yet."""
         run: dict[str, Any] = dataclasses.asdict(record) | {"own_fields": redeclared_fields(record.config)}
-        for name in "revision", "roles", "extensions", "generation", "columns", "source_commit", "origin":
+        for name in "revision", "roles", "extensions", "generation", "columns", "source_commit", "origin", "kept_steps":
             if not run[name]:  # it says nothing
                 del run[name]
         write_description(self.path / "config.json", run.pop("config") | {"run": run})
@@ -220,6 +224,9 @@ def _write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
 def differences(stored: Config, wanted: Config) -> dict[str, str]:
     """The fields that make `wanted` another experiment, each with a description. More steps do not."""
     old, new = flatten(stored), flatten(wanted)
+    before, now = (stock(x.data, "mixture") and list(source_weights(x.data).values()) for x in (stored, wanted))
+    if before and before == now:  # a mixture's sources may move, as any data may
+        new["data.mixture"] = old["data.mixture"]
     free = (_FREE - set(redeclared_fields(wanted))) | (
         {"train.steps"} if wanted.train.steps > stored.train.steps else set()
     )

@@ -142,7 +142,7 @@ class FileTask(Task):
         return data_digest(config.data)
 
     def epochs_at_step(self, step: int) -> dict[str, float]:
-        return super().epochs_at_step(self.data_place.steps_until(step))
+        return super().epochs_at_step(self.data_place.batches_until(step, self.config.train.batch_size))
 
     @abc.abstractmethod
     def read_rows(self, step: int, rows: slice) -> Batch:
@@ -204,15 +204,9 @@ class FileTask(Task):
 
 
 def _takes_segments(model: Any) -> bool:
-    """Ours hand their options on. A stranger's may swallow them, and has to name this one."""
     methods = [model.__call__, model.hidden_states] if isinstance(model, Transformer) else [model.__call__]
-    return all(
-        any(
-            x.name == "segments" or (x.kind is x.VAR_KEYWORD and len(methods) > 1)
-            for x in signature.parameters.values()
-        )
-        for signature in map(inspect.signature, methods)
-    )
+    signatures = (inspect.signature(method).parameters.values() for method in methods)
+    return all(any(x.name == "segments" or x.kind is x.VAR_KEYWORD for x in each) for each in signatures)
 
 
 def padding_for(model: Any, mask: Array | None) -> list[Array]:

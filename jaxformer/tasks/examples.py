@@ -80,12 +80,15 @@ class ExampleTask(FileTask):
         )
 
     def read_rows(self, step: int, rows: slice) -> Batch:
-        indices, width = self.batcher.at_step(self.data_place.steps_until(step))
+        indices, width = self.batcher.at_step(self.data_place.batches_until(step, self.batcher.batch_size))
         return self.train_examples.batch(indices[rows], width)
 
     def steps_for_epochs(self, epochs: float) -> int | None:
         steps = super().steps_for_epochs(1)  # each epoch's last batch is filled up
-        return steps and self.data_place.step + math.ceil(epochs * steps)
+        place = self.data_place
+        return steps and place.step + math.ceil(epochs * steps) - place.batches_until(
+            place.step, self.batcher.batch_size
+        )
 
     def largest_batch(self) -> Batch:
         if not self.has_stock_batches:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from jaxformer.data.instructions import holds_instructions
 from jaxformer.data.mixture import shared_tokenizer
 from jaxformer.data.preview import show_example
 from jaxformer.data.tokenizing import load_tokens
+from jaxformer.errors import InputError
 from jaxformer.tasks.base import Batch, FileTask, Score, Sums, padding_for
 from jaxformer.tasks.feeds import ChatFeed, Feed, Mixture, TextFeed
 from jaxformer.tasks.instructions import InstructionTuning
@@ -25,6 +26,16 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 ROW_MULTIPLE = (
     128  # of packed chats. Attention's work grows with a row's width, so rows are no wider than they must be.
 )
+
+
+class _SeveralSources:
+    """Stands in for the `data` of a task that has no one text."""
+
+    @property
+    def train(self) -> NoReturn:
+        raise InputError("the task reads self.data, which is one text; under data.mixture, use super().train_batch.")
+
+    valid = train
 
 
 class WindowTask(FileTask):
@@ -43,8 +54,9 @@ class WindowTask(FileTask):
         if mixed and data.valid_path:
             apart = dataclasses.replace(data, path=data.valid_path, mixture=None)
             mixture.held_out = self.open_feed(data.valid_path, apart, tokenizer)
-        if texts := [feed for feed in feeds.values() if isinstance(feed, TextFeed)]:
-            self.data, self.valid_starts = texts[0].data, texts[0].valid_starts
+        self.data: Any = _SeveralSources()
+        if not mixed and isinstance(feed := feeds[data.path], TextFeed):
+            self.data, self.valid_starts = feed.data, feed.valid_starts
         self.examples_per_epoch = mixture.epochs.first
         self.tokens_per_example = mixture.mean(lambda feed: feed.tokens_per_row)
         return self.sized_model()
@@ -66,8 +78,10 @@ class WindowTask(FileTask):
     def _mixture(self) -> Mixture:
         """A subclass may have put its own `data` in place of a single source's."""
         config, mixture = self.config, self.mixed_feeds
-        feeds = list(mixture.feeds.values()) if mixture else []
-        if mixture is None or (len(feeds) == 1 and isinstance(feeds[0], TextFeed) and feeds[0].data is not self.data):
+        read: Any = mixture and next(iter(mixture.feeds.values()))
+        if mixture is None or not (
+            isinstance(self.data, _SeveralSources) or getattr(read, "data", self.data) is self.data
+        ):
             feed = TextFeed(config.data.path, self.data, config, self.lookahead)
             self.mixed_feeds = mixture = Mixture({"": feed}, {"": 1}, config, self.data_place)
         return mixture
@@ -213,7 +227,10 @@ class LanguageModeling(WindowTask):
     def sample(self, model: Any, variables: Any) -> str:
         if self.chat_task:
             return self.chat_task.sample(model, variables)
-        return continuation(self, model, variables, np.asarray(self.data.valid[: min(8, self.length)]).tolist())
+        first = next(self.feed_batches(next(iter(self._mixture().feeds.values()))))
+        return continuation(
+            self, model, variables, first["inputs"][0, : min(8, 1 + first["weights"][0].sum())].tolist()
+        )
 
 
 _STOCK_VALIDATION = WindowTask.valid_batches, LanguageModeling.valid_batches

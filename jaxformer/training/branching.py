@@ -1,6 +1,8 @@
 """`jf.branch`: a new run from a kept checkpoint of another, with its optimiser state and its place in the data."""
 
+import contextlib
 import dataclasses
+import json
 import logging
 import os
 import shutil
@@ -23,6 +25,7 @@ from jaxformer.training.result import TrainResult
 from jaxformer.training.schedules import schedule
 from jaxformer.util.console import show_progress
 from jaxformer.util.files import staged
+from jaxformer.util.reuse import reusing
 
 log = logging.getLogger(__name__)
 
@@ -57,23 +60,25 @@ def branch(
     """
     show_progress()
     parent, child = RunFolder(os.fspath(run)), RunFolder(os.fspath(workdir))
+    origin: dict[str, Any] = {"run": str(parent.path.resolve()), "step": step}
+    asked = json.loads(json.dumps({"changes": dict(changes or {}), "cool_down": cool_down}, default=str))
+    if (stored := child.record()) is not None and {name: stored.origin.get(name) for name in origin} != origin:
+        raise InputError(f"{child.path} holds a run that is not this branch; choose a new --workdir.")
+    if stored is not None and stored.origin["asked"] == asked:  # whatever has become of the parent
+        return train(stored.config, child.path, **options)
     if (record := parent.record()) is None:
         raise InputError(f"{parent.path} holds no run; give a run's folder.")
     if lacking := [part for part in ("model", "task", "optimizer") if part in record.custom and not options.get(part)]:
         raise InputError(
             f"{parent.path} has a custom {lacking[0]}; branch it from Python, with jf.branch(..., {lacking[0]}=)."
         )
-    stored = child.record()
-    origin: dict[str, Any] = {"run": str(parent.path.resolve()), "step": step}
-    if stored is not None and {name: stored.origin.get(name) for name in origin} != origin:
-        raise InputError(f"{child.path} holds a run that is not this branch; choose a new --workdir.")
     if stored is None and step not in (steps := checkpoint.saved_steps(parent.checkpoints)):
         raise InputError(
             f"{parent.path} has no checkpoint of step {step}; it keeps {', '.join(map(str, steps)) or 'none'}. "
             "train.keep_every keeps more."
         )
     progress = stored.origin if stored else checkpoint.read_progress(parent.checkpoints, step)
-    origin |= {name: progress[name] for name in ("updates", "tokens")}
+    origin |= {"asked": asked, "updates": progress["updates"], "tokens": progress["tokens"]}
     config = _changed(record, step, progress["updates"], changes or {}, cool_down)
     with hosts.together():  # all have seen the folder as it was
         pass
@@ -97,17 +102,9 @@ def _changed(record: Record, step: int, updates: int, changes: Mapping[str, Any]
             raise InputError("a cool-down takes at least 1 step, and the stock optimiser.")
         if clash := [name for name in changes if name in _OF_THE_CURVE]:
             raise InputError(f"a cool-down sets {clash[0]} itself; leave one of them out.")
-        total, rate = (
-            step + cool_down,
-            float(schedule(config.optimizer, config.train.steps, record.extensions)(updates)),
-        )
-        fall = {
-            "learning_rate": rate,
-            "schedule": "linear",
-            "warmup": 0,
-            "decay": cool_down / total,
-            "final_rate_scale": 0,
-        }
+        total, rate = step + cool_down, schedule(config.optimizer, config.train.steps, record.extensions)(updates)
+        fall = {"schedule": "linear", "warmup": 0, "decay": cool_down / total, "final_rate_scale": 0}
+        fall["learning_rate"] = float(rate)
         config = with_fields(config, {"train.steps": total} | {f"optimizer.{name}": x for name, x in fall.items()})
     config, before = with_fields(config, changes), flatten(record.config)
     for name, value in flatten(config).items():
@@ -118,39 +115,54 @@ def _changed(record: Record, step: int, updates: int, changes: Mapping[str, Any]
     return config
 
 
+@reusing()  # so that each file is hashed once
 def _record(parent: Record, config: Config, task: Task, origin: dict[str, Any]) -> Record:
     """The parent's record, as if that run had had the new config, and had come to the same place."""
     old, new = flatten(parent.config), flatten(config)
     fingerprint, _ = migrations.reading_as_before(parent, task, config)
-    same_files = fingerprint == parent.data_fingerprint
-    if not same_files and config.data == parent.config.data:
-        raise InputError("the data's content has changed since the parent run read it; restore it, or name other data.")
-    if not same_files and parent.revision < migrations.REVISION:  # new data is read as the docs say
+    if not (same_files := fingerprint == parent.data_fingerprint):
+        _check_shared_sources(parent, config, task)
+        # New data is read as the docs say.
         parent, fingerprint = dataclasses.replace(parent, revision=migrations.REVISION), task.fingerprint(config)
-    place = _place(parent, config, origin["step"], same_files)
     # An extended run's rate follows the curves of all its totals. Any other curve starts afresh.
     extensions = parent.extensions if all(old[name] == new[name] for name in _OF_THE_CURVE) else []
-    origin = origin | {"place": {"step": place.step, "drawn": list(place.drawn)}}
-    return dataclasses.replace(
-        parent, config=config, data_fingerprint=fingerprint, extensions=extensions, origin=origin
-    )
+    origin = origin | _place(parent, config, origin["step"], same_files)
+    changes: dict[str, Any] = {"data_fingerprint": fingerprint, "extensions": extensions, "kept_steps": []}
+    return dataclasses.replace(parent, config=config, origin=origin, **changes)
 
 
-def _place(parent: Record, config: Config, step: int, same_files: bool) -> Place:
-    """Each source that the parent has too goes on where it was, unless it is now cut or ordered in another way."""
-    was, now = (source_weights(x.data) for x in (parent.config, config))
-    cuts = [(x.seed, stock(x.data, "order"), stock(x.data, "packing")) for x in (parent.config, config)]
-    moved = same_files and len(was) == len(now)
-    size, place = parent.config.train.batch_size, parent.data_place
-    if step < place.step:
-        raise InputError(f"step {step} is from before that run branched; branch its parent.")
-    if cuts[0] != cuts[1]:
-        return Place(step)
-    if moved and list(was.values()) == list(now.values()) and size == config.train.batch_size:
-        return place
+def _sources(config: Config) -> dict[str, float]:
+    return {os.path.abspath(name): weight for name, weight in source_weights(config.data).items()}
+
+
+def _check_shared_sources(parent: Record, config: Config, task: Task) -> None:
+    """A place in the data means nothing in other text, or in another split of it."""
+    if not (shared := [name for name in _sources(config) if name in _sources(parent.config)]):
+        return
+    unchanged = True
+    with contextlib.suppress(InputError):  # a source that the branch does without may be gone
+        unchanged = migrations.reading_as_before(parent, task, parent.config)[0] == parent.data_fingerprint
+    if not unchanged:
+        raise InputError("the data's content has changed since the parent run read it; restore it, or name other data.")
+    was_whole, is_whole = (x.data.valid_path and not stock(x.data, "mixture") for x in (parent.config, config))
+    if was_whole and not is_whole:
+        log.warning(
+            f"the parent had data.valid_path, so it may have trained on what the branch holds out of {shared[0]}; "
+            "that validation loss would be too low."
+        )
+
+
+def _place(parent: Record, config: Config, step: int, same_files: bool) -> dict[str, Any]:
+    """The `place` in the data; and under `sources`, the rows that the ancestors have drawn from each of theirs."""
+    was, now, size, place = _sources(parent.config), _sources(config), parent.config.train.batch_size, parent.data_place
+    if (config.seed, stock(config.data, "order")) != (parent.config.seed, stock(parent.config.data, "order")):
+        return {"place": {"step": step}}  # another order altogether
     drawn = drawn_by(step, list(was.values()), size, place).tolist()
-    by_path = dict(zip(map(os.path.abspath, was), drawn, strict=True))
-    return Place(step, drawn if moved else [by_path.get(os.path.abspath(name), 0) for name in now])
+    moved = same_files and len(was) == len(now)
+    sources = parent.origin.get("sources", {}) | dict(zip(now if moved else was, drawn, strict=True))
+    if not (moved and list(was.values()) == list(now.values()) and size == config.train.batch_size):
+        place = Place(step, [sources.get(name, 0) for name in now])
+    return {"place": {"step": place.step, "drawn": list(place.drawn)}, "sources": sources}
 
 
 def _create(child: RunFolder, parent: RunFolder, record: Record, step: int) -> None:

@@ -155,8 +155,20 @@ def define(
             )
         found = [*differences(stored.config, resolved).values(), *_other_parts(stored, record)]
         run.refuse_if_different(found, resumable=not stored.custom)
-        record = dataclasses.replace(record, extensions=stored.extensions, origin=stored.origin)
+        record = dataclasses.replace(
+            record, extensions=stored.extensions, origin=stored.origin, kept_steps=_kept(run, stored, resolved)
+        )
     return Definition(run, record, stored, model, task, parts, layout, fast_paths, source, frozen)
+
+
+def _kept(run: RunFolder, stored: Record, config: Config) -> list[int]:
+    """What was kept on purpose stays, when `train.keep_every` changes."""
+    every = stock(stored.config.train, "keep_every")
+    if every in (None, stock(config.train, "keep_every")):
+        return stored.kept_steps
+    return sorted(
+        {*stored.kept_steps, *(step for step in checkpoint.saved_steps(run.checkpoints) if step % every == 0)}
+    )
 
 
 def _checked(config: Config, model: Any) -> Config:
@@ -199,6 +211,10 @@ def _require_honoured(config: Config, task: Task) -> None:
         require_known(metric, data)
         files_at(QUESTION_SETS.get(data, data))
     require_client(config)
+    if stock(config.train, "metric_examples") and not stock(config.train, "metrics"):
+        log.warning("train.metric_examples does nothing without train.metrics.")
+    if stock(config.data, "mixture") and config.data.path != STDLIB:
+        log.info(f"data.mixture stands in for data.path={config.data.path}.")
 
 
 def _same_folder(name: str, folder: Path) -> bool:
@@ -301,6 +317,7 @@ def _in_steps(config: Config, task: Task, stored: Record | None) -> Config:
         return config
     if steps is None:
         raise InputError(f"the task {type(task).__name__} cannot count its {field}; set train.steps instead.")
+    log.info(f"train.{field}={epochs or tokens:,} stands in for train.steps.")
     return with_fields(config, {"train.steps": max(steps, 1), f"train.{field}": None})
 
 

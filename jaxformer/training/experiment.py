@@ -7,10 +7,13 @@ from typing import Any
 
 import jax
 import optax
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxformer.config import Config, derived
+from jaxformer.config.checks import stock
 from jaxformer.distributed import memory
 from jaxformer.distributed.layout import Layout
+from jaxformer.errors import InputError
 from jaxformer.params import lora
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import Record, RunFolder
@@ -85,8 +88,8 @@ def build_experiment(definition: Definition) -> Experiment:
     config = record.config
     frozen_models = {name: model for name, (model, _) in definition.frozen.items()}
     frozen_shapes = jax.eval_shape(lambda x: x, definition.frozen_variables)
-    stock = not record.custom.keys() & {"model", "task"}
-    objective = Objective(definition.model, task, frozen_models, stock, trains_on_sown=record.revision > 0)
+    stock_parts = not record.custom.keys() & {"model", "task"}
+    objective = Objective(definition.model, task, frozen_models, stock_parts, trains_on_sown=record.revision > 0)
     example = jax.tree.map(lambda x: x[:1], task.train_batch(0))
 
     def parameter_shapes() -> Any:
@@ -103,8 +106,23 @@ def build_experiment(definition: Definition) -> Experiment:
     layout, device = _layout(definition.layout, inventory), definition.fast_paths.compute.target
     steps = Steps(objective, inventory, frozen_shapes, optimizer, config, layout, device, Dials.of(config))
     shapes = once(("state", definition.shape), lambda: jax.eval_shape(steps.begin, inventory.shapes))
+    if stock(config.data, "packing") and not stock_parts and not _reads_segments(steps, shapes.params, example):
+        raise InputError(
+            'data.packing needs a loss that hands batch["segments"] to the model, and a model that reads them.'
+        )
     record = dataclasses.replace(record, roles=migrations.roles_to_record(inventory))
     return Experiment(definition, record, steps, shapes, example)
+
+
+def _reads_segments(steps: Steps, params: Any, batch: Any) -> bool:
+    """Whether the loss depends on them."""
+    if not isinstance(batch, dict) or "segments" not in batch:
+        return False
+
+    def loss(segments: Any, params: Any, frozen: Any) -> Any:
+        return steps.loss(params, frozen, batch | {"segments": segments}, None)[0]
+
+    return dce_jaxpr(jax.make_jaxpr(loss)(batch["segments"], params, steps.frozen_shapes).jaxpr, [True])[1][0]
 
 
 def with_extension(experiment: Experiment, updates: int) -> Experiment:

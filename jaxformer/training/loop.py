@@ -175,7 +175,8 @@ class _Loop:
                             run, self.progress.step, self.experiment.record.config, bar=not self.watcher
                         )
                         stack.callback(self.reporter.close)
-                self.saver = checkpoint.Saver(run.checkpoints, config.keep_checkpoints, stock(config, "keep_every"))
+                kept = config.keep_checkpoints, stock(config, "keep_every"), self.experiment.record.kept_steps
+                self.saver = checkpoint.Saver(run.checkpoints, *kept)
                 stack.callback(self.saver.close)
                 stack.callback(self.devices.close)
                 self._steps()

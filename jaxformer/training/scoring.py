@@ -7,6 +7,7 @@ from typing import Any
 from jaxformer.config import DataConfig
 from jaxformer.config.checks import stock
 from jaxformer.config.lists import scored_metrics
+from jaxformer.data.datasets import expand
 from jaxformer.errors import InputError
 from jaxformer.evaluation.metrics import Request, score
 from jaxformer.params import lora
@@ -34,14 +35,15 @@ def scores(experiment: Experiment, params: Any, trial: bool = False) -> dict[str
         )
     model, variables = plain_model(experiment, for_device=True), {"params": lora.merge(whole)}
     loaded = Loaded("the model", model, variables, experiment.task.tokenizer, Provenance.of_run(record))
-    limit, window = (
-        TRIAL_EXAMPLES if trial else stock(record.config.train, "metric_examples"),
-        record.config.model.max_length,
-    )
+    limit, own = TRIAL_EXAMPLES if trial else stock(record.config.train, "metric_examples"), expand(record.config.data)
+    references = {own.path: own.target_path, own.valid_path: own.valid_target_path}
     for name, (metric, data) in wanted.items():
         try:
             with contextlib.nullcontext() if trial else recorded_messages():
-                values[name] = score(loaded, metric, Request(DataConfig(path=data), limit, window=window))["value"]
+                source = DataConfig(path=data, target_path=references.get(data))
+                values[name] = score(loaded, metric, Request(source, limit, window=record.config.model.max_length))[
+                    "value"
+                ]
         except InputError as error:
             if trial:
                 raise InputError(f"train.metrics has {metric}={data}, but {error}") from error

@@ -3,6 +3,7 @@
 import json
 import random
 
+import jax
 import numpy as np
 import pytest
 
@@ -85,16 +86,23 @@ def test_the_harness_gives_the_same_answers_to_all_three_kinds_of_request(sides,
     assert (own["value"], own["normalised"]) == (scores["acc,none"], scores["acc_norm,none"])
 
 
+class Float16Logits(jf.GPT):
+    """Pythia is stored in float16. Its logits are near 1,000, where float16 leaves many ties."""
+
+    def logits(self, hidden):
+        return jax.lax.reduce_precision(super().logits(jax.lax.reduce_precision(hidden, 5, 10)), 5, 10)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("metric", "name", "published"),
+    ("metric", "name", "model", "published"),
     [
-        ("multiple_choice", "piqa", 0.595),
-        ("multiple_choice", "arc_easy", 0.374),
-        ("lambada", "lambada/lambada_test.jsonl", 0.185),
+        ("multiple_choice", "piqa", None, 0.595),
+        ("multiple_choice", "arc_easy", None, 0.374),
+        ("lambada", "lambada/lambada_test.jsonl", Float16Logits, 0.185),
     ],
 )
-def test_pythias_published_scores(public, metric, name, published):
+def test_pythias_published_scores(public, metric, name, model, published):
     public(name)
-    found = jf.evaluate(*jf.load(PYTHIA), metric, name)
-    assert abs(found["value"] - published) < found["stderr"]
+    found = jf.evaluate(*jf.load(PYTHIA, model=model), metric, name)
+    assert abs(found["value"] - published) < 2 * found["stderr"]

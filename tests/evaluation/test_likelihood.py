@@ -75,6 +75,19 @@ def test_bad_pairs_are_refused(gpt, contexts, continuations, cause):
         jf.log_likelihood(*gpt, contexts, continuations)
 
 
+def test_a_continuation_without_a_token_of_its_own_is_refused(trained):
+    result = trained("lm")[2]
+    with pytest.raises(jf.InputError, match="'o' has no token of its own"):
+        jf.log_likelihood(result.model, result.variables, result.tokenizer, ["one tw"], ["o"])
+
+
+def test_bleu_during_training_takes_the_runs_own_references(files, tmp_path):
+    config = tiny_config(
+        "translation", files, train__steps=2, train__metrics=f"bleu={files}/source.txt", train__metric_examples=4
+    )
+    assert 0 <= jf.train(config, tmp_path).metrics[f"bleu/{files}/source.txt"] < 100
+
+
 def test_multiple_choice_with_its_errors_from_any_table(cli, trained, tmp_path):
     folder, result = trained("lm")[1:]
     parts = result.model, result.variables, result.tokenizer

@@ -232,14 +232,43 @@ def test_a_packed_document_does_not_depend_on_the_one_before(config, tmp_path):
     assert loss(other | {"segments": batch["segments"] * 0}) != pytest.approx(loss(batch), rel=1e-3)
 
 
-def test_packing_is_refused_for_a_model_that_would_ignore_it(config, chats, tmp_path):
-    class Stranger(nn.Module):
+def test_own_parts_that_would_ignore_packing_or_a_mixture_are_refused(config, chats, tmp_path):
+    class Swallows(nn.Module):
         @nn.compact
         def __call__(self, tokens, **_):
             return nn.Embed(257, 257)(tokens)
 
-    with pytest.raises(jf.InputError, match="takes segments="):
-        jf.train(changed(config, data__path=chats, data__packing=True), tmp_path / "run", model=Stranger())
+    class Narrow(jf.GPT):
+        def __call__(self, tokens, train=False):
+            return super().__call__(tokens, train=train)
+
+    class Forgets(jf.LanguageModeling):
+        def loss(self, model, batch, train):
+            return super().loss(model, batch | {"segments": None}, train)
+
+    class OneText(jf.LanguageModeling):
+        def train_batch(self, step):
+            return {"inputs": self.data.train[:48].reshape(4, 12)}
+
+    packed = changed(config, data__path=chats, data__packing=True)
+    for parts in {"model": Swallows()}, {"model": Narrow}, {"task": Forgets()}:
+        with pytest.raises(jf.InputError, match="segments"):
+            jf.train(packed, tmp_path / "run", **parts)
+    assert jf.train(packed, tmp_path / "run", task=type("Own", (jf.LanguageModeling,), {})).metrics["step"] == 4
+    with pytest.raises(jf.InputError, match="one text"):
+        jf.train(changed(config, data__mixture=f"{config.data.path}=0,{chats}=1"), tmp_path / "mixed", task=OneText())
+
+
+def test_a_mixtures_sources_may_move_but_keep_their_weights(config, tmp_path):
+    a, b = counting(tmp_path / "a", 0, 99), counting(tmp_path / "b", 100, 99)
+    jf.train(changed(config, data__mixture=f"{a}=3,{b}=1"), tmp_path / "run")
+    b = b.rename(tmp_path / "moved")
+    assert (
+        jf.train(changed(config, data__mixture=f"{a}=3,{b}=1", train__steps=5), tmp_path / "run").metrics["step"] == 5
+    )
+    for other in f"{a}=1,{b}=1", f"{b}=3,{a}=1":
+        with pytest.raises(jf.InputError, match="another experiment"):
+            jf.train(changed(config, data__mixture=other, train__steps=5), tmp_path / "run")
 
 
 def test_huge_token_files_are_sampled_at_the_start_and_checked_as_they_are_read(config, tmp_path, monkeypatch):

@@ -33,8 +33,24 @@ def test_with_no_change_a_branch_repeats_its_parent_and_then_does_without_it(cli
     shutil.rmtree(folder)
     for step in 8, 12:
         shutil.rmtree(tmp_path / f"b/checkpoints/{step}")
-    assert cli("resume", tmp_path / "b")[0] == 0
+    assert cli(*command)[0] == 0
     assert_same_bits(jf.load(tmp_path / "b", checkpoint="best")[1], result.variables)
+
+
+def test_kept_checkpoints_outlast_a_change_of_the_interval(cli, parent, tmp_path):
+    folder = shutil.copytree(parent[0], tmp_path / "run")
+    for steps, every in (15, 7), (17, None):
+        assert cli("resume", folder, f"--config.train.steps={steps}", f"--config.train.keep_every={every}")[0] == 0
+    assert saved_steps(folder / "checkpoints") == [4, 8, 12, 14, 17]
+
+
+def test_examples_go_on_under_another_batch_size_and_a_leak_into_validation_is_named(files, tmp_path, messages):
+    jf.train(tiny_config("classification", files, train__steps=4), tmp_path / "a")
+    found = jf.branch(tmp_path / "a", 4, tmp_path / "b", {"train.batch_size": 8, "train.epochs": 1}).metrics
+    assert (found["step"], found["epoch"]) == (4 + 23 - 8, pytest.approx(23 * 8 / 180))
+    jf.train(tiny_config("lm", files, train__steps=1, data__valid_path=files / "source.txt"), tmp_path / "c")
+    jf.branch(tmp_path / "c", 1, tmp_path / "d", {"data.mixture": f"{files / 'text.txt'}=1"}, cool_down=1)
+    assert any("would be too low" in line for line in messages)
 
 
 def test_a_cool_down_falls_from_the_rate_that_the_parent_had(parent, tmp_path):
@@ -60,6 +76,19 @@ def test_a_source_goes_on_where_it_was_under_another_mixture_and_batch(files, tm
     found = jf.branch(tmp_path / "parent", 2, tmp_path / "child", changes, task=Watched()).metrics
     tokens = np.concatenate([*first, seen[2], seen[3]])
     assert sorted(tokens[tokens < 200]) == list(range(1, 193)) and found[f"epoch/{a}"] == 1
+    # A source that a branch has left out, and packing, which cuts the same windows.
+    jf.branch(tmp_path / "parent", 2, tmp_path / "away", {"data.path": b, "train.steps": 3}, task=Watched())
+    jf.branch(
+        tmp_path / "away",
+        3,
+        tmp_path / "back",
+        {"data.path": a, "data.packing": True, "train.steps": 5},
+        task=Watched(),
+    )
+    assert sorted(np.concatenate([*first, seen[3], seen[4]])) == list(range(1, 193))
+    np.arange(193, dtype="<u2")[::-1].tofile(a / "train.bin")
+    with pytest.raises(jf.InputError, match="content has changed"):
+        jf.branch(tmp_path / "parent", 2, tmp_path / "other", changes, task=Watched())
     with pytest.raises(jf.InputError, match="custom task"):
         jf.branch(tmp_path / "parent", 2, tmp_path / "other")
 
