@@ -10,7 +10,7 @@ import jaxformer as jf
 def get_config() -> jf.Config:
     return jf.Config(
         model=jf.preset("gpt2"),
-        data=jf.DataConfig(path="tinyshakespeare", tokenizer="gpt2"),
+        data=jf.DataConfig(path="tinyshakespeare", tokenizer="gpt2", order="epochs"),
         train=jf.TrainConfig(steps=19_000, batch_size=512, accumulation=32, log_every=10),
         optimizer=jf.OptimizerConfig(learning_rate=6e-4, warmup=0.0375),
     )

@@ -38,6 +38,8 @@ def _questions(source: Source) -> Iterator[Question]:
     """A faulty record is refused, not skipped: a score on fewer questions is another score."""
     for number, record in records(source, lambda cells, *_: "query" in map(column_key, cells)):
         cells, where = {column_key(name): cell for name, cell in record.items()}, f"{source.path}, record {number},"
+        if not any(str(cell).strip() for cell in cells.values() if cell is not None):  # a spreadsheet's empty row
+            continue
         if missing := [name for name in FIELDS if cells.get(name) is None]:
             raise InputError(f"{where} has no {missing[0]}; multiple_choice needs {', '.join(FIELDS)}.")
         query, choices, gold = cells["query"], _parsed(cells["choices"]), _parsed(cells["gold"])

@@ -98,7 +98,7 @@ def test_multiple_choice_with_its_errors_from_any_table(cli, trained, tmp_path):
         right.append(nats.argmax() == question["gold"])
         normalised.append(np.argmax(nats / list(map(len, choices))) == question["gold"])
     rows = "".join(f"{q['query']}\t{json.dumps(q['choices'])}\t{q['gold']}\n" for q in QUESTIONS)
-    (tmp_path / "q.tsv").write_text("query\tchoices\tgold\n" + rows)
+    (tmp_path / "q.tsv").write_text("query\tchoices\tgold\n" + rows + "\t\t\n")
     for path in write(tmp_path / "q.jsonl", QUESTIONS), tmp_path / "q.tsv":
         found = json.loads(cli("eval", folder, "--metric=multiple_choice", f"--data={path}", "--json")[1])
         assert (found["value"], found["normalised"]) == (np.mean(right), np.mean(normalised)) == (2 / 3, 2 / 3)
