@@ -23,9 +23,8 @@ from jaxformer.tasks.instructions import InstructionTuning
 from jaxformer.tasks.samples import continuation
 from jaxformer.tokenization.tokenizers import Tokenizer
 
-ROW_MULTIPLE = (
-    128  # of packed chats. Attention's work grows with a row's width, so rows are no wider than they must be.
-)
+# Of packed chats. Attention's work grows with a row's width, so rows are no wider than they must be.
+ROW_MULTIPLE = 128
 
 
 class _SeveralSources:

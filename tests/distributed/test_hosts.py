@@ -23,13 +23,14 @@ def launch(tmp_path):
     """launch(config, own_flags, ...) starts one process for each list of flags."""
     children = []
 
-    def run(config, *own_flags, env=({}, {}), folders=(ROOT, ROOT), first=0):
+    def run(config, *own_flags, env=({}, {}), folders=(ROOT, ROOT), first=0, command=None):
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
         shared = f"--config={config_file(config, tmp_path / 'config.py')}", f"--workdir={tmp_path / 'run'}"
+        shared = ("-m", "jaxformer", *command, shared[1]) if command else (ROOT / "train.py", *shared)
         for index, flags in enumerate(own_flags or ([], []), first):
             place = f"--coordinator={address}", "--num-processes=2", f"--process-id={index}"
-            children.append(start(ROOT / "train.py", *shared, *place, *flags, env=CPU | env[index], cwd=folders[index]))
+            children.append(start(*shared, *place, *flags, env=CPU | env[index], cwd=folders[index]))
         return children[-len(own_flags or "12") :]
 
     yield run
@@ -70,6 +71,18 @@ def test_two_processes_give_the_losses_of_one(launch, files, tmp_path, task, dev
     assert not (tmp_path / "cache1").exists()  # process 0 prepared the data
     assert len((tmp_path / "run/environment.jsonl").read_text().splitlines()) == 1
     assert [path.name for path in (tmp_path / "run").glob(".*")] == [".lock"]
+
+
+@pytest.mark.slow
+def test_two_processes_branch_a_packed_mixture_and_score_it_as_one_does(launch, files, tmp_path):
+    (chats := tmp_path / "chats.jsonl").write_text('{"prompt": "one", "completion": " two"}\n' * 40)
+    data = {"data__mixture": f"{files / 'text.txt'}=2,{chats}=1", "data__order": "epochs", "data__packing": True}
+    config = tiny_config("lm", files, **SHORT, **data, train__keep_every=5, train__metrics=f"perplexity={chats}")
+    jf.train(config, tmp_path / "alone")
+    command = "branch", tmp_path / "alone", "--step=5", "--config.train.parallel=fsdp"
+    for process in launch(config, command=command):
+        finish(process)
+    assert losses(tmp_path / "run") == [pytest.approx(line, abs=1e-3, rel=1e-3) for line in losses(tmp_path / "alone")]
 
 
 def test_signals_and_kills_lose_nothing(launch, files, tmp_path):

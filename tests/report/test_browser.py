@@ -166,7 +166,8 @@ def test_a_sweep_of_60_runs(visit, cli, tmp_path, width):
     page.set_viewport_size({"width": width, "height": 900})
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     rows = page.locator("#arms tr").all()[1:]
-    assert len(rows) == 12 and rows[0].locator("td").first.inner_text() == "<img src=x>0.01,2"
+    assert len(rows) == 12 and rows[0].locator("td").first.inner_text() == "num_layers=2,learning_rate=0.01"
+    assert not page.locator("img").count()
     words = [row.locator("td").nth(1).inner_text() for row in rows]
     assert set(words) == {"baseline", "better", "worse", "cannot tell", "diverged"}
     for word, row in zip(words[1:-1], rows[1:], strict=False):  # the bar lies where the word says
