@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config import flatten
+from jaxformer.config.lists import source_weights
 from jaxformer.errors import InputError
 from jaxformer.report.tables import ABSENT
 from jaxformer.storage.run_folder import Record, RunFolder
@@ -87,7 +88,8 @@ def caveat(runs: Sequence[Run], metric: str = "valid_loss") -> str | None:
     for record in (run.record for run in runs):
         config, data = record.config, record.config.data
         aspects["task"].add((config.task, record.custom.get("task")))
-        aspects["data"].add(record.data_fingerprint)
+        weights = () if data.valid_path else tuple(source_weights(data).values())  # they weigh the sources' losses
+        aspects["data"].add((record.data_fingerprint, weights))
         aspects["train.eval_tokens"].add(config.train.eval_tokens)
         if config.task not in ("classification", "regression", "token_classification"):
             aspects["tokenizer"].add(

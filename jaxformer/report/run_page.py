@@ -52,7 +52,7 @@ def write_report(run: RunFolder) -> None:
 def _figures(run: Run) -> dict[str, str]:
     figures = {"steps": f"{run.step:,} of {run.record.config.train.steps:,}"}
     if origin := run.record.origin:
-        figures[f"the step at which it branched from {Path(origin['run']).name}"] = f"{origin['step']:,}"
+        figures[f"steps are from {Path(origin['run']).name}"] = f"{origin['step']:,}"
     if best := run.best():
         figures[f"best validation loss, at step {best[0]:,}"] = f"{best[1]:.4f}"
     if losses := run.curve("train_loss"):
@@ -82,7 +82,7 @@ def _charts(run: Run, loads: Loads) -> list[dict[str, Any]]:
     ):
         names = [name for name in logged if name.startswith(f"{kind}/")]
         each = [Line(name.partition("/")[2], run.curve(name), n, kind != "epoch") for n, name in enumerate(names)]
-        charts.append(chart(_BY_DATA.get(kind, kind.replace("_", " ").capitalize()), "step", each))
+        charts.append(chart(_BY_DATA.get(kind, kind.replace("_", " ").capitalize()), "step", each, kind == "epoch"))
     charts.append(_load_chart(loads))
     charts += [chart(title, "step", [Line("", run.curve(name))], zero) for name, (title, zero) in _GAUGES.items()]
     return list(filter(None, charts))

@@ -13,6 +13,7 @@ import pytest
 import jaxformer as jf
 from jaxformer.data import token_files
 from jaxformer.ops.attend import recording_choices
+from jaxformer.report import curves
 from tests.support import (
     assert_close,
     changed,
@@ -262,6 +263,9 @@ def test_own_parts_that_would_ignore_packing_or_a_mixture_are_refused(config, ch
 def test_a_mixtures_sources_may_move_but_keep_their_weights(config, tmp_path):
     a, b = counting(tmp_path / "a", 0, 99), counting(tmp_path / "b", 100, 99)
     jf.train(changed(config, data__mixture=f"{a}=3,{b}=1"), tmp_path / "run")
+    jf.train(changed(config, data__mixture=f"{a}=1,{b}=1"), tmp_path / "even")
+    runs = curves.read_runs([tmp_path / "run", tmp_path / "even"])
+    assert "differ in their data" in curves.caveat(runs) and not curves.caveat(runs, f"valid_loss/{a}")
     b = b.rename(tmp_path / "moved")
     assert (
         jf.train(changed(config, data__mixture=f"{a}=3,{b}=1", train__steps=5), tmp_path / "run").metrics["step"] == 5

@@ -29,7 +29,7 @@ def test_with_no_change_a_branch_repeats_its_parent_and_then_does_without_it(cli
     assert cli(*command)[0] == 0 and snapshot(folder) == before and losses(tmp_path / "b") == losses(folder)
     assert_same_bits(jf.load(tmp_path / "b")[1], result.variables)
     assert_same_bits(jf.branch(tmp_path / "b", 8, tmp_path / "c").variables, result.variables)
-    assert "has finished" in cli(*command)[2] and "branched from parent" in (tmp_path / "b/report.html").read_text()
+    assert "has finished" in cli(*command)[2] and "steps are from parent" in (tmp_path / "b/report.html").read_text()
     shutil.rmtree(folder)
     for step in 8, 12:
         shutil.rmtree(tmp_path / f"b/checkpoints/{step}")
