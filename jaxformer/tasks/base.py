@@ -203,6 +203,11 @@ class FileTask(Task):
         return {"loss": loss, "weight": weights.sum()}
 
 
+def segments_of(batch: Any) -> dict[str, Any]:
+    """The keyword for `token_loss`, only if the batch is packed: a subclass's own `token_loss` need not know it."""
+    return {"segments": batch["segments"]} if "segments" in batch else {}
+
+
 def _takes_segments(model: Any) -> bool:
     methods = [model.__call__, model.hidden_states] if isinstance(model, Transformer) else [model.__call__]
     signatures = (inspect.signature(method).parameters.values() for method in methods)

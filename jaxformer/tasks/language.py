@@ -17,7 +17,7 @@ from jaxformer.data.mixture import shared_tokenizer
 from jaxformer.data.preview import show_example
 from jaxformer.data.tokenizing import load_tokens
 from jaxformer.errors import InputError
-from jaxformer.tasks.base import Batch, FileTask, Score, Sums, padding_for
+from jaxformer.tasks.base import Batch, FileTask, Score, Sums, padding_for, segments_of
 from jaxformer.tasks.feeds import ChatFeed, Feed, Mixture, TextFeed
 from jaxformer.tasks.instructions import InstructionTuning
 from jaxformer.tasks.samples import continuation
@@ -220,7 +220,7 @@ class LanguageModeling(WindowTask):
         # Of running text, only validation's last windows have padding: it is what follows the last scored token.
         real = None if train else (batch["weights"][..., ::-1] != 0).cumsum(axis=-1)[..., ::-1] > 0
         inputs = batch["inputs"], *padding_for(model, batch.get("mask", real))
-        sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train, segments=batch.get("segments"))
+        sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train, **segments_of(batch))
         return sums | {"tokens": batch["mask"].sum()} if self.chat_task else sums
 
     def sample(self, model: Any, variables: Any) -> str:

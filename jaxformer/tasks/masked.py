@@ -10,7 +10,7 @@ from jaxformer.data import windows
 from jaxformer.data.preview import show_example, stretches
 from jaxformer.errors import InputError
 from jaxformer.nn.models import MaskedLM
-from jaxformer.tasks.base import Batch, Sums
+from jaxformer.tasks.base import Batch, Sums, segments_of
 from jaxformer.tasks.feeds import Feed, TextFeed
 from jaxformer.tasks.language import WindowTask
 from jaxformer.tokenization.tokenizers import MASK, Tokenizer
@@ -82,6 +82,6 @@ class MaskedLanguageModeling(WindowTask):
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
         inputs = batch["inputs"], batch["mask"]
         sums = self.token_loss(
-            model, inputs, batch["targets"], batch["weights"], train, batch["at"], batch.get("segments")
+            model, inputs, batch["targets"], batch["weights"], train, batch["at"], **segments_of(batch)
         )
         return sums | {"tokens": batch["mask"].sum()}

@@ -123,12 +123,12 @@ def _announce(experiment: Experiment) -> None:
         f"on {experiment.layout}, into {experiment.run.path}"
     )
     train, task = experiment.record.config.train, experiment.task
-    sizes = [f"{train.steps * train.batch_size * size:,.0f} tokens" for size in [task.tokens_per_example] if size]
-    sizes += [
-        f"{x:.3g} epochs{name[5:].replace('/', ' of ', 1)}" for name, x in task.epochs_at_step(train.steps).items()
-    ]
-    if experiment.record.origin:
-        del sizes[: bool(task.tokens_per_example)]  # the parent's batches may have had another size
+    sizes = []
+    if task.tokens_per_example and not experiment.record.origin:  # a parent's batches may have had another size
+        sizes.append(f"{train.steps * train.batch_size * task.tokens_per_example:,.0f} tokens")
+    for name, epochs in task.epochs_at_step(train.steps).items():
+        source = name.partition("/")[2]
+        sizes.append(f"{epochs:.3g} epochs" + (f" of {source}" if source else ""))
     if sizes:
         log.info(f"{train.steps:,} steps make {', '.join(sizes)}.")
 

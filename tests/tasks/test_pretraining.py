@@ -171,6 +171,14 @@ def test_a_subclass_keeps_fields_whose_names_we_have_taken_since(config, tmp_pat
         jf.train(changed(own, train__steps=3, train__epochs=8), tmp_path)
 
 
+def test_a_subclass_whose_token_loss_knows_no_segments_still_trains(config, tmp_path):
+    class Doubled(jf.LanguageModeling):
+        def token_loss(self, model, inputs, targets, weights, train, at=None):
+            return super().token_loss(model, inputs, targets, 2 * weights, train, at)
+
+    assert jf.train(config, tmp_path, task=Doubled()).metrics["tokens"] == 2 * 4 * 4 * 12
+
+
 def test_a_subclass_may_replace_the_tokens(config):
     class Reversed(jf.LanguageModeling):
         def setup(self, config, tokenizer):
