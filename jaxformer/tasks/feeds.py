@@ -40,10 +40,10 @@ class Feed(abc.ABC):
 
 
 class TextFeed(Feed):
-    """Windows of running text, each of `config.sequence_length + lookahead` tokens."""
+    """Windows of running text, each of `length + lookahead` tokens."""
 
-    def __init__(self, name: str, data: TokenData, config: Config, lookahead: int) -> None:
-        self.data, self.length, self.lookahead = data, config.sequence_length, lookahead
+    def __init__(self, name: str, data: TokenData, config: Config, length: int, lookahead: int) -> None:
+        self.data, self.length, self.lookahead = data, length, lookahead
         self.in_order, self.packed = stock(config.data, "order") == "epochs", stock(config.data, "packing")
         train, valid = len(data.train), len(data.valid)
         if train < self.length + lookahead:

@@ -64,7 +64,7 @@ class WindowTask(FileTask):
         """One source. Sets `tokenizer`."""
         tokens = load_tokens(data, tokenizer)
         self.tokenizer = tokens.tokenizer
-        return TextFeed(name, tokens, self.config, self.lookahead)
+        return TextFeed(name, tokens, self.config, self.length, self.lookahead)
 
     def rng(self, step: int) -> np.random.Generator:
         """The randomness of one step's batch."""
@@ -75,14 +75,15 @@ class WindowTask(FileTask):
         return self._mixture().rows(step, rows, [self.config.seed, self.generation], rng)
 
     def _mixture(self) -> Mixture:
-        """A subclass may have put its own `data` in place of a single source's."""
-        config, mixture = self.config, self.mixed_feeds
-        read: Any = mixture and next(iter(mixture.feeds.values()))
-        if mixture is None or not (
-            isinstance(self.data, _SeveralSources) or getattr(read, "data", self.data) is self.data
-        ):
-            feed = TextFeed(config.data.path, self.data, config, self.lookahead)
+        """A single text follows `data`, `length` and `valid_starts`, which a subclass may have set."""
+        mixture, config = self.mixed_feeds, self.config
+        if mixture and isinstance(self.data, _SeveralSources):
+            return mixture
+        feed: Any = mixture and next(iter(mixture.feeds.values()))
+        if not (mixture and getattr(feed, "data", None) is self.data and feed.length == self.length):
+            feed = TextFeed(config.data.path, self.data, config, self.length, self.lookahead)
             self.mixed_feeds = mixture = Mixture({"": feed}, {"": 1}, config, self.data_place)
+        feed.valid_starts = getattr(self, "valid_starts", feed.valid_starts)
         return mixture
 
     def epochs_at_step(self, step: int) -> dict[str, float]:
@@ -154,6 +155,11 @@ class LanguageModeling(WindowTask):
     def _holds_chats(self, data: DataConfig) -> bool:
         return self.detects_chats and holds_instructions(data)
 
+    @property
+    def _bucketed_chats(self) -> InstructionTuning | None:
+        """Chats that are neither mixed nor packed come in batches of several widths, and so not from a feed."""
+        return None if self.mixed_feeds else self.chat_task
+
     def _read_chats(self, data: DataConfig, tokenizer: Tokenizer | None) -> InstructionTuning:
         self.chat_task = chats = InstructionTuning()
         chats.generation, chats.data_place = self.generation, self.data_place
@@ -176,8 +182,8 @@ class LanguageModeling(WindowTask):
         return ChatFeed(chats.examples, chats.held_out, width, stock(data, "packing"))
 
     def read_rows(self, step: int, rows: slice) -> Batch:
-        if self.chat_task and not self.mixed_feeds:
-            return self.chat_task.read_rows(step, rows)
+        if chats := self._bucketed_chats:
+            return chats.read_rows(step, rows)
         return self._for_loss(self.fed_rows(step, rows, self.rng(step)))
 
     def _for_loss(self, batch: Batch) -> Batch:
@@ -185,18 +191,18 @@ class LanguageModeling(WindowTask):
         return {name: x for name, x in batch.items() if name != "mask" or self.chat_task}
 
     def largest_batch(self) -> Batch:
-        bucketed = self.has_stock_batches and not self.mixed_feeds
-        return self.chat_task.largest_batch() if self.chat_task and bucketed else super().largest_batch()
+        chats = self.has_stock_batches and self._bucketed_chats
+        return chats.largest_batch() if chats else super().largest_batch()
 
     def steps_for_epochs(self, epochs: float) -> int | None:
-        chats = self.has_stock_batches and not self.mixed_feeds and self.chat_task
+        chats = self.has_stock_batches and self._bucketed_chats
         return chats.steps_for_epochs(epochs) if chats else super().steps_for_epochs(epochs)
 
     def feed_batches(self, feed: Feed) -> Iterator[Batch]:
         return map(self._for_loss, feed.valid_rows(self.valid_batch_size))
 
     def valid_batches(self) -> Iterator[Batch]:
-        return self.chat_task.valid_batches() if self.chat_task and not self.mixed_feeds else super().valid_batches()
+        return chats.valid_batches() if (chats := self._bucketed_chats) else super().valid_batches()
 
     def _scored(self, score: Score, feed: Feed | None) -> dict[str, float]:
         """With bits per byte, if the loss is known to be the tokens' cross-entropy."""
@@ -227,9 +233,8 @@ class LanguageModeling(WindowTask):
         if self.chat_task:
             return self.chat_task.sample(model, variables)
         first = next(self.feed_batches(next(iter(self._mixture().feeds.values()))))
-        return continuation(
-            self, model, variables, first["inputs"][0, : min(8, 1 + first["weights"][0].sum())].tolist()
-        )
+        prompt = first["inputs"][0, : min(8, 1 + first["weights"][0].sum())]
+        return continuation(self, model, variables, prompt.tolist())
 
 
 _STOCK_VALIDATION = WindowTask.valid_batches, LanguageModeling.valid_batches

@@ -189,6 +189,19 @@ def test_a_subclass_may_replace_the_tokens(config):
     assert (np.diff(set_up(config, Reversed()).train_batch(0)["inputs"]) == -1).all()
 
 
+def test_a_subclass_may_choose_the_windows_of_validation_and_their_length(config):
+    class Chosen(jf.LanguageModeling):
+        def setup(self, config, tokenizer):
+            model = super().setup(config, tokenizer)
+            self.valid_starts, self.length = np.array([3, 1]), 5
+            return model
+
+    task = set_up(config, Chosen())
+    (batch,) = task.valid_batches()
+    assert batch["inputs"][batch["weights"]].tolist() == [*task.data.valid[3:8], *task.data.valid[1:6]]
+    assert task.train_batch(0)["inputs"].shape[1] == 5
+
+
 @pytest.mark.parametrize(
     ("kind", "lengths", "fields", "path"),
     [
