@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from jaxformer.config import DataConfig
 from jaxformer.data import first_release
-from jaxformer.data.reading import Unreadable
+from jaxformer.data.reading import Unreadable, unpacked_size
 from jaxformer.data.sources import TABLES, Source, files_at, splits_of
 from jaxformer.errors import InputError
 from jaxformer.util.files import user_path
@@ -29,7 +29,7 @@ class Reader:
     """The files at `name`, which can be read many times. The first whole reading is logged.
 
     Attributes:
-        of_tables: whether the data is mostly tables, by size.
+        of_tables: whether the data is mostly tables, by the size of its content.
     """
 
     def __init__(self, name: str, data: DataConfig, running_text: bool = False, quiet: bool = False) -> None:
@@ -43,10 +43,7 @@ class Reader:
         notes = [source for source in self.sources if source.is_note]
         if (len(notes) < len(files) or user_path(name).is_dir()) and not first_release.active():
             self._skipped = {source: f"{source.path} is a note on the data." for source in notes}
-        size = collections.Counter[bool]()
-        for source in self.kept:
-            size[source.is_table] += source.path.stat().st_size
-        self.of_tables = size[True] > size[False]
+        self.of_tables = _mostly_tables(self.kept)
         if self.of_tables and not first_release.active():
             scripts = [source for source in self.kept if source.ending in _SCRIPTS]
             self._skipped |= {source: f"{source.path} is code or settings among tables." for source in scripts}
@@ -125,6 +122,13 @@ class Reader:
                 f"{self.name} holds the splits {', '.join(sorted(splits))}, and all are read as one. "
                 f"Name one split's files with a glob, such as '{self.name}/*train*'."
             )
+
+
+def _mostly_tables(sources: list[Source]) -> bool:
+    mixed, size = len({source.is_table for source in sources}) > 1, collections.Counter[bool]()
+    for source in sources:
+        size[source.is_table] += unpacked_size(source.path) if mixed else source.path.stat().st_size
+    return size[True] > size[False]
 
 
 def _some(count: int, noun: str) -> str:

@@ -10,6 +10,7 @@ import io
 import itertools
 import logging
 import lzma
+import os
 import re
 import sys
 import zlib
@@ -77,6 +78,14 @@ def unpacked(path: Path) -> Iterator[io.BufferedIOBase]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
+def unpacked_size(path: Path) -> int:
+    """Roughly the bytes of the file's content: its start stands for how well the rest is compressed."""
+    size = path.stat().st_size
+    with contextlib.suppress(InputError), unpacked(path) as file:  # its reader will report that
+        return size * len(file.read(4 * BLOCK)) // max(os.lseek(file.fileno(), 0, os.SEEK_CUR), 1)
+    return size
+
+
 def _blocks(path: Path) -> Iterator[bytes]:
     with unpacked(path) as file:
         yield from iter(lambda: file.read(BLOCK), b"")
@@ -121,7 +130,7 @@ def _sample(blocks: Iterator[bytes]) -> bytes:
 
 def _detect_encoding(blocks: Iterator[bytes]) -> str | None:
     sample = _sample(blocks)
-    # Valid UTF-8 has no rival, since charset-normalizer misjudges a few words with a symbol. Zeros suggest UTF-16.
+    # Valid UTF-8 gets no rival, since charset-normalizer misjudges a few words with a symbol. Zeros suggest UTF-16.
     is_utf_8 = b"\0" not in sample[:-3] and sample.decode(errors="ignore").encode() == sample
     candidates = ["utf_8"] if is_utf_8 else _ENCODINGS
     match = charset_normalizer.from_bytes(sample, steps=1, chunk_size=SAMPLE, cp_isolation=candidates).best()

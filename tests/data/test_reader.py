@@ -114,6 +114,13 @@ def test_what_is_not_data_is_refused_alone_and_reported_among_data(tmp_path, mes
     assert "skipped 2 files" in messages[-1] and reason in messages[-1] and "README.md is a note" in messages[-1]
 
 
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_tables_weigh_as_much_against_a_script_when_compressed(tmp_path, packing):
+    write(tmp_path / f"part.jsonl{packing}", jsonl(RECORDS * 200))
+    write(tmp_path / "download.py", "print('ships')\n" * 200)
+    assert documents(tmp_path) == TEXTS * 200
+
+
 def test_a_table_without_texts_is_skipped_in_a_source_tree_and_refused_among_shards(tmp_path, messages):
     write(tmp_path / "prices.csv", "low,high\n1,2\n3,4\n")
     write(tmp_path / "README.md", "About the code.")
