@@ -5,23 +5,17 @@ import functools
 import logging
 import math
 from collections.abc import Hashable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import optax
 
-from jaxformer.config import Config, ModelConfig, derived
+from jaxformer.config import Config
 from jaxformer.config.checks import stock
-from jaxformer.config.lists import scored_metrics, source_weights
-from jaxformer.config.sources import require_storable, undeclared_fields, with_fields
-from jaxformer.data.datasets import DATA_SETS, PATH_FIELDS, QUESTION_SETS, STDLIB
+from jaxformer.config.sources import with_fields
 from jaxformer.data.orders import Place
-from jaxformer.data.sources import files_at
-from jaxformer.data.token_files import is_token_path
-from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
+from jaxformer.data.vocabularies import LEARNED
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
-from jaxformer.evaluation.metrics import require_known
 from jaxformer.nn.layers import Layer
 from jaxformer.nn.models import Classifier, EncoderDecoderClassifier, Transformer
 from jaxformer.ops import Compute
@@ -33,12 +27,10 @@ from jaxformer.storage.run_folder import Record, RunFolder, differences
 from jaxformer.tasks import TASKS, Task
 from jaxformer.tasks.base import FileTask
 from jaxformer.tokenization.tokenizers import Tokenizer
-from jaxformer.training import migrations
+from jaxformer.training import migrations, refusals
 from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
 from jaxformer.training.optimizer import at_unit_rates
-from jaxformer.training.trackers import require_client
 from jaxformer.training.transfer import adopt_architecture, with_usual_pooler
-from jaxformer.util.files import user_path
 from jaxformer.util.reuse import reusing
 
 log = logging.getLogger(__name__)
@@ -103,19 +95,19 @@ def define(
     `tokenizer` is one that another process has learned. `plan_for` gives the devices of a run that is only planned:
     nothing runs on them, and the weights of `init_from` are not read. A real run takes `devices`, by default all.
     """
-    asked = _checked(config, parts.model)
-    _require_apart(asked, run)
+    asked = refusals.checked_config(config, parts.model)
+    refusals.require_apart(asked, run)
     layout = Layout.of(asked.train, plan_for or devices)
     task = parts.task or TASKS[asked.task]
     task = task() if isinstance(task, type) else task
     own_task = type(task) is not TASKS[asked.task]
 
     stored = run.record(like=asked)
-    _require_honoured(asked, task)
+    refusals.require_honoured(asked, task)
     fingerprint, reading = migrations.reading_as_before(stored, task, asked)
     if stored is not None:
         with reading():
-            _refuse_other_settings(run, stored, asked, fingerprint)
+            refusals.refuse_other_settings(run, stored, asked, fingerprint)
         if parts.task is not None:
             migrations.keep_reading_as_before(stored, task)
         tokenizer = migrations.tokenizer_as_before(run.tokenizer(), stored)
@@ -153,7 +145,7 @@ def define(
                 f"the branch would end at step {resolved.train.steps:,}, where its parent already was; "
                 "give it --cool-down, or raise train.steps."
             )
-        found = [*differences(stored.config, resolved).values(), *_other_parts(stored, record)]
+        found = [*differences(stored.config, resolved).values(), *refusals.other_parts(stored, record)]
         run.refuse_if_different(found, resumable=not stored.custom)
         record = dataclasses.replace(
             record, extensions=stored.extensions, origin=stored.origin, kept_steps=_kept(run, stored, resolved)
@@ -169,83 +161,6 @@ def _kept(run: RunFolder, stored: Record, config: Config) -> list[int]:
     return sorted(
         {*stored.kept_steps, *(step for step in checkpoint.saved_steps(run.checkpoints) if step % every == 0)}
     )
-
-
-def _checked(config: Config, model: Any) -> Config:
-    """The config, in which a model that was given as a module has put its own."""
-    own = getattr(model, "config", None)
-    if isinstance(own, ModelConfig):
-        unused = differences(dataclasses.replace(config, model=own), config)
-        if unused and config.model != ModelConfig():
-            log.warning(f"the model has its own config, so {', '.join(unused)} of the run's config will not be used.")
-        config = dataclasses.replace(config, model=own)
-    if config.train.lora_rank and config.init_from is None:
-        raise InputError("train.lora_rank adapts a trained model; name one in init_from.")
-    if config.init_from is None and config.sequence_length < config.model.max_length:
-        raise InputError("train.sequence_length is for init_from; from scratch, lower model.max_length instead.")
-    if loose := undeclared_fields(config):
-        log.warning(f"{loose[0]} is no field, so the run will not save it; make its class a frozen dataclass.")
-    windows = (derived.window_at(config.model, layer) for layer in range(config.model.num_layers))
-    if model is None and config.model.window and not any(windows):
-        log.warning("no layer takes model.window: each is a global one, or a subclass has declared the field its own.")
-    if model is None and config.model.num_experts and not derived.has_experts(config.model):
-        raise InputError("a subclass declares model.num_experts, so the stock model does not read it; pass model=.")
-    require_storable(config)
-    return config
-
-
-def _require_apart(config: Config, run: RunFolder) -> None:
-    """A run folder inside the data folder is left out of the data, but the data folder itself cannot be."""
-    named = [(field, getattr(config.data, field)) for field in PATH_FIELDS]
-    for field, name in [*named, *(("mixture", name) for name in source_weights(config.data))]:
-        if name and name not in (STDLIB, *DATA_SETS) and _same_folder(name, run.path):
-            raise InputError(f"--workdir={run.path} is data.{field} itself; choose a folder inside it, or elsewhere.")
-
-
-def _require_honoured(config: Config, task: Task) -> None:
-    """Refuse the settings that this run could not carry out."""
-    for field in "mixture", "packing":
-        if stock(config.data, field) and not task.mixes_and_packs:
-            raise InputError(f"the task {type(task).__name__} does not read data.{field}; lm and masked_lm do.")
-    for metric, data in scored_metrics(config.train).values():
-        require_known(metric, data)
-        files_at(QUESTION_SETS.get(data, data))
-    require_client(config)
-    if stock(config.train, "metric_examples") and not stock(config.train, "metrics"):
-        log.warning("train.metric_examples does nothing without train.metrics.")
-    if stock(config.data, "mixture") and config.data.path != STDLIB:
-        log.info(f"data.mixture stands in for data.path={config.data.path}.")
-
-
-def _same_folder(name: str, folder: Path) -> bool:
-    return not is_token_path(name) and user_path(name).resolve() == folder.resolve()
-
-
-def _refuse_other_settings(run: RunFolder, stored: Record, config: Config, fingerprint: str) -> None:
-    """Before the data is read. The model's fields are compared later, since the data and init_from decide some."""
-    later = (
-        "model.",
-        "train.sequence_length",
-        *["train.steps"] * bool(stock(config.train, "epochs") or stock(config.train, "tokens")),
-    )
-    found = [text for name, text in differences(stored.config, config).items() if not name.startswith(later)]
-    changed = ["the data's content differs"] if stored.data_fingerprint != fingerprint else []
-    if _tokenizer_has_changed(config, run):
-        changed.append(f"the tokenizer in {config.data.tokenizer} has changed")
-    # The stored config does not help if the files that it names have changed.
-    same_files = not changed or stored.config.data != config.data
-    run.refuse_if_different(found + changed, resumable=same_files and not stored.custom)
-
-
-def _tokenizer_has_changed(config: Config, run: RunFolder) -> bool:
-    """A tokenizer that is given as a path can change under its name."""
-    name = config.data.tokenizer
-    if config.init_from or name in (*LEARNED, "byte", *ENCODINGS) or not user_path(name).exists():
-        return False
-    saved = run.tokenizer()
-    if saved is None or any(map(is_token_path, source_weights(config.data))):
-        return False
-    return saved.fingerprint != load_tokenizer(name).fingerprint
 
 
 def _source(
@@ -309,10 +224,9 @@ def _in_steps(config: Config, task: Task, stored: Record | None) -> Config:
     elif tokens := stock(train, "tokens"):
         origin = stored.origin if stored else {}
         left = tokens - origin.get("tokens", 0)
-        field, steps = (
-            "tokens",
-            origin.get("step", 0) + math.ceil(left / per_example / train.batch_size) if per_example else None,
-        )
+        field, steps = "tokens", None
+        if per_example:
+            steps = origin.get("step", 0) + math.ceil(left / per_example / train.batch_size)
     else:
         return config
     if steps is None:
@@ -339,13 +253,3 @@ def _custom_parts(model: Any, task: Task | None, optimizer: Any, frozen: dict[st
     for name, (_, variables) in frozen.items():
         parts[f"frozen model {name}"] = f"the one with the hash {weights.digest(variables)[:16]}"
     return {part: description for part, description in parts.items() if description}
-
-
-def _other_parts(stored: Record, record: Record) -> list[str]:
-    found = []
-    for part in dict.fromkeys(("model", "task", "optimizer", *stored.custom, *record.custom)):
-        default = "absent" if part.startswith("frozen") else "the stock one"
-        there, here = stored.custom.get(part, default), record.custom.get(part, default)
-        if there != here:
-            found.append(f"the {part} is {there} there and {here} here")
-    return found

@@ -1,0 +1,108 @@
+"""What keeps a run from starting: settings that cannot be carried out, and a folder that holds another experiment."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from jaxformer.config import Config, ModelConfig, derived
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import scored_metrics, source_weights
+from jaxformer.config.sources import require_storable, undeclared_fields
+from jaxformer.data.datasets import DATA_SETS, PATH_FIELDS, QUESTION_SETS, STDLIB
+from jaxformer.data.sources import files_at
+from jaxformer.data.token_files import is_token_path
+from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
+from jaxformer.errors import InputError
+from jaxformer.evaluation.metrics import require_known
+from jaxformer.storage.run_folder import Record, RunFolder, differences
+from jaxformer.tasks import Task
+from jaxformer.training.trackers import require_client
+from jaxformer.util.files import user_path
+
+log = logging.getLogger(__name__)
+
+
+def checked_config(config: Config, model: Any) -> Config:
+    """The config, in which a model that was given as a module has put its own."""
+    own = getattr(model, "config", None)
+    if isinstance(own, ModelConfig):
+        unused = differences(dataclasses.replace(config, model=own), config)
+        if unused and config.model != ModelConfig():
+            log.warning(f"the model has its own config, so {', '.join(unused)} of the run's config will not be used.")
+        config = dataclasses.replace(config, model=own)
+    if config.train.lora_rank and config.init_from is None:
+        raise InputError("train.lora_rank adapts a trained model; name one in init_from.")
+    if config.init_from is None and config.sequence_length < config.model.max_length:
+        raise InputError("train.sequence_length is for init_from; from scratch, lower model.max_length instead.")
+    if loose := undeclared_fields(config):
+        log.warning(f"{loose[0]} is no field, so the run will not save it; make its class a frozen dataclass.")
+    windows = (derived.window_at(config.model, layer) for layer in range(config.model.num_layers))
+    if model is None and config.model.window and not any(windows):
+        log.warning("no layer takes model.window: each is a global one, or a subclass has declared the field its own.")
+    if model is None and config.model.num_experts and not derived.has_experts(config.model):
+        raise InputError("a subclass declares model.num_experts, so the stock model does not read it; pass model=.")
+    require_storable(config)
+    return config
+
+
+def require_apart(config: Config, run: RunFolder) -> None:
+    """A run folder inside the data folder is left out of the data, but the data folder itself cannot be."""
+    named = [(field, getattr(config.data, field)) for field in PATH_FIELDS]
+    for field, name in [*named, *(("mixture", name) for name in source_weights(config.data))]:
+        if name and name not in (STDLIB, *DATA_SETS) and _same_folder(name, run.path):
+            raise InputError(f"--workdir={run.path} is data.{field} itself; choose a folder inside it, or elsewhere.")
+
+
+def require_honoured(config: Config, task: Task) -> None:
+    """Refuse the settings that this run could not carry out."""
+    for field in "mixture", "packing":
+        if stock(config.data, field) and not task.mixes_and_packs:
+            raise InputError(f"the task {type(task).__name__} does not read data.{field}; lm and masked_lm do.")
+    for metric, data in scored_metrics(config.train).values():
+        require_known(metric, data)
+        files_at(QUESTION_SETS.get(data, data))
+    require_client(config)
+    if stock(config.train, "metric_examples") and not stock(config.train, "metrics"):
+        log.warning("train.metric_examples does nothing without train.metrics.")
+    if stock(config.data, "mixture") and config.data.path != STDLIB:
+        log.info(f"data.mixture stands in for data.path={config.data.path}.")
+
+
+def _same_folder(name: str, folder: Path) -> bool:
+    return not is_token_path(name) and user_path(name).resolve() == folder.resolve()
+
+
+def refuse_other_settings(run: RunFolder, stored: Record, config: Config, fingerprint: str) -> None:
+    """Before the data is read. The model's fields are compared later, since the data and init_from decide some."""
+    counted = stock(config.train, "epochs") or stock(config.train, "tokens")
+    later = "model.", "train.sequence_length", *["train.steps"] * bool(counted)
+    found = [text for name, text in differences(stored.config, config).items() if not name.startswith(later)]
+    changed = ["the data's content differs"] if stored.data_fingerprint != fingerprint else []
+    if _tokenizer_has_changed(config, run):
+        changed.append(f"the tokenizer in {config.data.tokenizer} has changed")
+    # The stored config does not help if the files that it names have changed.
+    same_files = not changed or stored.config.data != config.data
+    run.refuse_if_different(found + changed, resumable=same_files and not stored.custom)
+
+
+def _tokenizer_has_changed(config: Config, run: RunFolder) -> bool:
+    """A tokenizer that is given as a path can change under its name."""
+    name = config.data.tokenizer
+    if config.init_from or name in (*LEARNED, "byte", *ENCODINGS) or not user_path(name).exists():
+        return False
+    saved = run.tokenizer()
+    if saved is None or any(map(is_token_path, source_weights(config.data))):
+        return False
+    return saved.fingerprint != load_tokenizer(name).fingerprint
+
+
+def other_parts(stored: Record, record: Record) -> list[str]:
+    """How the user's own parts differ from those that the run began with."""
+    found = []
+    for part in dict.fromkeys(("model", "task", "optimizer", *stored.custom, *record.custom)):
+        default = "absent" if part.startswith("frozen") else "the stock one"
+        there, here = stored.custom.get(part, default), record.custom.get(part, default)
+        if there != here:
+            found.append(f"the {part} is {there} there and {here} here")
+    return found
