@@ -152,6 +152,7 @@ class _Loop:
         programs, layout, state_bytes = Programs(experiment), experiment.layout, experiment.state_bytes
         with hosts.together(), memory.explaining_exhaustion(state_bytes, layout), ThreadPoolExecutor(1) as pool:
             begin = (lambda: resumed) if resumed else start.beginning(experiment, programs, pool)
+            programs.begin_validation(pool)
             memory.require_fit(state_bytes, memory.program_bytes(programs.largest_train()) - state_bytes, layout)
         state, self.progress = begin()
         del begin  # and with it a compiled program

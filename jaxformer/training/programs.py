@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import hashlib
+import itertools
 import logging
 from collections.abc import Hashable
 from concurrent.futures import Executor, Future
@@ -38,6 +39,7 @@ class Programs:
         self._layout, self._config = layout, steps.config.train
         self._state, self._frozen = layout.placed(experiment.shapes), layout.placed(steps.frozen_shapes)
         self._compiled: dict[Any, jax.stages.Compiled] = {}
+        self._begun: dict[Any, tuple[Future[jax.stages.Compiled], list[Choice]]] = {}
         self.attention: list[Choice] = []
         per_device = self._config.batch_size // layout.size
         self.rows = slice(layout.local_slice.start * per_device, layout.local_slice.stop * per_device)
@@ -66,11 +68,21 @@ class Programs:
     def init(self, pool: Executor) -> Future[jax.stages.Compiled]:
         """From the experiment's `example` and a seed to fresh parameters, drawn in their shards. `pool` compiles it."""
 
-        def begin() -> Future[jax.stages.Compiled]:
-            lowered = self._init.lower(self._experiment.example, self._experiment.steps.dials.seed)
-            return pool.submit(contextvars.copy_context().run, self._built, lowered)
+        return self._begin("init", pool, self._init, self._experiment.example, self._experiment.steps.dials.seed)
 
-        return once(("init", self._experiment.definition.shape), begin)
+    def begin_validation(self, pool: Executor) -> None:
+        """Let `pool` compile for the first validation batch. A stranger's task is not asked for its batches early."""
+        if self._experiment.steps.objective.stock:
+            for batch in itertools.islice(self._experiment.task.valid_batches(), 1):
+                key, arguments = self._evaluation(self.split_for_evaluation(batch)[1])
+                with recording_choices() as choices:
+                    self._begun[key] = self._begin(("begun", key), pool, self._evaluate, *arguments), choices
+
+    def _begin(self, key: Hashable, pool: Executor, function: Any, *arguments: Any) -> Future[jax.stages.Compiled]:
+        def begin() -> Future[jax.stages.Compiled]:
+            return pool.submit(contextvars.copy_context().run, self._built, function.lower(*arguments))
+
+        return once((key, self._experiment.definition.shape), begin)
 
     def other(self, key: Hashable, function: Any, *arguments: Any) -> jax.stages.Compiled:
         """A jitted function, compiled. The runs of a sweep that have one shape share it under `key`."""
@@ -107,11 +119,14 @@ class Programs:
 
     def evaluate(self, batches: Any) -> jax.stages.Compiled:
         """The task's sums, from (params, frozen, batches). Each array of `batches` is [devices, examples, ...]."""
-        key = "evaluate", shape_of(batches)
+        key, arguments = self._evaluation(batches)
         if key not in self._compiled:
-            shapes = jax.tree.map(lambda x: _abstract(x.shape, x.dtype), batches)
-            self._compile(key, self._evaluate, self._state.params, self._frozen, shapes)
+            self._compile(key, self._evaluate, *arguments)
         return self._compiled[key]
+
+    def _evaluation(self, batches: Any) -> tuple[tuple[str, Any], tuple[Any, ...]]:
+        shapes = jax.tree.map(lambda x: _abstract(x.shape, x.dtype), batches)
+        return ("evaluate", shape_of(batches)), (self._state.params, self._frozen, shapes)
 
     def split_for_evaluation(self, batch: Any) -> tuple[int, Any]:
         """(copies, the batch by device). One that does not divide goes to every device whole, and counts that often."""
@@ -120,8 +135,12 @@ class Programs:
         return copies, jax.tree.map(lambda x: np.concatenate([x] * copies).reshape(devices, -1, *x.shape[1:]), batch)
 
     def _compile(self, key: tuple[str, Any], function: Any, *arguments: Any) -> None:
-        with recording_choices() as choices:
-            self._compiled[key] = self.other(key, function, *arguments)
+        if key in self._begun:
+            program, choices = self._begun.pop(key)
+            self._compiled[key] = program.result()
+        else:
+            with recording_choices() as choices:
+                self._compiled[key] = self.other(key, function, *arguments)
         for choice in choices:
             self._note(choice, "training" if key[0] == "train" else "validation")
         memory.release_freed()

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxformer.errors import InputError, OutOfMemory, suggest
 from jaxformer.params import weights
 from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import RunFolder
+from jaxformer.training import start
 from jaxformer.training.definition import Parts, define
 from jaxformer.training.experiment import Experiment, set_up
 from jaxformer.training.gauges import step_flops
@@ -81,12 +83,15 @@ def naming(arm: Arm) -> Iterator[None]:
 
 
 def checked(trial: Trial, lane: Lane) -> tuple[Experiment, int]:
-    """The experiment and the bytes that its step needs, if that compiles and fits. The runs reuse that program."""
+    """The experiment and the bytes that its step needs, if that compiles and fits. The runs reuse its programs."""
     with naming(trial.arm):
         experiment = trial.set_up(lane)
         state, layout = experiment.state_bytes, experiment.layout
-        with memory.explaining_exhaustion(state, layout):
-            needed = memory.program_bytes(Programs(experiment).largest_train())
+        with memory.explaining_exhaustion(state, layout), ThreadPoolExecutor(1) as pool:
+            programs = Programs(experiment)
+            start.beginning(experiment, programs, pool)
+            programs.begin_validation(pool)
+            needed = memory.program_bytes(programs.largest_train())
         memory.require_fit(state, needed - state, layout)
     return experiment, needed
 
