@@ -15,6 +15,7 @@ from jaxformer.errors import InputError
 from jaxformer.hf.configs import identify, read_config, write_config
 from jaxformer.hf.families import Family, Options
 from jaxformer.hf.hub import ModelFiles
+from jaxformer.hf.peft import Adapter
 from jaxformer.hf.places import Place, place_of
 from jaxformer.hf.tensors import Tensor, listed_tensors, stored_tensors
 from jaxformer.hf.tokenizer import HubTokenizer, name_inputs, write_tokenizer
@@ -25,17 +26,30 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 
-def read_model(files: ModelFiles, shapes_only: bool = False) -> tuple[str, ModelConfig, Any, list[str] | None]:
+def read_model(
+    files: ModelFiles, shapes_only: bool = False, adapter: Adapter | None = None
+) -> tuple[str, ModelConfig, Any, list[str] | None]:
     """(the name of our class, its config, its parameters as `weights.Unread`, a classifier's labels)
 
     With `shapes_only` no weights are downloaded, and the parameters are `jax.ShapeDtypeStruct`s.
     """
     options = files.json("config.json")
     family, kind = identify(options, files.name)
+    head_class = adapter and adapter.architecture(family)
+    if new_head := bool(head_class and family.classes[head_class] != kind):
+        options, kind = options | {"architectures": [head_class]}, family.classes[str(head_class)]
     config = read_config(family, options, files.name)
     if (tensors := (listed_tensors if shapes_only else stored_tensors)(files, family)) is None:
         log.warning(f"the weights of {files.name} are not within reach, so this goes by its config.json alone.")
     else:
+        if adapter:
+            table, head, classes = (
+                _their_name(family, config, kind, name)
+                for name in ("tokens/embedding", "head/kernel", "classifier/kernel")
+            )
+            tensors = adapter.applied(tensors, family, (table, head) if config.tie_embeddings else None)
+            if classes in tensors and (count := tensors[classes].shape[0]) != len(_labels(options)):
+                options = options | {"id2label": None, "num_labels": count}
         kind = kind if options.get("architectures") else _kind_by_heads(family, config, tensors) or kind
         kind = _without_head(family, config, kind, tensors, options) or kind
         config = _as_the_weights_say(family, config, kind, tensors, files.name)
@@ -48,6 +62,8 @@ def read_model(files: ModelFiles, shapes_only: bool = False) -> tuple[str, Model
     flat = weights.flatten(shapes)
     places: dict[str, Any] = {name: place_of(family, config, kind, name) for name in flat}
     wanted = {theirs: place.their_shape(flat[name].shape) for name, place in places.items() for theirs in place.names}
+    if new_head:  # the pretraining's head is left out
+        tensors = {name: tensor for name, tensor in tensors.items() if name in wanted}
     weights.check_fit(files.name, tensors, wanted)
     for tensor in tensors.values():
         if tensor.dtype not in ("F64", "F32", "F16", "BF16"):

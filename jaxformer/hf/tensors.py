@@ -45,7 +45,8 @@ def _opened(path: Path | None) -> Iterator[Any]:
         raise InputError(f"{path} is cut short or damaged ({error}); get or export it again.") from error
 
 
-def _header(path: Path) -> list[Tensor]:
+def header(path: Path) -> list[Tensor]:
+    """The tensors of one file."""
     with _opened(path) as file:
         entries = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         return [Tensor(name, path, tuple(entry.get_shape()), entry.get_dtype()) for name, entry in entries.items()]
@@ -60,33 +61,37 @@ def stored_tensors(files: ModelFiles, family: Family) -> dict[str, Tensor]:
     for shard in sorted(set(shards)):
         if (path := files.find(shard)) is None:
             raise InputError(f"{files.name} lacks {shard}, which its index names.")
-        tensors += _header(path)
+        tensors += header(path)
     return _by_table_names(tensors, family)
 
 
 def listed_tensors(files: ModelFiles, family: Family) -> dict[str, Tensor] | None:
     """The same without downloading any weights. None if not even their names can be had."""
     if single := files.local(SINGLE):
-        return _by_table_names(_header(single), family)
+        return _by_table_names(header(single), family)
     if shards := files.json(INDEX).get("weight_map"):
-        here = [tensor for path in filter(None, map(files.local, set(shards.values()))) for tensor in _header(path)]
+        here = [tensor for path in filter(None, map(files.local, set(shards.values()))) for tensor in header(path)]
         return _by_table_names([*map(Tensor, shards), *here], family)
     if not is_hub_id(files.name):
         return None
     import huggingface_hub
 
     try:  # asks for the file's first bytes only
-        header = huggingface_hub.parse_safetensors_file_metadata(files.repo, SINGLE, revision=files.revision)
+        listed = huggingface_hub.parse_safetensors_file_metadata(files.repo, SINGLE, revision=files.revision)
     except Exception:  # the HTTP client's errors differ between releases of huggingface_hub
         return None
-    return _by_table_names(list(map(Tensor, header.tensors)), family)
+    return _by_table_names(list(map(Tensor, listed.tensors)), family)
 
 
 def _by_table_names(tensors: list[Tensor], family: Family) -> dict[str, Tensor]:
+    return by_table_names({tensor.name: tensor for tensor in tensors}, family)
+
+
+def by_table_names(tensors: dict[str, Tensor], family: Family) -> dict[str, Tensor]:
     """Under the names of the family's tables: without prefix, old spellings, buffers or second copies."""
     found = {}
-    for tensor in tensors:
-        name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", tensor.name.removeprefix(family.prefix)))
+    for stored, tensor in tensors.items():
+        name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", stored.removeprefix(family.prefix)))
         if not re.fullmatch(family.skipped, name):
             found[name] = tensor
     for copy, original in family.copies.items():

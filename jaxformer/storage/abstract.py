@@ -1,15 +1,24 @@
 """A stored model with shapes in place of its weights, which are neither read nor downloaded."""
 
+import dataclasses
 import os
 from typing import Any
 
 from jaxformer.data.vocabularies import load_tokenizer
-from jaxformer.errors import InputError
+from jaxformer.hf import peft
 from jaxformer.hf.checkpoints import read_model
 from jaxformer.hf.hub import ModelFiles
 from jaxformer.nn.models import MODELS, parameter_shapes
 from jaxformer.ops import Compute
-from jaxformer.storage.loading import Loaded, Provenance, from_transformers, model_of_export, model_of_run
+from jaxformer.storage.loading import (
+    Loaded,
+    Provenance,
+    describe,
+    from_transformers,
+    model_of_export,
+    model_of_run,
+    open_model,
+)
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.util.files import user_path
 
@@ -17,9 +26,10 @@ from jaxformer.util.files import user_path
 def open_abstract(source: str | os.PathLike[str], model: Any = None) -> Loaded:
     """As `open_model`, with `jax.ShapeDtypeStruct`s as variables."""
     files = ModelFiles(os.fspath(source))
-    if not (description := files.json("config.json")):
-        raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
-    folder = user_path(files.name)
+    description, folder = describe(files), user_path(files.name)
+    if "format_version" not in description and peft.is_adapter(files):  # its tensors decide the model's head
+        loaded = open_model(source, model=model, on_host=True)
+        return dataclasses.replace(loaded, variables={"params": parameter_shapes(loaded.model)})
     if "format_version" not in description:
         kind, config, shapes, labels = read_model(files, shapes_only=True)
         return from_transformers(files, MODELS[kind](config), shapes, labels)

@@ -1,6 +1,7 @@
 """A model as a Transformers folder, or in our own format, which holds any model."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,11 +11,14 @@ from jaxformer.config import ModelConfig
 from jaxformer.config.sources import require_storable
 from jaxformer.errors import InputError
 from jaxformer.hf.checkpoints import write_model
+from jaxformer.hf.peft import write_adapter
 from jaxformer.hf.sentence_embeddings import write_pooling
 from jaxformer.params import lora, weights
 from jaxformer.storage.loading import Loaded, describe_custom, in_memory
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import require_free, staged, user_path, write_description
+
+log = logging.getLogger(__name__)
 
 
 def export(
@@ -40,18 +44,17 @@ def export(
 
 
 def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = False) -> None:
-    """Write a new folder, whole or not at all."""
+    """Write a new folder, whole or not at all. Adapters are in our format, and unless `own_format` in PEFT's too."""
     require_free(out)
     custom, params = describe_custom(loaded.model), loaded.variables["params"]
     if custom and not own_format:
         raise InputError(f"Transformers has no code for the custom model {custom}; export it with format='jaxformer'.")
     config = getattr(loaded.model, "config", None)
-    config = (
-        config if isinstance(config, ModelConfig) else ModelConfig()
-    )  # a stranger's module is given whole to jf.load
+    if not isinstance(config, ModelConfig):  # a stranger's module is given whole to jf.load
+        config = ModelConfig()
     require_storable(config)
     kind, known = custom or type(loaded.model).__name__, loaded.provenance
-    description = {
+    description: dict[str, Any] = {
         "model_class": kind,
         "model": dataclasses.asdict(config),
         "labels": loaded.labels,
@@ -67,7 +70,7 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
         base = weights.select(loaded.unmerged, lambda name: not lora.is_adapter(name))
         description["base"] = {"name": known.record.source, "sha256": weights.digest(base)}
     with staged(out.resolve()) as draft:
-        if not own_format:
+        if not own_format and not adapters_only:
             if kind == "Classifier" and config.siamese:  # sentence-transformers has the cosine, and no head on it
                 kind, params = "Encoder", weights.select(params, lambda name: not name.startswith("classifier/"))
             origin = known.problem_type, known.runs > 0, known.model_type
@@ -79,3 +82,8 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
         weights.write_file(draft / "model.safetensors", weights.flatten(params))
         if loaded.tokenizer is not None:
             loaded.tokenizer.save(draft / "tokenizer")
+        if not own_format:
+            try:
+                write_adapter(draft, kind, config, loaded.unmerged, description["base"]["name"], known.model_type)
+            except InputError as error:
+                log.warning(f"only jaxformer can load these adapters: {error}")

@@ -15,6 +15,7 @@ from jaxformer.config import Config, ModelConfig
 from jaxformer.config.sources import extended, own_fields
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
+from jaxformer.hf import peft
 from jaxformer.hf.checkpoints import read_model
 from jaxformer.hf.hub import ModelFiles, is_hub_id
 from jaxformer.hf.sentence_embeddings import Pooling, read_pooling
@@ -190,7 +191,7 @@ def load(
         checkpoint: of a run: "latest", "best" (lowest validation loss), or a saved step.
         model: for a run or an export of a custom model, what `jf.train` was given.
         precision: of the returned model's matmuls.
-        base: for exported LoRA adapters, the model that they adapt, unless that is on the hub.
+        base: for LoRA adapters, ours or PEFT's, the model that they adapt, unless that is on the hub.
         dtype: in which the matrices are held. bfloat16 halves the memory, and is too coarse to train in.
         sharded: split each matrix over all devices, as `train.parallel=fsdp` does.
     """
@@ -211,8 +212,7 @@ def open_model(
 ) -> Loaded:
     """`load`, with all else that is known of the model. `on_host` leaves the weights for `np.asarray` to fetch."""
     files, compute = ModelFiles(os.fspath(source)), Compute(precision, blockwise_attention=True)
-    if not (description := files.json("config.json")):
-        raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
+    description = describe(files)
     if "run" in description and "format_version" in description:
         loaded = _from_run(RunFolder(files.name), checkpoint, model, compute)
     elif checkpoint != "latest":
@@ -220,9 +220,11 @@ def open_model(
     elif "format_version" in description:
         loaded = _from_export(user_path(files.name), model, compute, base)
     else:
-        kind, config, params, labels = read_model(files)
-        model = build(model or MODELS[kind], config, compute)
-        loaded = from_transformers(files, model, params, labels)
+        adapter = peft.Adapter(files) if peft.is_adapter(files) else None
+        body = ModelFiles(_base_name(files.name, adapter.base, base)) if adapter else files
+        kind, config, params, labels = read_model(body, adapter=adapter)
+        loaded = from_transformers(body, build(model or MODELS[kind], config, compute), params, labels)
+        loaded = _named_after(files, loaded) if adapter else loaded
     params = loaded.variables["params"]
     params = params if on_host else on_devices(params)
     adapted = any("/lora/" in name for name in weights.flatten(params))
@@ -230,6 +232,30 @@ def open_model(
     return dataclasses.replace(
         loaded, model=model, variables={"params": lora.merge(params)}, unmerged=params if adapted else None
     )
+
+
+def describe(files: ModelFiles) -> dict[str, Any]:
+    """The content of config.json, or of what PEFT writes in its place."""
+    if not (description := files.json("config.json") or files.json(peft.CONFIG)):
+        raise InputError(f"{files.name} has no config.json, so it is neither a run folder nor a model.")
+    return description
+
+
+def _base_name(adapters: object, named: str, given: str | os.PathLike[str] | None) -> str:
+    """A folder from elsewhere must not make us read other paths on this machine."""
+    if given is None and not is_hub_id(named):
+        raise InputError(f"{adapters} holds adapters for {named}; say where that is, with --base or base=.")
+    return os.fspath(given or named)
+
+
+def _named_after(adapter: ModelFiles, loaded: Loaded) -> Loaded:
+    """With the adapter's name and commit, and its tokenizer if it has brought one."""
+    tokenizer: Any = loaded.tokenizer
+    if adapter.lists("tokenizer.json"):
+        tokenizer, base = read_tokenizer(adapter), tokenizer
+        tokenizer.generation = tokenizer.generation or getattr(base, "generation", {})  # it has the end tokens
+    known = dataclasses.replace(loaded.provenance, commit=adapter.commit)
+    return dataclasses.replace(loaded, name=adapter.name, tokenizer=tokenizer, provenance=known)
 
 
 def open_for_inference(
@@ -322,10 +348,8 @@ def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.Path
     model, description = model_of_export(folder, model, compute)
     params = weights.nest(weights.read_file(folder / "model.safetensors"))
     if wanted := description.get("base"):
-        # A folder from elsewhere must not make us read other paths on this machine.
-        if base is None and not is_hub_id(wanted["name"]):
-            raise InputError(f"{folder} holds adapters for {wanted['name']}; say where that is, with --base or base=.")
-        names, source = weights.flatten(parameter_shapes(model)), open_model(base or wanted["name"], on_host=True)
+        source = open_model(_base_name(folder, wanted["name"], base), on_host=True)
+        names = weights.flatten(parameter_shapes(model))
         frozen = weights.select(source.variables["params"], lambda name: name in names and not lora.is_adapter(name))
         frozen = weights.nest({name: np.asarray(value) for name, value in weights.flatten(frozen).items()})
         if weights.digest(frozen) != wanted["sha256"]:
