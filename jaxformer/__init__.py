@@ -20,9 +20,12 @@ if TYPE_CHECKING:
     from jaxformer.storage.exporting import export
     from jaxformer.storage.loading import load
     from jaxformer.tasks import (
+        GRPO,
         Classification,
+        Distillation,
         LanguageModeling,
         MaskedLanguageModeling,
+        Preference,
         Regression,
         Task,
         TokenClassification,
@@ -34,12 +37,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "GPT", "Classification", "Classifier", "Config", "DataConfig", "Decoder", "Encoder", "EncoderDecoder", "InputError",
-    "Interrupted", "LanguageModeling", "MaskedLM", "MaskedLanguageModeling", "ModelConfig", "OptimizerConfig",
-    "Regression", "RunError", "Task", "TokenClassification", "TokenClassifier", "Tokenizer", "TrainConfig",
-    "TrainResult", "Translation", "ablate_heads", "activation_shapes", "branch", "capture", "decoding", "embed",
-    "evaluate", "export", "generate", "harness_model", "inspect", "load", "load_config", "load_tokenizer",
-    "log_likelihood", "logit_lens", "nn", "patch", "patch_sweep", "plots", "preset", "sweep", "train", "with_flags",
+    "GPT", "GRPO", "Classification", "Classifier", "Config", "DataConfig", "Decoder", "Distillation", "Encoder",
+    "EncoderDecoder", "InputError", "Interrupted", "LanguageModeling", "MaskedLM", "MaskedLanguageModeling",
+    "ModelConfig", "OptimizerConfig", "Preference", "Regression", "RunError", "Task", "TokenClassification",
+    "TokenClassifier", "Tokenizer", "TrainConfig", "TrainResult", "Translation", "ablate_heads", "activation_shapes",
+    "branch", "capture", "decoding", "embed", "evaluate", "export", "generate", "harness_model", "inspect", "load",
+    "load_config", "load_tokenizer", "log_likelihood", "logit_lens", "nn", "patch", "patch_sweep", "plots", "preset",
+    "sweep", "train", "with_flags",
 ]  # fmt: skip
 
 _SUBPACKAGES = ("decoding", "nn", "plots")
@@ -57,9 +61,12 @@ _HOMES = {
     "nn.models": ("GPT", "Classifier", "Decoder", "Encoder", "EncoderDecoder", "MaskedLM", "TokenClassifier"),
     "config.presets": ("preset",),
     "tasks": (
+        "GRPO",
         "Classification",
+        "Distillation",
         "LanguageModeling",
         "MaskedLanguageModeling",
+        "Preference",
         "Regression",
         "Task",
         "TokenClassification",

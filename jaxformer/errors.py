@@ -21,6 +21,10 @@ class RunError(RuntimeError):
     """Training diverged or could not save. The last good checkpoint is intact (exit code 1)."""
 
 
+class RewardFailed(RunError):
+    """A reward function raised, or gave no finite number."""
+
+
 class Diverged(RunError):
     """The loss, the gradients or the weights stopped being finite."""
 

@@ -66,12 +66,31 @@ def test_sweeps_page(tmp_path, monkeypatch, public):
     assert len(capped["values"]) == 3 and capped["difference"] != 0 and wide["parameters"] > stock["parameters"]
 
 
+def run_commands(name, folder):
+    script = re.search(r"```sh\n(.*?)```", (ROOT / name).read_text("utf-8"), re.DOTALL)[1]
+    path = {"PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"], "XLA_FLAGS": ""}
+    return subprocess.check_output(["bash", "-ec", script], cwd=folder, env=os.environ | path, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parity
+def test_the_post_training_walk_through(tmp_path, public):
+    public("preferences/instruction-data-with-preference.json")
+    print(out := run_commands("docs/post-training.md", tmp_path))
+    assert losses(tmp_path / "runs/polite")[-1]["valid_accuracy"] > 0.75 and "vegetable" in out.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_the_grpo_example_gains_thirty_points(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = runpy.run_path(str(ROOT / "examples/grpo_sorting.py"))
+    assert scope["after"] > scope["before"] + 0.3
+
+
 @pytest.mark.slow
 def test_the_pretraining_walk_through(tmp_path, public):
     public("arc_easy/arc_easy.jsonl")
-    script = re.search(r"```sh\n(.*?)```", (ROOT / "docs/pretraining.md").read_text("utf-8"), re.DOTALL)[1]
-    path = {"PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"], "XLA_FLAGS": ""}
-    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | path, check=True)
+    run_commands("docs/pretraining.md", tmp_path)
     base, cooled = (losses(tmp_path / "runs" / name)[-1] for name in ("base", "cooled"))
     assert (
         cooled["valid_loss/tinyshakespeare"] < base["valid_loss/tinyshakespeare"]

@@ -17,6 +17,7 @@ from jaxformer.errors import OutOfMemory
 from jaxformer.ops.attend import Choice
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import RunFolder
+from jaxformer.tasks.base import OnPolicy
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training.definition import Definition, Parts, define
 from jaxformer.training.experiment import Experiment, build_experiment
@@ -95,6 +96,9 @@ def _other_programs_bytes(experiment: Experiment, programs: Programs) -> int:
     idle = memory.tree_bytes(experiment.layout.placed(experiment.shapes.optimizer))
     for batch in experiment.task.valid_batches():
         sizes.append(idle + memory.program_bytes(programs.evaluate(programs.split_for_evaluation(batch)[1])))
+    if isinstance(task := experiment.task, OnPolicy):
+        for train, batch in (True, task.largest_batch()), *((False, batch) for batch in task.valid_batches()):
+            sizes.append(idle + memory.program_bytes(programs.rollout(programs.split_for_evaluation(batch)[1], train)))
     return max(sizes)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import tyro
 
-from jaxformer.cli import cluster, commands, process, reports, training
+from jaxformer.cli import cluster, commands, process, reports, talking, training
 from jaxformer.config.sources import split_flags
 from jaxformer.errors import InputError, Interrupted, RunError, is_device_exhaustion, suggest
 from jaxformer.util.console import show_progress, tell
@@ -21,7 +21,7 @@ COMMANDS: dict[str, type] = {
     kind.__name__.lower(): kind
     for kind in (
         *(training.Train, training.Resume, training.Branch, training.Sweep),
-        *(commands.Generate, commands.Translate, commands.Predict),
+        *(talking.Generate, talking.Chat, commands.Translate, commands.Predict),
         *(commands.Eval, commands.Embed, commands.Prepare, commands.Export, reports.Inspect, reports.Compare),
     )
 }

@@ -100,48 +100,6 @@ class Answers(ReadsFiles, RunsModel):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Generate(RunsModel):
-    """Print a prompt and a language model's continuation of it."""
-
-    prompt: str = ""
-    """The text to continue."""
-    chat: bool = False
-    """Send the prompt as a user's message, in the model's chat template."""
-    system: str | None = None
-    """A system message. Implies --chat."""
-    max_new_tokens: int = 200
-    """The end token may stop it sooner."""
-    temperature: float = 1.0
-    """0 is greedy."""
-    top_k: int | None = None
-    """Sample from this many of the likeliest tokens."""
-    top_p: float | None = None
-    """Sample from the likeliest tokens that together have this probability."""
-    min_p: float | None = None
-    """Sample from tokens that are at least this share as likely as the likeliest."""
-    repetition_penalty: float = 1.0
-    """Above 1, discourages tokens that are already in the text."""
-    beams: int | None = None
-    """Search with this many beams, instead of sampling."""
-    seed: int = 0
-    """The same seed gives the same text."""
-
-    def run(self) -> None:
-        from jaxformer.evaluation.inference import continue_text
-
-        names = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "beams")
-        options = {name: getattr(self, name) for name in names}
-        turns = ("system", self.system), ("user", self.prompt)
-        messages = [{"role": role, "content": text} for role, text in turns if text is not None]
-        chat = self.chat or self.system is not None
-        pieces = continue_text(self.load(), messages if chat else self.prompt, self.seed % 2**32, **options)
-        print(self.prompt, end="\n" if chat else "", flush=True)
-        for piece in pieces:
-            print(piece, end="", flush=True)
-        print()
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Translate(Answers):
     """Print an encoder-decoder's output for each line or record."""
 
@@ -219,12 +177,14 @@ class Embed(Answers):
 class Eval(ReadsPairs, ReadsRunningText, RunsModel):
     """Score a model on a data set."""
 
-    metric: Literal["perplexity", "lambada", "multiple_choice", "bleu", "accuracy", "spearman", "f1"]
+    metric: Literal["perplexity", "lambada", "multiple_choice", "bleu", "accuracy", "spearman", "f1", "preference"]
     """Perplexity is per token, BLEU from 0 to 100, and the others are fractions."""
     data: str
     """Text, token files, sources to translate, or a table; for multiple_choice also piqa or arc_easy."""
     references: str | None = None
     """The target of each line of --data."""
+    reference_model: str | None = None
+    """For preference: the MODEL that gains are measured from. By default a run's init_from."""
     limit: int | None = None
     """Score only this many of the first examples or windows."""
     json: bool = False
@@ -249,7 +209,16 @@ class Eval(ReadsPairs, ReadsRunningText, RunsModel):
         from jaxformer.evaluation.metrics import Request, score
 
         data = self.data_config(path=self.data, target_path=self.references)
-        request = Request(data, self.limit, self.batch_size, self.beams, self.length_penalty, self.stride, self.window)
+        request = Request(
+            data,
+            self.limit,
+            self.batch_size,
+            self.beams,
+            self.length_penalty,
+            self.stride,
+            self.window,
+            self.reference_model,
+        )
         result = score(self.load(), self.metric, request)
         if self.json:
             print(json.dumps(result))
@@ -290,10 +259,10 @@ class Export(UsesModel):
     format: Literal["transformers", "jaxformer"] = "transformers"
     """Transformers takes a model that has the form of a family which we load; jaxformer takes any."""
     adapters: bool = False
-    """Write only a LoRA run's adapters, in jaxformer's format."""
+    """Write only a LoRA run's adapters, for jf.load and for PEFT."""
 
     def run(self) -> None:
         from jaxformer.storage.exporting import write
 
-        write(self.load(), user_path(self.out), self.format == "jaxformer" or self.adapters, self.adapters)
+        write(self.load(), user_path(self.out), self.format == "jaxformer", self.adapters)
         print(self.out)

@@ -79,8 +79,7 @@ class Resume(Trains):
 
         if (record := RunFolder(self.workdir).record()) is None:
             raise InputError(f"{self.workdir} holds no run; start one with jaxformer train.")
-        if record.custom:
-            parts = ", ".join(record.custom)
+        if parts := ", ".join(record.own_parts):
             raise InputError(f"{self.workdir} has a custom {parts}; resume it with the script that began it.")
         config = override(record.config, overrides)
         with first_release.reading():

@@ -9,8 +9,11 @@ from jaxformer.errors import InputError
 
 # Fields whose names a researcher's subclass may have taken before they came. They are read with `checks.stock`.
 LATER_FIELDS = {
-    "data": ("mixture", "order", "packing"),
-    "train": ("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every"),
+    "data": ("mixture", "order", "packing", "chat_template"),
+    "train": (
+        *("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every"),
+        *("preference_beta", "teacher", "teacher_temperature", "teacher_weight"),
+    ),
 }
 
 
@@ -35,6 +38,7 @@ class DataConfig(Checked):
     parse_special: bool = False
     tokenizer: str = "bpe"
     bpe_vocab_size: Size = 4096
+    chat_template: str | None = None
     order: Literal["random", "epochs"] = "random"
     packing: bool = False
     length_buckets: Count = 4
@@ -54,6 +58,10 @@ class TrainConfig(Checked):
     accumulation: Count = 1
     sequence_length: Count | None = None
     label_smoothing: Rate = 0.0
+    preference_beta: Positive = 0.1
+    teacher: str | None = None
+    teacher_temperature: Positive = 1.0
+    teacher_weight: Fraction = 0.5
     freeze: str | None = None
     lora_rank: Size | None = None
     lora_alpha: Positive | None = None
@@ -116,7 +124,16 @@ class OptimizerConfig(Checked):
 class Config(Checked):
     """One experiment."""
 
-    task: Literal["lm", "translation", "masked_lm", "classification", "regression", "token_classification"] = "lm"
+    task: Literal[
+        "lm",
+        "translation",
+        "masked_lm",
+        "classification",
+        "regression",
+        "token_classification",
+        "preference",
+        "distillation",
+    ] = "lm"
     seed: Index = 0
     init_from: str | None = None
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)

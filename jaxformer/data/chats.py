@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+from jaxformer.config import DataConfig
+from jaxformer.config.checks import stock
 from jaxformer.data import first_release
 from jaxformer.data.instructions import Instruction, Message, is_trained
 from jaxformer.errors import InputError
@@ -19,6 +21,24 @@ Render = Callable[[Sequence[Message], bool], str]  # with the invitation to repl
 _ESCAPE, _REPLY = "\U000f0000", "\U000f0001"
 _STARTED = datetime.datetime.now()  # one time for all renderings, which have to agree
 _GENERATION_TAG = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
+
+# For a base model. It needs no new token: the end token closes each reply.
+PLAIN_TEMPLATE = (
+    "{{ bos_token if bos_token and bos_token != eos_token else '' }}{% for message in messages %}"
+    "{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
+    "{{ '### Assistant:\\n' if add_generation_prompt else '' }}"
+)
+
+
+def with_template(tokenizer: Tokenizer, data: DataConfig) -> Tokenizer:
+    """With the template that `data.chat_template` gives it, if any."""
+    template = PLAIN_TEMPLATE if (given := stock(data, "chat_template")) == "plain" else given
+    if template in (None, tokenizer.chat_template):
+        return tokenizer
+    if "messages" not in template or "{" not in template:
+        raise InputError(f"data.chat_template={template!r} is not allowed; use plain, or a Jinja template's text.")
+    return tokenizer.with_chat_template(template)
 
 
 @functools.cache
@@ -50,7 +70,10 @@ def _compiled(template: str) -> Any:
 
 def _render(tokenizer: Tokenizer, tools: Any, messages: Sequence[Message], invite_reply: bool) -> str:
     if tokenizer.chat_template is None:
-        raise InputError(f"the tokenizer {tokenizer.name} has no chat template; use plain prompts and completions.")
+        raise InputError(
+            f"the tokenizer {tokenizer.name} has no chat template; use plain prompts and completions, "
+            "or train with data.chat_template=plain."
+        )
     given = {} if first_release.active() else {"tools": tools, "documents": None}
     try:
         template = _compiled(tokenizer.tool_template if tools else tokenizer.chat_template)
@@ -83,9 +106,11 @@ def _encode(tokenizer: Tokenizer, marked: str) -> Iterator[Piece]:
         in_reply ^= len(parts) % 2 == 0
 
 
-def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
+def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message], tools: Any = None) -> list[int]:
     """The tokens that ask for the assistant's next reply."""
-    text = _render(tokenizer, None, _escaped(tokenizer, _fitted(tokenizer, messages)), invite_reply=True)
+    text = _render(
+        tokenizer, _escaped(tokenizer, tools), _escaped(tokenizer, _fitted(tokenizer, messages)), invite_reply=True
+    )
     return [token for ids, _ in _encode(tokenizer, text.replace(_REPLY, "")) for token in ids]
 
 
@@ -111,6 +136,13 @@ def encode_instruction(tokenizer: Tokenizer, row: Instruction) -> list[Piece]:
         return list(_encode(tokenizer, _marked(tokenizer, row)))
     except InputError as error:
         raise InputError(f"{row.where}: {error}") from error
+
+
+def encode_prompt(tokenizer: Tokenizer, row: Instruction) -> list[int]:
+    """The tokens before a record's last reply."""
+    if row.messages and (tokenizer.chat_template or not row.plain):
+        return chat_prompt(tokenizer, row.messages[:-1], row.tools)
+    return encode_instruction(tokenizer, row._replace(plain=row.plain and (row.plain[0], "")))[0][0]
 
 
 def _marked(tokenizer: Tokenizer, row: Instruction) -> str:

@@ -71,6 +71,11 @@ FILES = {
         f"{_FOUNDRY}/world_knowledge/arc_easy.jsonl",
         "d2d12e59543acf9a5ef6079634a72b30215e36c2fd4236fff3bc855d287b87f5",
     ),
+    "preferences/instruction-data-with-preference.json": (
+        "rasbt/LLMs-from-scratch/28c65cdfbc3338e2e040016eea4b7fdf556e4d57/ch07/04_preference-tuning-with-dpo/"
+        "instruction-data-with-preference.json",
+        "305315abf14f65fa42c01a0877572f832606571c2a7d49f152ac1d758b16756e",
+    ),
 }
 QUESTION_SETS = {"piqa": "piqa/piqa.jsonl", "arc_easy": "arc_easy/arc_easy.jsonl"}
 # sst2/dev.tsv serves as a test set, so training holds out its own validation rows.

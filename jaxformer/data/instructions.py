@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxformer.config import DataConfig
+from jaxformer.config.checks import stock
 from jaxformer.data import first_release
 from jaxformer.data.columns import as_text, count_words, with_input
 from jaxformer.data.datasets import DATA_SETS, STDLIB
@@ -40,7 +41,7 @@ class Instruction(NamedTuple):
         return list(self.plain or [message["content"] for message in self.messages or ()])
 
 
-def _fields(record: dict[str, Any]) -> dict[str, Any]:
+def named_fields(record: dict[str, Any]) -> dict[str, Any]:
     """Under one spelling each. Of several that mean the same, the name itself comes first, unless it is empty."""
     given = {column_key(name): value for name, value in record.items() if value is not None}
     if first_release.active():
@@ -51,11 +52,11 @@ def _fields(record: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow gives each object the keys of all the others."""
     if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_instruction(fields: dict[str, Any]) -> bool:
@@ -67,7 +68,7 @@ def _is_instruction(fields: dict[str, Any]) -> bool:
 
 
 def _is_header(cells: Iterable[str]) -> bool:
-    return _is_instruction(_fields(dict.fromkeys(cells, "[{")))
+    return _is_instruction(named_fields(dict.fromkeys(cells, "[{")))
 
 
 def holds_instructions(data: DataConfig) -> bool:
@@ -82,7 +83,7 @@ def holds_instructions(data: DataConfig) -> bool:
     for source in by_size[:2]:  # so that a manifest does not decide
         with contextlib.suppress(InputError):  # whichever reading follows will tell
             first = itertools.islice(records(source, _is_header), 1 if first_release.active() else 10)
-            if any(_is_instruction(_fields(record)) for _, record in first):
+            if any(_is_instruction(named_fields(record)) for _, record in first):
                 return True
     return False
 
@@ -96,9 +97,9 @@ def read_instructions(name: str, data: DataConfig) -> list[Instruction]:
 
 def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
     for index, (number, record) in enumerate(records(source, _is_header)):
-        where, fields = f"{source.path}, line {number}", _fields(record)
+        where, fields = f"{source.path}, line {number}", named_fields(record)
         if source.ending in ARROW and not first_release.active():
-            fields = _without_nulls(fields)
+            fields = without_nulls(fields)
         if {"messages", "prompt", "instruction", "completion"}.isdisjoint(fields):
             raise (Unreadable if index == 0 and source.ending == ".json" else InputError)(
                 f"{where}, needs messages, conversations, prompt and completion, or instruction and output."
@@ -109,7 +110,7 @@ def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
             plain = fields.get("prompt"), fields.get("completion")
             is_plain = all(isinstance(text, str) for text in plain)
             yield Instruction(where, plain=plain) if is_plain else Instruction(where, fields["messages"])  # type: ignore[arg-type]
-        elif instruction := _instruction(where, fields, source, number):
+        elif instruction := instruction_from(fields, source, number):
             for name in _unread(fields, instruction):
                 source.warn(f"the text in {name} is not read.")
             yield instruction
@@ -123,7 +124,7 @@ def _unread(fields: dict[str, Any], instruction: Instruction) -> Iterator[str]:
     for name, value in fields.items():
         if name in ("messages", "tools") or (name in ("prompt", "completion") and isinstance(value, list)):
             continue  # these are read whole, or refused
-        texts = [text.strip() for text in _texts_in(_from_json(value) if name == "history" else value)]
+        texts = [text.strip() for text in _texts_in(from_json(value) if name == "history" else value)]
         is_usual = name.partition(".")[0] in _USUAL_FIELDS
         if any(text not in said and (is_usual or count_words(text) > 3) for text in texts):
             yield name
@@ -138,7 +139,10 @@ def _texts_in(value: Any) -> Iterator[str]:
             yield item
 
 
-def _instruction(where: str, fields: dict[str, Any], source: Source, number: int) -> Instruction | None:
+def instruction_from(fields: dict[str, Any], source: Source, number: int) -> Instruction | None:
+    """None if the record lacks a prompt or a reply."""
+    where = f"{source.path}, line {number}"
+
     def text(name: str) -> str:
         return as_text(fields.get(name), source, number, name)
 
@@ -155,9 +159,12 @@ def _instruction(where: str, fields: dict[str, Any], source: Source, number: int
         turns += as_turns("completion", "assistant")
     elif not text("completion"):
         return None
-    elif "prompt" in fields and not text("instruction").strip() and not _from_json(fields.get("history")):
+    elif "prompt" in fields and not text("instruction").strip() and not from_json(fields.get("history")):
         prompt = with_input(text("prompt"), text("input")) if text("input").strip() else text("prompt")
-        return Instruction(where, plain=(prompt, text("completion")))
+        as_chat = [_turn("user", prompt), _turn("assistant", text("completion"))]
+        return Instruction(
+            where, as_chat if stock(source.data, "chat_template") else None, (prompt, text("completion"))
+        )
     else:
         history = _as_list(fields.get("history"), where, "history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -203,11 +210,16 @@ def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
 
 
+def usual_role(role: str) -> str:
+    """As chat templates spell it."""
+    return _ROLES.get(role.strip().lower(), role.strip().lower())
+
+
 def _turn(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
-def _from_json(value: Any) -> Any:
+def from_json(value: Any) -> Any:
     """Tables, and OpenAI's arguments, hold JSON as text."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
@@ -215,7 +227,7 @@ def _from_json(value: Any) -> Any:
 
 
 def _as_list(value: Any, where: str, name: str) -> list[Any]:
-    if not isinstance(items := _from_json(value or []), list):
+    if not isinstance(items := from_json(value or []), list):
         raise InputError(f"{where}: {name} has to be a list.")
     return items
 
@@ -228,7 +240,7 @@ def _message(turn: Any, where: str) -> Message:
     if "function_call" in message:
         calls.append(message.pop("function_call"))
     if role == "function_call":  # ShareGPT's role for a turn that is one call, or a list of them
-        parsed, content = _from_json(content), ""
+        parsed, content = from_json(content), ""
         calls += parsed if isinstance(parsed, list) else [parsed]
     if isinstance(content, list):
         content = "".join(_part_text(part, where) for part in content)
@@ -236,7 +248,7 @@ def _message(turn: Any, where: str) -> Message:
         content = message.get("refusal", "" if calls else None)
     if not (isinstance(role, str) and isinstance(content, str)):
         raise InputError(f"{where}, has a message without the texts role and content (or from and value).")
-    role = _ROLES.get(role.strip().lower(), role.strip().lower())
+    role = usual_role(role)
     message |= _turn(role, content.encode("utf-8", "replace").decode())
     return message | ({"tool_calls": [_tool_call(call, where) for call in calls]} if calls else {})
 
@@ -255,5 +267,5 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise InputError(f"{where}, has a tool call without a function's name.")
     return (
-        {"type": "function"} | call | {"function": function | {"arguments": _from_json(function.get("arguments", {}))}}
+        {"type": "function"} | call | {"function": function | {"arguments": from_json(function.get("arguments", {}))}}
     )

@@ -15,23 +15,23 @@ _DECODER = json.JSONDecoder(strict=False)
 _OWN_FIELDS = {"text", "messages", "conversations", "conversation", "completion", "output", "response"}
 
 
-def records(source: Source, is_header: HeaderTest) -> Iterator[Record]:
-    """(line or row number, cells by column) for each record. `is_header` finds the header of a grid."""
+def records(source: Source, is_header: HeaderTest, nested: bool = False) -> Iterator[Record]:
+    """(line or row number, cells by column). `is_header` finds the header of a grid; `nested` keeps objects whole."""
     if source.ending in JSON + ARROW:
         values = _json(source) if source.ending in JSON else enumerate(_arrow(source), 1)
-        return ((number, _flat(value, source, number)) for number, value in values)
+        return ((number, _flat(value, source, number, nested)) for number, value in values)
     require_small(source.path)
     rows = workbook_rows if source.ending in WORKBOOKS else delimited_rows
     return grid_records(source, rows(source, is_header), is_header)
 
 
-def _flat(record: Any, source: Source, number: int) -> dict[str, Any]:
+def _flat(record: Any, source: Source, number: int, nested: bool) -> dict[str, Any]:
     """Nested objects, such as the hub's {"translation": {"en": ..., "de": ...}}, become `translation.en` and so on."""
     if not isinstance(record, dict):
         raise InputError(f'{source.path}, record {number}, is not an object such as {{"text": "..."}}.')
     flat: dict[str, Any] = {}
     for name, value in record.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not nested:
             flat |= {f"{name}.{inner}": cell for inner, cell in value.items()}
         else:
             flat[name] = value

@@ -52,7 +52,7 @@ def generate(
     Args:
         prompts: ids with any leading batch axes, or a list of lists of unequal length.
         mask: True at real tokens. Padding may be on either side.
-        key: the source of randomness. Needed unless `temperature` is 0 or `beams` is given.
+        key: the source of randomness, or one for each row. Needed unless `temperature` is 0 or `beams` is given.
         temperature: 0 is greedy. Otherwise it, `top_k`, `top_p` and `min_p` shape the draw, in that order.
         repetition_penalty: above 1, makes tokens less likely that the output, or a GPT's prompt, already holds.
         beams: search with this many beams for the best log p / length ** `length_penalty`, instead of sampling.
@@ -74,7 +74,7 @@ def generate(
             raise InputError("beam search does not sample; leave out beams, or temperature, top_k, top_p and min_p.")
         temperature = 0.0
     rules = banned_ids, eos_id, first_id, min_new_tokens, no_repeat_ngram
-    settings = _sampling_options(model, key, temperature, top_k, top_p, min_p, repetition_penalty, *rules)
+    settings = sampling_options(model, key, temperature, top_k, top_p, min_p, repetition_penalty, *rules)
     if max_new_tokens == 0:
         return jnp.zeros((*prompts.shape[:-1], 0), jnp.int32)
     flat = _bucketed(model, max_new_tokens, *(x.reshape(-1, x.shape[-1]) for x in (prompts, mask)))
@@ -99,7 +99,7 @@ def stream(
     prompt, mask = _checked_prompts(model, prompt, None)
     _require(prompt.ndim == 1, "the prompt's shape", prompt.shape, "a single sequence")
     _require(_whole(max_new_tokens, 0, MOST_TOKENS), "max_new_tokens", max_new_tokens, f"0 to {MOST_TOKENS:,}")
-    settings = _sampling_options(model, key, **options)
+    settings = sampling_options(model, key, **options)
     variables = narrow_weights(variables, compute_of(model))
     rows = _bucketed(model, max_new_tokens, prompt[None], mask[None])
 
@@ -224,7 +224,7 @@ def _checked_prompts(model: Any, prompts: Any, mask: Any) -> tuple[Array, Array]
     return prompts.astype(jnp.int32), mask
 
 
-def _sampling_options(
+def sampling_options(
     model: Any,
     key: PRNGKeyArray | None,
     temperature: float = 1.0,
@@ -238,6 +238,7 @@ def _sampling_options(
     min_new_tokens: int | None = None,
     no_repeat_ngram: int | None = None,
 ) -> SamplingOptions:
+    """The keywords of `generate`, checked."""
     vocab = model.config.vocab_size
     banned = np.unique(np.asarray([] if banned_ids is None else list(banned_ids), np.int32))
     _require(0 <= temperature < math.inf, "temperature", temperature, "a number of at least 0")

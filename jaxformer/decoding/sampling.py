@@ -47,16 +47,14 @@ class SamplingOptions:
             logits = jnp.where(count == 0, jnp.where(ids == self.first_id, 0, -jnp.inf), logits)
         return logits
 
-    def choose(self, logits: Array, key: PRNGKeyArray | None) -> Int[Array, " batch"]:
+    def choose(self, logits: Array, keys: PRNGKeyArray | None) -> Int[Array, " batch"]:
         """The likeliest token, or a draw after temperature, top-k, top-p and min-p, in that order."""
-        if self.temperature is None or key is None:
+        if self.temperature is None or keys is None:
             return jnp.argmax(logits, axis=-1).astype(jnp.int32)
         logits = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
         logits = logits if self.top_k is None else filters.top_k(logits, self.top_k)
         logits = logits if self.top_p is None else filters.top_p(logits, self.top_p)
         logits = logits if self.min_p is None else filters.min_p(logits, self.min_p)
-        # A key for each row, so that a row's draws do not depend on how many rows follow it.
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(logits)))
         return jax.vmap(jax.random.categorical)(keys, logits).astype(jnp.int32)
 
     def ends(self, tokens: Array) -> Array:
@@ -74,6 +72,13 @@ def mark_seen(seen: Bool[Array, "batch vocab"] | None, tokens: Int[Array, " batc
     return None if seen is None else seen.at[jnp.arange(len(tokens)), tokens].set(True)
 
 
+def row_keys(key: PRNGKeyArray, count: Array, rows: int) -> PRNGKeyArray:
+    """A key for each row's token after `count` others, so that its draws do not depend on the rows that follow it."""
+    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim:
+        return jax.vmap(jax.random.fold_in, (0, None))(key.reshape(rows), count)
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, count), jnp.arange(rows))
+
+
 class Sample(NamedTuple):
     """The tokens chosen so far: `count` in each row. The model's `state` has not read the last of them yet."""
 
@@ -85,8 +90,8 @@ class Sample(NamedTuple):
 
 
 def _append(sample: Sample, logits: Array, options: SamplingOptions, key: PRNGKeyArray | None) -> Sample:
-    key = None if key is None else jax.random.fold_in(key, sample.count)
-    chosen = options.choose(options.ban(options.penalise(logits, sample.seen), sample.tokens, sample.count), key)
+    keys = None if key is None else row_keys(key, sample.count, len(logits))
+    chosen = options.choose(options.ban(options.penalise(logits, sample.seen), sample.tokens, sample.count), keys)
     chosen = jnp.where(sample.done, sample.tokens[:, sample.count], chosen)
     tokens = sample.tokens.at[:, sample.count].set(chosen)
     return Sample(sample.count + 1, tokens, options.ends(chosen), mark_seen(sample.seen, chosen), sample.state)

@@ -57,7 +57,7 @@ class Stepper:
             padding = (0, 0), (capacity - prompts.shape[1], 0)
             window = jnp.pad(prompts, padding), jnp.pad(mask, padding)
         cache = Cache.empty(prompts.shape[:1], capacity) if self.use_cache else None
-        cache, logits = self._forward(prompts, mask, cache, source)
+        cache, logits = self.forward(prompts, mask, cache, source)
         return State(cache, window, source), logits
 
     def __call__(self, state: State, tokens: Int[Array, " batch"]) -> tuple[State, Float[Array, "batch vocab"]]:
@@ -65,7 +65,7 @@ class Stepper:
         new = tokens[:, None], jnp.ones((len(tokens), 1), bool)
 
         def cached(cache: Cache | None) -> tuple[Cache | None, Array]:
-            return self._forward(*new, cache, state.source)
+            return self.forward(*new, cache, state.source)
 
         if state.window is None:
             cache, logits = cached(state.cache)
@@ -73,7 +73,7 @@ class Stepper:
         window = jax.tree.map(lambda old, last: jnp.concatenate([old[:, 1:], last], axis=1), state.window, new)
 
         def recomputed(cache: Cache | None) -> tuple[Cache | None, Array]:
-            return cache, self._forward(window[0], window[1], None, state.source)[1]
+            return cache, self.forward(window[0], window[1], None, state.source)[1]
 
         if state.cache is None:
             cache, logits = recomputed(None)
@@ -82,9 +82,10 @@ class Stepper:
             cache, logits = jax.lax.cond(has_slot, cached, recomputed, state.cache)
         return State(cache, window, state.source), logits
 
-    def _forward(
+    def forward(
         self, tokens: Array, mask: Array, cache: Cache | None, source: tuple[Array, Array] | None
     ) -> tuple[Cache | None, Array]:
+        """The cache with `tokens` added, and the logits after the last of them."""
         options = {} if cache is None else {"cache": cache}
 
         def last_logits(model: Any) -> tuple[Cache | None, Array]:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxformer.errors import InputError, Interrupted, RunError
+from jaxformer.errors import InputError, Interrupted, RewardFailed, RunError
 
 T = TypeVar("T")
 
@@ -70,7 +70,8 @@ def together() -> Iterator[None]:
             kind, text, is_input = failure
             if kind in ("Interrupted", "KeyboardInterrupt"):
                 raise Interrupted(text or 2)
-            raise (InputError if is_input else RunError)(f"on process {process}: {text}")
+            failed = RewardFailed if kind == "RewardFailed" else RunError
+            raise (InputError if is_input else failed)(f"on process {process}: {text}")
 
 
 def by_leader(function: Callable[[], T]) -> T:

@@ -46,7 +46,7 @@ def evaluate(
 
     Args:
         model: one of ours, with any parts; or any Flax module that gives next-token logits for `model(tokens, train=)`.
-        metric: perplexity, lambada, multiple_choice, bleu, accuracy, spearman or f1.
+        metric: perplexity, lambada, multiple_choice, bleu, accuracy, spearman, f1 or preference.
         data: text, token files, sources to translate, or a table.
         references: the target of each line of `data`.
         labels: a classifier's class names, if it comes from neither `jf.load` nor `jf.train`.

@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -42,7 +42,12 @@ def require_finite(loaded: Loaded) -> None:
 
 
 def continue_text(
-    loaded: Loaded, prompt: str | Sequence[Message], seed: int, beams: int | None, **options: Any
+    loaded: Loaded,
+    prompt: str | Sequence[Message],
+    seed: int,
+    beams: int | None,
+    stop: Sequence[str] = (),
+    **options: Any,
 ) -> Iterator[str]:
     """The text that follows a prompt, or the reply to a conversation, piece by piece as it is generated."""
     loaded.require("generate", GPT)
@@ -52,16 +57,35 @@ def continue_text(
     if len(ids) > model.config.max_length:
         log.warning(f"the prompt has {len(ids):,} tokens; the model sees the last {model.config.max_length:,}.")
     require_finite(loaded)
-    ends = tokenizer.stop_ids_below(model.config.vocab_size)
-    options |= {"banned_ids": tokenizer.undecodable_ids(model.config.vocab_size), "eos_id": ends}
+    options |= vocabulary_rules(loaded)
     if beams is None:
         new = decoding.stream(model, loaded.variables, ids, key=jax.random.key(seed), **options)
     else:
         found = decoding.generate(model, loaded.variables, ids, beams=beams, **options).tolist()
-        new = (token for token in found if token not in ends)
+        new = (token for token in found if token not in options["eos_id"])
     pieces = tokenizer.decode_stream(new, before=ids)
     space_dropped = isinstance(prompt, str) and prompt[-1:].isspace() and not tokenizer.decode(ids[-8:])[-1:].isspace()
-    return _without_first_space(pieces) if space_dropped else pieces
+    return until_stop(_without_first_space(pieces) if space_dropped else pieces, stop)
+
+
+def vocabulary_rules(loaded: Loaded) -> dict[str, Any]:
+    """The keywords of `generate` that end at the model's end tokens, and keep to ids that can be decoded."""
+    size = loaded.model.config.vocab_size
+    return {"banned_ids": loaded.tokenizer.undecodable_ids(size), "eos_id": loaded.tokenizer.stop_ids_below(size)}
+
+
+def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
+    """The text before the first of `stops` to be complete. What may turn out to begin one is held back meanwhile."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if found := [(held.index(stop) + len(stop), held.index(stop)) for stop in stops if stop in held]:
+            held = held[: min(found)[1]]
+            break
+        safe = next((n for n in range(len(held)) if any(stop.startswith(held[n:]) for stop in stops)), len(held))
+        yield held[:safe]
+        held = held[safe:]
+    yield held
 
 
 def _without_first_space(pieces: Iterator[str]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The metrics of `jaxformer eval`. Each scores every example once, so the batch size does not change the result."""
 
 import dataclasses
+import functools
 import logging
 import math
 import numbers
@@ -19,6 +20,7 @@ from jaxformer.data.examples import read_aligned, read_inputs, read_pairs, read_
 from jaxformer.data.instructions import holds_instructions, read_instructions
 from jaxformer.data.labels import as_scores, class_ids, match_classes
 from jaxformer.data.preview import show_example
+from jaxformer.data.prompts import read_preferences
 from jaxformer.data.questions import read_questions
 from jaxformer.data.tagged import read_tagged
 from jaxformer.data.token_files import is_token_path, open_validation
@@ -28,13 +30,15 @@ from jaxformer.evaluation import entities, inference, likelihood
 from jaxformer.evaluation.embeddings import embeddings
 from jaxformer.evaluation.inputs import as_in_training, require_pairs
 from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, TokenClassifier
-from jaxformer.storage.loading import Loaded
+from jaxformer.ops.compiler import compute_of
+from jaxformer.storage.loading import Loaded, open_model
 from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
 from jaxformer.tasks.base import Batch
 from jaxformer.tasks.examples import each_once
 from jaxformer.tasks.instructions import Instructions, InstructionTuning
 from jaxformer.tasks.language import next_token_batch
 from jaxformer.tasks.masked import Masker
+from jaxformer.tasks.preference import ReplyPairs, reply_log_probabilities
 from jaxformer.tasks.translation import Pairs
 from jaxformer.util.files import user_path
 
@@ -54,6 +58,7 @@ class Request:
     length_penalty: float = 1.0
     stride: int | None = None
     window: int | None = None
+    reference_model: str | None = None
 
     def __post_init__(self) -> None:
         for name in "limit", "batch_size", "beams", "stride", "window":
@@ -245,6 +250,40 @@ def multiple_choice(loaded: Loaded, request: Request) -> dict[str, Any]:
     }
 
 
+def preference(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """The fraction of pairs whose chosen reply has gained more log-probability over the reference than the rejected."""
+    loaded.require("--metric=preference", GPT)
+    rows, record = read_preferences(request.data.path, request.data)[: request.limit], loaded.provenance.record
+    pairs = ReplyPairs(rows, loaded.tokenizer, likelihood.context_window(loaded.model, request.window), "scored")
+    show_example(loaded.tokenizer, *pairs.sides[0].pieces(0))
+
+    def margins(scored: Loaded) -> np.ndarray:
+        program = jax.jit(functools.partial(scored.model.apply, method=reply_log_probabilities))
+        batches = each_once(pairs, request.batch_size or 4, 2)
+        nats = np.concatenate([np.asarray(program(scored.variables, x))[x["weights"].any((1, 2))] for x in batches])
+        if np.isnan(nats).any():
+            raise InputError(f"the output of {scored.name} is not a number: {inference.why_nan(scored)}.")
+        return nats[:, 0] - nats[:, 1]
+
+    gains = own = margins(loaded)
+    if name := request.reference_model or (record and record.source):
+        reference = open_model(name, precision=compute_of(loaded.model).precision)
+        reference.require("the reference", GPT)
+        if not reference.tokenizer.agrees_with(loaded.tokenizer):
+            raise InputError(f"the reference {reference.name} has another tokenizer than {loaded.name}.")
+        gains = own - margins(reference)
+    else:
+        log.warning(f"{loaded.name} names no reference, so this is how often the chosen reply is the likelier one.")
+    right, likelier = gains > 0, float(np.mean(own > 0))
+    return {
+        "value": float(right.mean()),
+        "stderr": _stderr(right),
+        "likelier": likelier,
+        "examples": len(right),
+        "reference": name,
+    }
+
+
 def _stderr(right: np.ndarray) -> float | None:
     """Of the mean. One example gives none."""
     return float(right.std(ddof=1) / math.sqrt(len(right))) if len(right) > 1 else None
@@ -258,6 +297,7 @@ METRICS = {
     "accuracy": accuracy,
     "spearman": spearman,
     "f1": f1,
+    "preference": preference,
 }
 
 

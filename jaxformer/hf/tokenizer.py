@@ -178,6 +178,9 @@ class HubTokenizer(Tokenizer):
         spec = self._spec | {"added_tokens": [*self._spec["added_tokens"], _added(token, self.vocab_size)]}
         return HubTokenizer(self.name, spec, self._settings, self.generation)
 
+    def with_chat_template(self, template: str) -> "HubTokenizer":
+        return HubTokenizer(self.name, self._spec, self._settings | {"chat_template": template}, self.generation)
+
     @functools.cached_property
     def fingerprint(self) -> str:
         spec, alphabet = self._spec, byte_alphabet()
@@ -252,11 +255,8 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         }
         stages = {"pre_tokenizer": _pre_tokenizer(tokenizer.pattern), "decoder": BYTE_LEVEL}
     model |= {"type": "BPE", "vocab": model["vocab"] | special}
-    _write(
-        folder,
-        make_spec(model, special, **stages),
-        {"eos_token": END} | ({"mask_token": MASK} if MASK in special else {}),
-    )
+    settings = {"eos_token": END, "mask_token": MASK in special and MASK, "chat_template": tokenizer.chat_template}
+    _write(folder, make_spec(model, special, **stages), {name: value for name, value in settings.items() if value})
 
 
 def _pre_tokenizer(pattern: str | None) -> dict[str, Any]:

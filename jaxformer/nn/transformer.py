@@ -74,10 +74,7 @@ class Transformer(Composite):
 
     def logits(self, hidden: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
         """A score for each entry of the vocabulary."""
-        hidden, kernel, bias = self.head_terms(hidden)
-        tied = self.config.tie_embeddings  # the table is then read as it lies in memory
-        logits = ops.matmul(hidden, kernel.T if tied else kernel, self.compute, transpose_b=tied)
-        return logits if bias is None else logits + bias
+        return ops.head_logits(*self.head_terms(hidden), self.config.tie_embeddings, self.compute)
 
 
 class SingleStack(Transformer):

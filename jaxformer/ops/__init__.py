@@ -9,7 +9,7 @@ from jaxformer.ops.compute import Compute, Precision
 from jaxformer.ops.elementwise import add, keep_mask, recomputed, write
 from jaxformer.ops.experts import expert_linear, route
 from jaxformer.ops.layer_loop import run_layers
-from jaxformer.ops.losses import chunked_cross_entropy
+from jaxformer.ops.losses import chunked_cross_entropy, head_logits, map_token_chunks
 from jaxformer.ops.masks import Mask
 from jaxformer.ops.matmuls import linear, linear_together, look_up, matmul
 from jaxformer.ops.narrowing import narrow, narrow_norm
@@ -17,6 +17,6 @@ from jaxformer.ops.reductions import broadcast, divide_by_rms, softmax, widen
 
 __all__ = [
     "Compute", "Mask", "Precision", "add", "attention", "broadcast", "chunked_cross_entropy", "divide_by_rms",
-    "expert_linear", "keep_mask", "linear", "linear_together", "look_up", "matmul", "narrow", "narrow_norm",
-    "recomputed", "route", "run_layers", "softmax", "widen", "write",
+    "expert_linear", "head_logits", "keep_mask", "linear", "linear_together", "look_up", "map_token_chunks", "matmul",
+    "narrow", "narrow_norm", "recomputed", "route", "run_layers", "softmax", "widen", "write",
 ]  # fmt: skip

@@ -1,6 +1,7 @@
 """Cross-entropy straight from hidden states, without ever holding all the logits."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,29 @@ def target_logit(logits: Array, targets: Array, smoothing: float, classes: int |
     return (1 - smoothing) * widen(chosen) + smoothing * widen(logits[..., :classes]).mean(axis=-1)
 
 
+def head_logits(hidden: Array, kernel: Array, bias: Array | None, tied: bool, compute: Compute) -> Array:
+    """`hidden @ kernel + bias`. A `tied` kernel is a transposed embedding table, which is read as it lies in memory."""
+    logits = matmul(hidden, kernel.T if tied else kernel, compute, transpose_b=tied)
+    return logits if bias is None else logits + bias
+
+
+def _in_chunks(tokens: Array, compute: Compute, x: Array) -> Array:
+    """`x`, whose leading axes are those of `tokens`, as [chunks, rows, ...]. Zeros fill the last chunk."""
+    chunks = -(-tokens.size // (CPU_CHUNK if compute.target.is_cpu else ACCELERATOR_CHUNK))
+    x = x.reshape(tokens.size, *x.shape[tokens.ndim :])
+    return jnp.pad(x, [(0, -tokens.size % chunks)] + [(0, 0)] * (x.ndim - 1)).reshape(chunks, -1, *x.shape[1:])
+
+
+def map_token_chunks(function: Callable[..., Any], compute: Compute, targets: Array, *features: Array) -> Any:
+    """`function(targets, *features)`, which gives numbers for each token, a chunk of tokens at a time.
+
+    The gradient computes each chunk again, so what `function` makes within, such as logits, is never held whole.
+    """
+    chunks = [_in_chunks(targets, compute, x) for x in (targets, *features)]
+    results = jax.lax.map(jax.checkpoint(lambda chunk: function(*chunk), prevent_cse=False), chunks)
+    return jax.tree.map(lambda x: x.ravel()[: targets.size].reshape(targets.shape), results)
+
+
 def chunked_cross_entropy(
     hidden: Float[Array, "*batch d_model"],
     kernel: Float[Array, "d_model vocab"],
@@ -43,14 +67,7 @@ def chunked_cross_entropy(
     is then read as it lies in memory. `precision` is short for `compute=Compute(precision)`.
     """
     compute = compute or Compute(precision)
-    chunks = -(-targets.size // (CPU_CHUNK if compute.target.is_cpu else ACCELERATOR_CHUNK))
-    rows = -(-targets.size // chunks)
-
-    def split(x: Array) -> Array:
-        x = x.reshape(targets.size, *x.shape[targets.ndim :])
-        x = jnp.pad(x, [(0, chunks * rows - targets.size)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(chunks, rows, *x.shape[1:])
-
+    split = functools.partial(_in_chunks, targets, compute)
     targets = jnp.where(weights != 0, targets, 0)
     vocab, head = kernel.shape[-1], (kernel.T if tied else kernel, bias)
     if compute.narrows and (extra := (0, -vocab % TILE))[1]:

@@ -50,6 +50,11 @@ def is_adapter(name: str) -> bool:
     return "/lora/" in name or name.startswith("classifier/")
 
 
+def base(params: Any) -> Any:
+    """The parameters without their adapters."""
+    return weights.select(params, lambda name: "/lora/" not in name)
+
+
 def trainable(params: Any, config: TrainConfig) -> Any:
     """The part of `params` that gets gradients and optimiser state."""
     if config.freeze is None and config.lora_rank is None:

@@ -70,7 +70,7 @@ def _groups(runs: Sequence[Run], folders: Sequence[str]) -> list[Group]:
         fields, seed = {name: values[index] for name, values in columns.items()}, run.record.config.seed
         home = user_path(folder).resolve().parent
         arm = SweepFolder(home.parent).stored_arms().get(home.name, {})
-        key = fields, home if arm and run.record.custom else None
+        key = fields, home if arm and run.record.own_parts else None
         if not (group := next((group for known, group in found if known == key and seed not in group.runs), None)):
             found.append(
                 (key, group := Group(arm.get("name", ""), fields, {}, arm.get("parameters"), arm.get("flops")))

@@ -87,7 +87,8 @@ def caveat(runs: Sequence[Run], metric: str = "valid_loss") -> str | None:
     aspects: dict[str, set[Any]] = {"task": set(), "data": set(), "tokenizer": set(), "train.eval_tokens": set()}
     for record in (run.record for run in runs):
         config, data = record.config, record.config.data
-        aspects["task"].add((config.task, record.custom.get("task")))
+        kind = "lm" if config.task == "distillation" else config.task  # it validates on the labels alone
+        aspects["task"].add((kind, record.custom.get("task", "").partition("(")[0]))
         weights = () if data.valid_path else tuple(source_weights(data).values())  # they weigh the sources' losses
         aspects["data"].add((record.data_fingerprint, weights))
         aspects["train.eval_tokens"].add(config.train.eval_tokens)

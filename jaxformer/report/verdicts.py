@@ -12,8 +12,20 @@ from jaxformer.report.curves import Run, caveat
 from jaxformer.report.statistics import MOST_SEEDS, Interval, paired_interval
 from jaxformer.report.tables import ABSENT, Table, abbreviated, duration
 
-_HIGHER_IS_BETTER = dict.fromkeys(("loss", "seconds", "bits_per_byte", "perplexity"), False) | dict.fromkeys(
-    ("accuracy", "tokens_per_second", "reward", "multiple_choice", "lambada", "bleu", "spearman", "f1"), True
+_HIGHER_IS_BETTER = dict.fromkeys(("loss", "seconds", "bits_per_byte", "perplexity", "kl"), False) | dict.fromkeys(
+    (
+        "accuracy",
+        "tokens_per_second",
+        "reward",
+        "margin",
+        "preference",
+        "multiple_choice",
+        "lambada",
+        "bleu",
+        "spearman",
+        "f1",
+    ),
+    True,
 )
 NOTABLE_COST = 1.05  # a ratio of parameters or FLOPs that the verdict mentions
 

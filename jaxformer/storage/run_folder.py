@@ -30,6 +30,7 @@ _FREE = {
     *(f"train.{name}" for name in ("accumulation", "parallel", "deterministic", "sample_tokens")),
     *(f"train.{name}" for name in ("replicas", "remat", "scan_layers", "fused_attention")),
     *(f"train.{name}" for name in ("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every")),
+    "train.teacher",
 }
 
 
@@ -68,6 +69,11 @@ class Record:
     model_type: str | None = None
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     kept_steps: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def own_parts(self) -> list[str]:
+        """What was passed to `jf.train`, so that the config alone cannot go on with the run."""
+        return [part for part in ("model", "task", "optimizer") if part in self.custom]
 
     @property
     def data_place(self) -> Place:

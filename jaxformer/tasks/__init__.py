@@ -2,8 +2,11 @@
 
 from jaxformer.tasks.base import Task
 from jaxformer.tasks.classification import Classification
+from jaxformer.tasks.distillation import Distillation
+from jaxformer.tasks.grpo import GRPO
 from jaxformer.tasks.language import LanguageModeling
 from jaxformer.tasks.masked import MaskedLanguageModeling
+from jaxformer.tasks.preference import Preference
 from jaxformer.tasks.regression import Regression
 from jaxformer.tasks.tagging import TokenClassification
 from jaxformer.tasks.translation import Translation
@@ -15,14 +18,19 @@ TASKS: dict[str, type[Task]] = {
     "classification": Classification,
     "regression": Regression,
     "token_classification": TokenClassification,
+    "preference": Preference,
+    "distillation": Distillation,
 }
 
 
 __all__ = [
+    "GRPO",
     "TASKS",
     "Classification",
+    "Distillation",
     "LanguageModeling",
     "MaskedLanguageModeling",
+    "Preference",
     "Regression",
     "Task",
     "TokenClassification",

@@ -111,17 +111,39 @@ class Task(abc.ABC):
         examples = self.examples_per_epoch
         return math.ceil(epochs * examples / self.config.train.batch_size) if examples else None
 
-    def frozen_models(self) -> Mapping[str, tuple[Any, Any]]:
-        """Other models, such as a teacher, as (module, variables) under a name. It is called once, after `setup`.
+    def frozen_models(self) -> Mapping[str, Any]:
+        """Other models, each a `MODEL` or (module, variables), under a name. It is called once, after `setup`.
 
         `loss` gets each as a keyword of that name, bound like `model`. They are placed and sharded like the trained
-        model, and left out of the checkpoints.
+        model, and left out of the checkpoints. Under LoRA, `config.init_from` is the run's own frozen weights.
         """
         return {}
 
     def sample(self, model: Any, variables: Any) -> str | None:
         """Some output of the model, for a person to read."""
         return None
+
+
+class OnPolicy(Task):
+    """A task whose batches the present weights help to make. `train_batch` gives them with placeholders.
+
+    Attributes:
+        steps_per_rollout: the steps that share one batch.
+    """
+
+    steps_per_dispatch = steps_per_rollout = 1
+
+    def settings(self) -> dict[str, Any]:
+        """What must stay the same when a run resumes. It is called after `setup`."""
+        return {}
+
+    @abc.abstractmethod
+    def rollout(self, model: Any, variables: Any, batch: Any, train: bool) -> dict[str, Array]:
+        """Compiled, on each device's rows: arrays that take the place of the batch's own of the same names."""
+
+    @abc.abstractmethod
+    def judged(self, batch: Batch, train: bool) -> Batch:
+        """On the host, given all rows after the rollout: the batch for `loss`."""
 
 
 class FileTask(Task):

@@ -11,6 +11,7 @@ import numpy as np
 from jaxformer.config import Config, DataConfig
 from jaxformer.data import datasets
 from jaxformer.data.batching import Batcher
+from jaxformer.data.chats import with_template
 from jaxformer.data.examples import Rows, split_rows
 from jaxformer.data.vocabularies import learn_tokenizer
 from jaxformer.tasks.base import Batch, FileTask
@@ -56,18 +57,19 @@ class ExampleTask(FileTask):
             valid = self.read(data.valid_path, data.valid_target_path, data)
         texts = [(text for row in rows for text in self.texts(row)) for rows in (train, valid)]
         self.tokenizer = tokenizer or learn_tokenizer(data.tokenizer, texts[0], texts[1], data.bpe_vocab_size)
+        self.tokenizer = with_template(self.tokenizer, data)
         return train, valid
 
-    def use(self, train: Encoded, valid: Encoded) -> None:
+    def use(self, train: Encoded, valid: Encoded, rows_each: int = 1) -> None:
         """Serve batches from these, and say so."""
-        self.bucket(train, valid)
+        self.bucket(train, valid, rows_each)
         self.announce_widths()
 
-    def bucket(self, train: Encoded, valid: Encoded) -> None:
-        """Serve batches from these."""
+    def bucket(self, train: Encoded, valid: Encoded, rows_each: int = 1) -> None:
+        """Serve batches from these. A training example takes `rows_each` rows of one."""
         config = self.config
         self.train_examples, self.valid_examples = train, valid
-        sizes = config.train.batch_size, config.data.length_buckets
+        sizes = config.train.batch_size // rows_each, config.data.length_buckets
         self.batcher = Batcher(train.lengths, *sizes, config.seed, self.generation)
         self.examples_per_epoch = len(train.lengths)
 
@@ -86,9 +88,8 @@ class ExampleTask(FileTask):
     def steps_for_epochs(self, epochs: float) -> int | None:
         steps = super().steps_for_epochs(1)  # each epoch's last batch is filled up
         place = self.data_place
-        return steps and place.step + math.ceil(epochs * steps) - place.batches_until(
-            place.step, self.batcher.batch_size
-        )
+        done = place.batches_until(place.step, self.config.train.batch_size)
+        return steps and place.step + math.ceil(epochs * steps) - done
 
     def largest_batch(self) -> Batch:
         if not self.has_stock_batches:

@@ -126,6 +126,12 @@ def next_token_batch(tokens: np.ndarray, starts: np.ndarray, length: int) -> Bat
     return {"inputs": rows[:, :-1], "targets": rows[:, 1:], "weights": real[:, 1:]}
 
 
+def model_inputs(model: Any, batch: Any, train: bool) -> tuple:
+    """Of running text, only validation's last windows have padding: it is what follows the last scored token."""
+    real = None if train else (batch["weights"][..., ::-1] != 0).cumsum(axis=-1)[..., ::-1] > 0
+    return batch["inputs"], *padding_for(model, batch.get("mask", real))
+
+
 class LanguageModeling(WindowTask):
     """Batches hold `inputs`, `targets` and `weights`, each `[batch, length]`. The data decides what they are.
 
@@ -223,11 +229,13 @@ class LanguageModeling(WindowTask):
         return np.sum([(len(ids), self.tokenizer.count_bytes(ids)) for ids in scored], axis=0).tolist()
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
-        # Of running text, only validation's last windows have padding: it is what follows the last scored token.
-        real = None if train else (batch["weights"][..., ::-1] != 0).cumsum(axis=-1)[..., ::-1] > 0
-        inputs = batch["inputs"], *padding_for(model, batch.get("mask", real))
+        inputs = model_inputs(model, batch, train)
         sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train, **segments_of(batch))
-        return sums | {"tokens": batch["mask"].sum()} if self.chat_task else sums
+        return sums | self.counted(batch)
+
+    def counted(self, batch: Any) -> Sums:
+        """Of chats, the throughput counts the prompts' tokens too."""
+        return {"tokens": batch["mask"].sum()} if self.chat_task else {}
 
     def sample(self, model: Any, variables: Any) -> str:
         if self.chat_task:

@@ -10,6 +10,19 @@ from jaxformer.nn.cache import CacheUnused
 from jaxformer.tasks.base import FileTask
 
 
+def generate_any(*arguments: Any, **options: Any) -> jax.Array:
+    """`generate`, without the KV cache if the model's attention cannot use one."""
+    try:
+        return generate(*arguments, **options)
+    except CacheUnused:
+        return generate(*arguments, cache=False, **options)
+
+
+def reply_sample(task: FileTask, model: Any, variables: Any, prompt: list[int]) -> str:
+    """The prompt and a sample of a reply, up to its end."""
+    return continuation(task, model, variables, prompt, task.tokenizer.stop_ids_below(model.config.vocab_size))
+
+
 def continuation(task: FileTask, model: Any, variables: Any, prompt: list[int], ends: Sequence[int] = ()) -> str:
     """The prompt and a sample of what follows it, up to one of the tokens `ends`."""
     options: dict[str, Any] = {
@@ -19,8 +32,5 @@ def continuation(task: FileTask, model: Any, variables: Any, prompt: list[int], 
         "banned_ids": task.tokenizer.undecodable_ids(model.config.vocab_size),
         "eos_id": ends,
     }
-    try:
-        new = generate(model, variables, prompt, **options)
-    except CacheUnused:
-        new = generate(model, variables, prompt, cache=False, **options)
+    new = generate_any(model, variables, prompt, **options)
     return task.tokenizer.decode(prompt + [token for token in new.tolist() if token not in ends])

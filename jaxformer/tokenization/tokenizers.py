@@ -97,6 +97,19 @@ class Tokenizer(abc.ABC):
     def with_special(self, token: str) -> "Tokenizer":
         """This tokenizer with one of END, START and MASK, which is added after the last id if it is new."""
 
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether ids mean the same to both. A base model and its tuned twin may still name different end tokens."""
+
+        def spelt(tokenizer: Tokenizer) -> tuple[int, str]:
+            size = tokenizer.vocab_size
+            return size, tokenizer.decode(np.setdiff1d(np.arange(size), tokenizer.undecodable_ids(size)))
+
+        return self.fingerprint == other.fingerprint or spelt(self) == spelt(other)
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        """This tokenizer with another template, which is saved and exported with it."""
+        raise InputError(f"the tokenizer {self.name} cannot take a chat template.")
+
     def encode(self, text: str, add_special: bool = False, parse_special: bool = False) -> list[int]:
         """The ids of `text`.
 
@@ -221,6 +234,7 @@ class PieceTokenizer(Tokenizer):
     special_tokens: dict[str, int]
     pattern: str | None = None
     cuts_at_punctuation: bool = True
+    chat_template: str | None = None
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.name}, {self.vocab_size} ids)"
@@ -317,6 +331,9 @@ class PieceTokenizer(Tokenizer):
             return self
         return dataclasses.replace(self, special_tokens=self.special_tokens | {token: self.vocab_size})
 
+    def with_chat_template(self, template: str) -> "PieceTokenizer":
+        return dataclasses.replace(self, chat_template=template)
+
     @functools.cached_property
     def _vocabulary(self) -> bytes:
         """In tiktoken's file format: a piece in base 64 and its id on each line."""
@@ -330,7 +347,9 @@ class PieceTokenizer(Tokenizer):
 
     def save(self, folder: Path) -> None:
         fields = {"kind": self.kind, "name": self.name, "special_tokens": self.special_tokens, "pattern": self.pattern}
-        write_description(folder / DESCRIPTION, fields)
+        write_description(
+            folder / DESCRIPTION, fields | ({"chat_template": self.chat_template} if self.chat_template else {})
+        )
         (folder / "vocabulary.tiktoken").write_bytes(self._vocabulary)
         (folder / CHECKSUM).write_text(hashlib.sha256(self._vocabulary).hexdigest() + "\n")
 

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 # What the weights, the tokenizer or the optimiser's state rest on.
 _FIXED = "task", "init_from", "model.", "data.tokenizer", "data.bpe_vocab_size", "optimizer.name"
-_FIXED_TOO = "train.sequence_length", "train.freeze", "train.lora_"
+_FIXED_TOO = "train.sequence_length", "train.freeze", "train.lora_", "data.chat_template"
 _OF_THE_CURVE = (
     "train.steps",
     "train.epochs",
@@ -68,7 +68,7 @@ def branch(
         return train(stored.config, child.path, **options)
     if (record := parent.record()) is None:
         raise InputError(f"{parent.path} holds no run; give a run's folder.")
-    if lacking := [part for part in ("model", "task", "optimizer") if part in record.custom and not options.get(part)]:
+    if lacking := [part for part in record.own_parts if not options.get(part)]:
         raise InputError(
             f"{parent.path} has a custom {lacking[0]}; branch it from Python, with jf.branch(..., {lacking[0]}=)."
         )

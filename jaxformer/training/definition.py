@@ -12,23 +12,22 @@ import optax
 from jaxformer.config import Config
 from jaxformer.config.checks import stock
 from jaxformer.config.sources import with_fields
+from jaxformer.data.chats import with_template
 from jaxformer.data.orders import Place
 from jaxformer.data.vocabularies import LEARNED
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
-from jaxformer.nn.layers import Layer
 from jaxformer.nn.models import Classifier, EncoderDecoderClassifier, Transformer
-from jaxformer.ops import Compute
 from jaxformer.params import weights
 from jaxformer.storage import checkpoint
-from jaxformer.storage.abstract import open_abstract
-from jaxformer.storage.loading import Loaded, build, describe_custom, holds_custom_model, open_model
+from jaxformer.storage.loading import Loaded, build, describe_custom
 from jaxformer.storage.run_folder import Record, RunFolder, differences
 from jaxformer.tasks import TASKS, Task
-from jaxformer.tasks.base import FileTask
+from jaxformer.tasks.base import FileTask, OnPolicy
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations, refusals
 from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
+from jaxformer.training.frozen import Frozen, frozen_models, open_named
 from jaxformer.training.optimizer import at_unit_rates
 from jaxformer.training.transfer import adopt_architecture, with_usual_pooler
 from jaxformer.util.reuse import reusing
@@ -51,7 +50,7 @@ class Definition:
     Attributes:
         stored: what the folder held.
         source: the model that fresh weights are taken from.
-        frozen: the (module, variables) of the task's other models, under their names.
+        frozen: the task's other models, under their names.
     """
 
     run: RunFolder
@@ -63,12 +62,12 @@ class Definition:
     layout: Layout
     fast_paths: FastPaths
     source: Loaded | None
-    frozen: dict[str, tuple[Any, Any]]
+    frozen: dict[str, Frozen]
 
     @property
     def frozen_variables(self) -> dict[str, Any]:
-        """The variables of the task's other models, as the task gave them."""
-        return {name: variables for name, (_, variables) in self.frozen.items()}
+        """The variables of the task's other models that have their own."""
+        return {name: variables for name, (_, variables) in self.frozen.items() if variables is not None}
 
     @functools.cached_property
     def shape(self) -> Hashable:
@@ -97,7 +96,7 @@ def define(
     """
     asked = refusals.checked_config(config, parts.model)
     refusals.require_apart(asked, run)
-    layout = Layout.of(asked.train, plan_for or devices)
+    layout, planned = Layout.of(asked.train, plan_for or devices), plan_for is not None
     task = parts.task or TASKS[asked.task]
     task = task() if isinstance(task, type) else task
     own_task = type(task) is not TASKS[asked.task]
@@ -111,19 +110,19 @@ def define(
         if parts.task is not None:
             migrations.keep_reading_as_before(stored, task)
         tokenizer = migrations.tokenizer_as_before(run.tokenizer(), stored)
-    source = _source(asked, run, stored, parts.model, own_task, planned=plan_for is not None)
+    source = _source(asked, run, stored, parts.model, own_task, planned)
     generation = _generation(source, stored)
     with reading():
         tokenizer = source.tokenizer if source else tokenizer
         resolved = _read_data(_with_architecture(asked, source, stored, task), task, tokenizer, generation, stored)
 
-    fast_paths = choose_fast_paths(resolved, layout.devices[0], planned=plan_for is not None)
+    fast_paths = choose_fast_paths(resolved, layout.devices[0], planned)
     model = build(parts.model or _model_class(task, source, stored), resolved.model, fast_paths.compute)
     if isinstance(model, Transformer) and not own_task and not isinstance(model, task.model_class):
         raise InputError(f"the task {asked.task} trains a {task.model_class.__name__}, not a {type(model).__name__}.")
-    frozen = _frozen_models(task, fast_paths.compute)
+    frozen = frozen_models(task, model, parts.model, stored, fast_paths.compute, planned)
 
-    custom = _custom_parts(model, task if own_task else None, parts.optimizer, frozen)
+    custom = _custom_parts(model, task if own_task else None, parts.optimizer, {} if planned else frozen)
     source_commit = stored.source_commit if stored else None
     record = Record(
         resolved,
@@ -146,7 +145,7 @@ def define(
                 "give it --cool-down, or raise train.steps."
             )
         found = [*differences(stored.config, resolved).values(), *refusals.other_parts(stored, record)]
-        run.refuse_if_different(found, resumable=not stored.custom)
+        run.refuse_if_different(found, resumable=not stored.own_parts)
         record = dataclasses.replace(
             record, extensions=stored.extensions, origin=stored.origin, kept_steps=_kept(run, stored, resolved)
         )
@@ -169,9 +168,7 @@ def _source(
     """The model of `init_from`, unless the run has weights of its own by now."""
     if config.init_from is None or (stored is not None and (stored.origin or checkpoint.saved_steps(run.checkpoints))):
         return None
-    own = model if holds_custom_model(config.init_from) else None
-    name = (stored and stored.source) or config.init_from
-    source = open_abstract(name, own) if planned else open_model(name, model=own, on_host=True)
+    source = open_named((stored and stored.source) or config.init_from, model, planned)
     if source.tokenizer is None and not own_task and config.data.tokenizer in LEARNED:
         why = source.provenance.no_tokenizer
         raise InputError(f"init_from={source.name} needs its tokenizer, but {why} Or name that in data.tokenizer.")
@@ -212,6 +209,8 @@ def _read_data(
     if isinstance(task, FileTask):
         task.generation, task.data_place = generation, stored.data_place if stored else Place()
     task.config = dataclasses.replace(config, model=task.setup(config, tokenizer))
+    if stock(config.data, "chat_template") and task.tokenizer is not None:
+        task.tokenizer = with_template(task.tokenizer, config.data)
     task.config = _in_steps(task.config, task, stored)
     return task.config
 
@@ -231,25 +230,20 @@ def _in_steps(config: Config, task: Task, stored: Record | None) -> Config:
         return config
     if steps is None:
         raise InputError(f"the task {type(task).__name__} cannot count its {field}; set train.steps instead.")
+    steps += -steps % (task.steps_per_rollout if isinstance(task, OnPolicy) else 1)
     log.info(f"train.{field}={epochs or tokens:,} stands in for train.steps.")
     return with_fields(config, {"train.steps": max(steps, 1), f"train.{field}": None})
 
 
-def _frozen_models(task: Task, compute: Compute) -> dict[str, tuple[Any, Any]]:
-    """They compute as the trained model does, but keep nothing for a gradient that would need remat."""
-    compute = dataclasses.replace(compute, remat=False, scan_layers=False)
-    return {
-        name: (model.clone(compute=compute) if isinstance(model, Layer) else model, variables)
-        for name, (model, variables) in task.frozen_models().items()
-    }
-
-
-def _custom_parts(model: Any, task: Task | None, optimizer: Any, frozen: dict[str, tuple[Any, Any]]) -> dict[str, str]:
+def _custom_parts(model: Any, task: Task | None, optimizer: Any, frozen: dict[str, Frozen]) -> dict[str, str]:
+    settings = task.settings() if isinstance(task, OnPolicy) else {}
+    listed = ", ".join(f"{name}={value}" for name, value in settings.items())
     parts = {
-        "task": task and type(task).__name__,
+        "task": task and type(task).__name__ + (listed and f"({listed})"),
         "optimizer": optimizer and "an optax transformation",
         "model": describe_custom(model),
     }
     for name, (_, variables) in frozen.items():
-        parts[f"frozen model {name}"] = f"the one with the hash {weights.digest(variables)[:16]}"
+        if variables is not None:
+            parts[f"frozen model {name}"] = f"the one with the hash {weights.digest(variables)[:16]}"
     return {part: description for part, description in parts.items() if description}

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
+from jaxformer.tasks.base import OnPolicy
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.programs import Programs, checked_batch, shape_of
 from jaxformer.training.progress import means
@@ -43,13 +44,23 @@ class Dispatcher:
         self._last_step, self._maker = experiment.record.config.train.steps, ThreadPoolExecutor(1)
         self._batches: dict[int, Future[Any]] = {}
 
+    @property
+    def can_stop(self) -> bool:
+        """False amid the steps that share a rollout, since no checkpoint holds that."""
+        return not isinstance(self._task, OnPolicy) or self.step % self._task.steps_per_rollout == 0
+
     def close(self) -> None:
         """Make no more batches."""
         self._maker.shutdown(cancel_futures=True)
 
     def launch(self, until: int, stop_signal: int = 0) -> None:
         """Start as many steps before `until` as share a shape and fit the time and size of one call."""
-        first = self._order(self.step).result()
+        first, rollout_seconds = self._order(self.step).result(), 0.0
+        if isinstance(self._task, OnPolicy):
+            self.wait()
+            if self.can_stop:
+                self._rolled_out, rollout_seconds = self._roll_out(self._task, first, train=True)
+            first = jax.tree.map(lambda x: x[self._programs.rows], self._rolled_out)
         batches, slots, shape = [first], self._programs.slots(first), shape_of(first)
         for step in range(self.step + 1, min(until, self.step + min(slots, self._steps_per_call))):
             if shape_of(batch := self._order(step).result()) != shape:
@@ -67,7 +78,7 @@ class Dispatcher:
             self._order(step)
         self._batches = {step: batch for step, batch in self._batches.items() if step >= following}
         if not self._in_flight:
-            self._clock = time.perf_counter()
+            self._clock = time.perf_counter() - rollout_seconds
         span = np.int32(self.step), np.int32(len(batches))
         self.state, results = program(self.state, self.frozen, *inputs, span, self._dials)
         self._in_flight.append((len(batches), shape, results))
@@ -105,8 +116,19 @@ class Dispatcher:
         return self._batches[step]
 
     def _make(self, step: int) -> Any:
-        rows = self._programs.rows
+        rows = self._task.all_rows if isinstance(self._task, OnPolicy) else self._programs.rows
         return checked_batch(self._task.train_rows(step, rows), rows.stop - rows.start)
+
+    def _roll_out(self, task: OnPolicy, batch: Any, train: bool) -> tuple[Any, float]:
+        """All rows of a batch as the present weights complete them, and the seconds that took without compiling."""
+        batches = self._programs.split_for_evaluation(batch)[1]
+        program, start = self._programs.rollout(batches, train), time.perf_counter()
+        results = jax.device_get(program(self.state.params, self._own(batches)))
+        drawn = {name: x[: len(batch[name])].astype(batch[name].dtype) for name, x in results.items()}
+        return task.judged(batch | drawn, train), time.perf_counter() - start
+
+    def _own(self, batches: Any) -> Any:
+        return self._layout.distribute(jax.tree.map(lambda x: x[self._layout.local_slice], batches))
 
     def _stacked(self, batches: list[Any], slots: int) -> Any:
         """Each array as [this process's devices, slots, micro-batches, examples, ...], with the unused slots zero."""
@@ -126,11 +148,11 @@ class Dispatcher:
         return {f"valid_{name}": value for name, value in self._task.scored_validation(self._score).items()}
 
     def _score(self, valid_batches: Iterable[Any]) -> dict[str, float]:
-        calls, local = [], self._layout.local_slice
+        calls = []
         for batch in valid_batches:
+            batch = self._roll_out(self._task, batch, train=False)[0] if isinstance(self._task, OnPolicy) else batch
             copies, batches = self._programs.split_for_evaluation(batch)
-            own = self._layout.distribute(jax.tree.map(lambda x: x[local], batches))
-            calls.append((copies, self._programs.evaluate(batches)(self.state.params, self.frozen, own)))
+            calls.append((copies, self._programs.evaluate(batches)(self.state.params, self.frozen, self._own(batches))))
             if len(calls) > 2:
                 jax.block_until_ready(calls[-3])  # keeps few batches in memory, and a stop request close
         totals: dict[str, float] = collections.defaultdict(float)

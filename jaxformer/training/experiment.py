@@ -17,7 +17,7 @@ from jaxformer.errors import InputError
 from jaxformer.params import lora
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import Record, RunFolder
-from jaxformer.tasks import Task
+from jaxformer.tasks import GRPO, Task
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations
 from jaxformer.training.definition import Definition, Parts, define
@@ -88,7 +88,7 @@ def build_experiment(definition: Definition) -> Experiment:
     config = record.config
     frozen_models = {name: model for name, (model, _) in definition.frozen.items()}
     frozen_shapes = jax.eval_shape(lambda x: x, definition.frozen_variables)
-    stock_parts = not record.custom.keys() & {"model", "task"}
+    stock_parts = "model" not in record.custom and ("task" not in record.custom or type(task) is GRPO)
     objective = Objective(definition.model, task, frozen_models, stock_parts, trains_on_sown=record.revision > 0)
     example = jax.tree.map(lambda x: x[:1], task.train_batch(0))
 

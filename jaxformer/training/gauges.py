@@ -42,7 +42,7 @@ class Gauges:
         """`mfu` covers the steps since the last reading."""
         record, line = self._experiment.record, {}
         if "optimizer" not in record.custom:
-            block, index = divmod(progress.updates - 1, RATES_AT_ONCE)
+            block, index = divmod(max(progress.updates - 1, 0), RATES_AT_ONCE)
             line["learning_rate"] = record.config.optimizer.learning_rate * float(
                 self._rates(block * RATES_AT_ONCE)[index]
             )
@@ -65,9 +65,10 @@ def _count(experiment: Experiment, shape: Any) -> int:
 
     frozen_models = {name: plain(model) for name, model in steps.objective.frozen_models.items()}
     objective = dataclasses.replace(steps.objective, model=plain(steps.objective.model), frozen_models=frozen_models)
+    steps = dataclasses.replace(steps, objective=objective)
 
     def loss(part: Any, params: Any, frozen: Any, batch: Any) -> jax.Array:
-        return objective(steps.as_applied(weights.overlay(params, part)), frozen, batch, jax.random.key(0))[0]
+        return steps.loss(weights.overlay(params, part), frozen, batch, jax.random.key(0))[0]
 
     batch = jax.tree.unflatten(*shape)
     return flops.count(jax.grad(loss), steps.trainable(params), params, steps.frozen_shapes, batch)

@@ -18,7 +18,7 @@ import optax
 from jaxformer.config import Config
 from jaxformer.config.checks import stock
 from jaxformer.distributed import hosts, memory
-from jaxformer.errors import Diverged, InputError, Interrupted, RunError
+from jaxformer.errors import Diverged, InputError, Interrupted, RewardFailed, RunError
 from jaxformer.nn.layers import Layer
 from jaxformer.params import weights
 from jaxformer.storage import checkpoint
@@ -70,7 +70,7 @@ def train(
 
     Raises:
         InputError: on bad input, before anything is written; or if a device runs out of memory.
-        RunError: on divergence or a failed save.
+        RunError: on divergence, a failed save or a failed reward.
         Interrupted: on SIGINT, SIGTERM or SIGHUP, after saving.
     """
     show_progress()
@@ -202,13 +202,16 @@ class _Loop:
             self.saved_step = 0
             self._save()  # from here on the branch does without its parent
         periods = config.log_every, config.eval_every, *self.save_periods
-        while (step := self.devices.step) < config.steps and not self._stop_signal():
+        while (step := self.devices.step) < config.steps and not (self._stop_signal() and self.devices.can_stop):
             until = min(config.steps, *(step - step % every + every for every in periods))
             launch = functools.partial(self.devices.launch, until, self.stop.signal or 0)
-            if self.profile and (step > first or step + 1 == config.steps):  # the first call warms up
-                self._traced(launch)
-            else:
-                launch()
+            traced = self.profile and (step > first or step + 1 == config.steps)  # the first call warms up
+            try:
+                self._traced(launch) if traced else launch()
+            except RewardFailed:  # the steps so far are sound
+                self._absorb(wait=True)
+                self._save()
+                raise
             # A log line can be written a call late. The rest needs this step's weights, which the next call reuses.
             waits = periods if self.callbacks else periods[1:]
             self._absorb(wait=any(self._due(self.devices.step, every) for every in waits))

@@ -40,7 +40,11 @@ class Objective:
     def init(self, key: PRNGKeyArray, frozen_shapes: Any, batch: Any) -> Any:
         """Fresh parameters for a model that takes batches like this one. They do not depend on the frozen weights."""
         frozen = self._bound(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), frozen_shapes))
-        variables = self.model.init(key, method=lambda model: self.task.loss(model, batch, False, **frozen))
+
+        def loss(model: Any) -> Sums:
+            return self.task.loss(model, batch, False, **dict.fromkeys(self.frozen_models, model) | frozen)
+
+        variables = self.model.init(key, method=loss)
         if others := set(variables) - {*_READ_ONLY, "losses"}:
             raise InputError(f"the model has the variables {sorted(others)}; the trainer carries only params.")
         return variables["params"]
@@ -76,6 +80,7 @@ class Objective:
         return {
             name: model.bind(nn.meta.unbox(frozen[name]) if describe_custom(model) else frozen[name])
             for name, model in self.frozen_models.items()
+            if name in frozen
         }
 
 

@@ -63,6 +63,13 @@ class Programs:
             out_shardings=layout.replicated,
             compiler_options=options,
         )
+        self._rollout = jax.jit(
+            steps.rollout,
+            static_argnums=0,
+            in_shardings=(state.params, layout.by_device),
+            out_shardings=layout.replicated,
+            compiler_options=options,
+        )
         self._init = jax.jit(steps.init, out_shardings=state)
 
     def init(self, pool: Executor) -> Future[jax.stages.Compiled]:
@@ -125,8 +132,14 @@ class Programs:
         return self._compiled[key]
 
     def _evaluation(self, batches: Any) -> tuple[tuple[str, Any], tuple[Any, ...]]:
-        shapes = jax.tree.map(lambda x: _abstract(x.shape, x.dtype), batches)
-        return ("evaluate", shape_of(batches)), (self._state.params, self._frozen, shapes)
+        return ("evaluate", shape_of(batches)), (self._state.params, self._frozen, _shapes(batches))
+
+    def rollout(self, batches: Any, train: bool) -> jax.stages.Compiled:
+        """An on-policy task's results, from (params, batches). Each array of `batches` is [devices, examples, ...]."""
+        key = "rollout", train, shape_of(batches)
+        if key not in self._compiled:
+            self._compiled[key] = self.other(key, self._rollout, train, self._state.params, _shapes(batches))
+        return self._compiled[key]
 
     def split_for_evaluation(self, batch: Any) -> tuple[int, Any]:
         """(copies, the batch by device). One that does not divide goes to every device whole, and counts that often."""
@@ -172,6 +185,10 @@ def shape_of(batch: Any) -> Any:
     """(tree structure, the leaves' shapes), which can be hashed."""
     leaves, structure = jax.tree.flatten(batch)
     return structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+
+
+def _shapes(batch: Any) -> Any:
+    return jax.tree.map(lambda x: _abstract(x.shape, x.dtype), batch)
 
 
 def _abstract(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:

@@ -42,7 +42,7 @@ class Progress:
             self.skipped_in_a_row += 1
         elif sums["weight"] > 0:
             self.skipped_in_a_row = 0
-            self.updates += 1
+            self.updates += round(sums["updates"])
             self.tokens += sums["tokens"]
             self.window = {name: self.window.get(name, 0.0) + value for name, value in sums.items()}
 
@@ -55,7 +55,7 @@ class Progress:
             "step": self.step,
             **means(window, "train_"),
             "tokens_per_second": window["tokens"] / window["seconds"],
-            "grad_norm": window["grad_norm"] / window["updates"],
+            "grad_norm": window["grad_norm"] / max(window["updates"], 1),
             "tokens": round(self.tokens),
             "seconds": self.seconds,
         } | ({"skipped_steps": self.skipped} if self.skipped else {})

@@ -15,8 +15,10 @@ from jaxformer.data.token_files import is_token_path
 from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.evaluation.metrics import require_known
+from jaxformer.nn.models import GPT
 from jaxformer.storage.run_folder import Record, RunFolder, differences
-from jaxformer.tasks import Task
+from jaxformer.tasks import Distillation, Task
+from jaxformer.tasks.base import FileTask, OnPolicy
 from jaxformer.training.trackers import require_client
 from jaxformer.util.files import user_path
 
@@ -59,6 +61,17 @@ def require_honoured(config: Config, task: Task) -> None:
     for field in "mixture", "packing":
         if stock(config.data, field) and not task.mixes_and_packs:
             raise InputError(f"the task {type(task).__name__} does not read data.{field}; lm and masked_lm do.")
+    if stock(config.train, "teacher") and not isinstance(task, Distillation):
+        log.warning(f"train.teacher does nothing under task={config.task}; only distillation reads it.")
+    if stock(config.data, "chat_template") and not (isinstance(task, FileTask) and task.model_class is GPT):
+        raise InputError(f"the task {type(task).__name__} does not read data.chat_template.")
+    if isinstance(task, OnPolicy):
+        for field in "steps", "eval_every", "checkpoint_every", "keep_every":
+            if (stock(config.train, field) or 0) % task.steps_per_rollout:
+                raise InputError(
+                    f"a run can be saved only between rollouts; make train.{field} a multiple of "
+                    f"steps_per_rollout={task.steps_per_rollout}."
+                )
     for metric, data in scored_metrics(config.train).values():
         require_known(metric, data)
         files_at(QUESTION_SETS.get(data, data))
@@ -83,7 +96,7 @@ def refuse_other_settings(run: RunFolder, stored: Record, config: Config, finger
         changed.append(f"the tokenizer in {config.data.tokenizer} has changed")
     # The stored config does not help if the files that it names have changed.
     same_files = not changed or stored.config.data != config.data
-    run.refuse_if_different(found + changed, resumable=same_files and not stored.custom)
+    run.refuse_if_different(found + changed, resumable=same_files and not stored.own_parts)
 
 
 def _tokenizer_has_changed(config: Config, run: RunFolder) -> bool:

@@ -14,12 +14,13 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxformer.config import Config
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
+from jaxformer.nn.layers import Layer
 from jaxformer.ops.compiler import compute_of
 from jaxformer.ops.device import Device
 from jaxformer.params import lora
 from jaxformer.params.roles import Inventory
 from jaxformer.params.weights import overlay
-from jaxformer.tasks.base import Sums
+from jaxformer.tasks.base import OnPolicy, Sums
 from jaxformer.training.objective import Objective
 from jaxformer.training.optimizer import StockOptimizer, peak_rates
 
@@ -83,7 +84,23 @@ class Steps:
 
     def loss(self, params: Any, frozen: Any, batch: Any, key: PRNGKeyArray | None) -> tuple[Array, Sums]:
         """The objective on one micro-batch."""
-        return self.objective(self.as_applied(params), frozen, batch, key)
+        bases = {name: {"params": lora.base(params)} for name in self.objective.frozen_models if name not in frozen}
+        return self.objective(self.as_applied(params), frozen | bases, batch, key)
+
+    def rollout(self, train: bool, params: Any, batches: Any) -> dict[str, Array]:
+        """An on-policy task's results for all rows, on every device."""
+        model, task = self.objective.model, self.objective.task
+        assert isinstance(task, OnPolicy)
+        if isinstance(model, Layer):
+            plain = dataclasses.replace(model.compute, attention_kernel=None, remat=False, scan_layers=False)
+            model = model.clone(compute=plain)
+
+        def on_device(params: Any, _: Any, batch: Any, __: Any, device: Array) -> tuple[Any, Any]:
+            # Shards are gathered once: the devices' loops end at different times, so they must not communicate.
+            results = task.rollout(model, {"params": self.as_applied(nn.meta.unbox(params))}, batch, train)
+            return {}, jax.tree.map(lambda x: _among_zeros(x, device, self.layout.size), results)
+
+        return self.layout.total(on_device, params, {}, batches)[1]
 
     def evaluate(self, params: Any, frozen: Any, batches: Any) -> Sums:
         """The task's sums over all devices, with dropout off."""
@@ -132,6 +149,9 @@ class Steps:
             return State(optax.apply_updates(part.params, updates), optimizer)
 
         usable = jnp.isfinite(norm) & (sums["weight"] > 0)
+        if isinstance(self.objective.task, OnPolicy):  # where all rewards tie, momentum and decay would still act
+            usable &= norm > 0
+            sums |= {"updates": usable.astype(jnp.float32)}
         part = State(self.trainable(state.params), state.optimizer)
         if self.device.is_cpu:
             part = jax.lax.cond(usable, apply, lambda part: part, part)
@@ -169,3 +189,9 @@ class Steps:
         slots, shapes = jax.tree.leaves(batches)[0].shape[1], update.eval_shape(state, count)[1]
         columns = {name: jnp.zeros((slots, *x.shape)) for name, x in shapes.items()}
         return jax.lax.fori_loop(jnp.int32(0), count, body, (state, columns))
+
+
+def _among_zeros(x: Array, device: Array, devices: int) -> Array:
+    """One device's rows in their place among all, so that the sum over devices joins them."""
+    x = x.astype(jnp.promote_types(x.dtype, jnp.int32))
+    return jnp.zeros((devices, *x.shape), x.dtype).at[device].set(x).reshape(-1, *x.shape[1:])

@@ -10,6 +10,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.analysis.plan import define_planned, make_plan
+from jaxformer.decoding.sessions import Session
 from jaxformer.evaluation import likelihood
 from jaxformer.ops.device import describe
 from jaxformer.storage.run_folder import RunFolder
@@ -25,7 +26,18 @@ from tests.accelerators.compiling import (
     plan_for,
     sampling_programs,
 )
-from tests.support import ROOT, changed, config_file, finish, random_tokens, random_variables, small, start, tiny_config
+from tests.support import (
+    ROOT,
+    changed,
+    compilations,
+    config_file,
+    finish,
+    random_tokens,
+    random_variables,
+    small,
+    start,
+    tiny_config,
+)
 from tests.training.research import Distilling, Experts, ScoresCapped
 
 pytestmark = pytest.mark.accelerators
@@ -57,6 +69,8 @@ RUNS = {
     "lm with experts, pmap": ("lm", 1, EXPERTS | LORA),
     "regression, pmap": ("regression", 1, {"model__siamese": True}),
     "token_classification, 4 x fsdp": ("token_classification", 4, FSDP | EXPERTS),
+    "preference, 4 x fsdp": ("preference", 4, FSDP | LORA),
+    "distillation, pmap": ("distillation", 1, ACCUMULATION),
 }
 
 
@@ -73,6 +87,8 @@ def long_files(tmp_path_factory):
     )
     (folder / "tags.conll").write_text("".join(f"{text} O\nc B-C\n\n" for text in texts))
     (folder / "chats.jsonl").write_text("".join(json.dumps({"prompt": "p", "completion": t}) + "\n" for t in texts))
+    pairs = ({"prompt": "p", "chosen": text, "rejected": "c"} for text in texts)
+    (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     return folder
 
 
@@ -81,15 +97,19 @@ def run_config(task, folder, tmp_path, **fields):
     usual |= {"data__tokenizer": "byte", "train__sample_tokens": 4}
     if task == "chats":
         task, usual["data__path"] = "lm", folder / "chats.jsonl"
-    if name := {"regression": "scores.csv", "token_classification": "tags.conll"}.get(task):
+    if name := {"regression": "scores.csv", "token_classification": "tags.conll", "preference": "pairs.jsonl"}.get(
+        task
+    ):
         usual["data__path"] = folder / name
     config = tiny_config(task, folder, **usual | fields)
-    if not config.train.lora_rank:
+    if not config.train.lora_rank and task != "distillation":
         return config
     tokenizer = jf.load_tokenizer("byte").with_special("[MASK]")
     model = jf.GPT(dataclasses.replace(config.model, vocab_size=tokenizer.vocab_size))
     jf.export(model, random_variables(model, random_tokens(1)), tokenizer, tmp_path / "base", format="jaxformer")
-    return changed(config, init_from=tmp_path / "base")
+    return changed(
+        config, init_from=tmp_path / "base", train__teacher=tmp_path / "base" if task == "distillation" else None
+    )
 
 
 @pytest.mark.parametrize("vendor", ["gpu", "tpu"])
@@ -104,7 +124,7 @@ def test_every_program_of_a_run_compiles_with_the_fused_kernel(long_files, tmp_p
         assert re.search(r"fmha\w*Bias\w*Backward", plan.program.as_text())
     elif vendor == "gpu":
         assert not re.search(r"fmha\w*Bias", plan.program.as_text())
-        assert ("PADDING" in plan.program.as_text()) == (task not in ("lm", "chats"))
+        assert ("PADDING" in plan.program.as_text()) == (task not in ("lm", "chats", "preference", "distillation"))
         assert bool(re.search(r"sliding_window_length\W+32\b", plan.program.as_text())) == ("model__window" in fields)
     if vendor == "gpu" and run == "translation, 4 x fsdp":  # the 32 x 64 matrices are the feed-forward's
         text = plan.program.as_text()
@@ -112,7 +132,7 @@ def test_every_program_of_a_run_compiles_with_the_fused_kernel(long_files, tmp_p
         assert "bf16[32,64]" in gathered and "f32[32,64]" not in gathered
         assert "bf16" not in "".join(re.findall(r"= (.*) reduce-scatter\(", text))
     if count == 1:
-        assert len(sampling_programs(plan.definition)) == (task in ("lm", "chats", "translation"))
+        assert len(sampling_programs(plan.definition)) == (task in ("lm", "chats", "translation", "distillation"))
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -216,6 +236,24 @@ def test_log_likelihood_compiles(name):
         in_shardings=jax.sharding.SingleDeviceSharding(device),
     )
     assert "while" in score.lower(variables, random_tokens(4, 9), random_tokens(4, 8) > 5).compile().as_text()
+
+
+@pytest.mark.parametrize("name", ["h100", "tpu-v5e"])
+def test_grpo_compiles_with_its_rollouts(long_files, tmp_path, name):
+    config, target = run_config("chats", long_files, tmp_path, **FSDP, **LORA), accelerator(name)
+    task = jf.GRPO(lambda *_: 0.0, kl_weight=0.1, steps_per_rollout=2)
+    with compilations() as names:
+        plan = make_plan(define_planned(config, target.devices(4), Parts(task=task)), target.capacity)
+    assert plan.fits and kernels_in(plan.program) and sum("rollout" in name for name in names) == 2
+
+
+@pytest.mark.parametrize("name", ["h100", "tpu-v5e"])
+def test_a_chats_programs_compile(name):
+    device = accelerator(name).devices(1)[0]
+    model = jf.GPT(small(num_layers=1, max_length=64), jf.nn.Compute("bfloat16", True, device=describe(device)))
+    variables = random_variables(model.clone(compute=jf.nn.Compute()), random_tokens(1))
+    programs = decoding_programs(device, lambda: Session(model, variables, 64, jax.random.key(0), top_p=0.9))
+    assert any("bf16" in program.as_text() for program in programs)
 
 
 def inspect(*flags, **environment):

@@ -24,6 +24,7 @@ VALUES = {
 }
 USUAL = {
     "generate": ["lm", "--max-new-tokens=2"],
+    "chat": ["lm"],
     "translate": ["translation", "--input=two.txt", "--max-new-tokens=2", "--beams=1"],
     "predict": ["classification", "--input=two.txt"],
     "eval": ["lm", "--metric=perplexity", "--data=two.txt"],

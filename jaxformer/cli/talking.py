@@ -1,0 +1,117 @@
+"""The commands that print a language model's text as it is made."""
+
+import contextlib
+import dataclasses
+import importlib
+import io
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tyro
+
+from jaxformer.cli.commands import RunsModel, at_least_one
+from jaxformer.errors import InputError, Interrupted
+from jaxformer.util.console import tell
+from jaxformer.util.signals import StopRequest
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Samples(RunsModel):
+    max_new_tokens: int = 200
+    """The end token may stop it sooner."""
+    stop: tyro.conf.UseAppendAction[list[str]] = dataclasses.field(default_factory=list)
+    """End before this text. Give the flag once for each."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int | None = None
+    """Sample from this many of the likeliest tokens."""
+    top_p: float | None = None
+    """Sample from the likeliest tokens that together have this probability."""
+    min_p: float | None = None
+    """Sample from tokens that are at least this share as likely as the likeliest."""
+    repetition_penalty: float = 1.0
+    """Above 1, discourages tokens that are already in the text."""
+    seed: int = 0
+    """The same seed gives the same text."""
+
+    def sampling(self) -> dict[str, Any]:
+        if "" in self.stop:
+            raise InputError("--stop is empty, and would end the text at once; give what it should end before.")
+        names = "max_new_tokens", "stop", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+        return {name: getattr(self, name) for name in names} | {"seed": self.seed % 2**32}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generate(Samples):
+    """Print a prompt and a language model's continuation of it."""
+
+    prompt: str = ""
+    """The text to continue."""
+    chat: bool = False
+    """Send the prompt as a user's message, in the model's chat template."""
+    system: str | None = None
+    """A system message. Implies --chat."""
+    beams: int | None = None
+    """Search with this many beams, instead of sampling."""
+
+    def run(self) -> None:
+        options = self.sampling()
+        from jaxformer.evaluation.inference import continue_text
+
+        turns = ("system", self.system), ("user", self.prompt)
+        messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+        chat = self.chat or self.system is not None
+        pieces = continue_text(self.load(), messages if chat else self.prompt, beams=self.beams, **options)
+        print(self.prompt, end="\n" if chat else "", flush=True)
+        _show(pieces)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chat(Samples):
+    """Talk to a model: one reply for each line of standard input.
+
+    Ctrl-C stops a reply, and Ctrl-D ends the conversation.
+    """
+
+    system: str | None = None
+    """A system message. It is never dropped."""
+    window: int | None = None
+    """The tokens of the conversation that the model sees. By default its max_length, up to 2,048."""
+
+    def run(self) -> None:
+        at_least_one(self, "max_new_tokens", "window")
+        options, refused = self.sampling(), 0
+        from jaxformer.evaluation.conversation import Conversation
+
+        conversation = Conversation(self.load(), self.system, self.window, **options)
+        for line in _typed_lines():
+            with StopRequest() as stop:
+                try:
+                    _show(conversation.reply(line, lambda: stop.signal) if line.strip() else ())
+                except InputError as error:
+                    tell(f"error: {error}")
+                    _show(())
+                    refused += 1
+            if stop.signal not in (None, signal.SIGINT):
+                raise Interrupted(stop.signal)
+        if refused:
+            raise InputError(f"{refused} of the messages got no reply.")
+
+
+def _show(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print(flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    if at_terminal := sys.stdin.isatty() and sys.stdout.isatty():
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives `input` its editing keys and history
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> " * at_terminal)

@@ -1,0 +1,236 @@
+"""Group relative policy optimisation (Shao et al., 2024, section 4.1)."""
+
+import copy
+import logging
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxformer.config import Config, DataConfig, ModelConfig
+from jaxformer.data.batching import Sequences
+from jaxformer.data.chats import encode_prompt
+from jaxformer.data.preview import show_example
+from jaxformer.data.prompts import Prompt, read_prompts
+from jaxformer.distributed import hosts
+from jaxformer.errors import InputError, RewardFailed
+from jaxformer.tasks.base import Batch, OnPolicy, Sums, padding_for
+from jaxformer.tasks.examples import ExampleTask
+from jaxformer.tasks.logits import log_probabilities, note_unused_dropout
+from jaxformer.tasks.samples import generate_any
+from jaxformer.tokenization.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
+
+Reward = Callable[[str, str, dict[str, Any]], float]
+USUAL_GROUP, USUAL_NEW_TOKENS, SHOWN = 8, 256, 4
+
+
+def advantages(rewards: np.ndarray) -> np.ndarray:
+    """Each reward in standard deviations from the mean of its group, the last axis. Equal ones give exactly zero."""
+    differ = np.ptp(rewards, axis=-1, keepdims=True) > 1e-9 * np.abs(rewards).max(
+        axis=-1, keepdims=True
+    )  # not by rounding
+    centred = np.where(differ, rewards - rewards.mean(axis=-1, keepdims=True), 0)
+    return centred / np.where(differ, rewards.std(axis=-1, keepdims=True), 1)
+
+
+class Prompts:
+    """Tokenised prompts. One that is too long loses its start."""
+
+    def __init__(self, rows: list[Prompt], ids: list[list[int]], limit: int, new_tokens: int, first: int) -> None:
+        if cut := sum(len(prompt) > limit for prompt in ids):
+            log.warning(f"{cut:,} of {len(rows):,} prompts are too long; the model sees their last {limit} tokens.")
+        self.tokens, self._new_tokens, self._first = Sequences((x[-limit:] for x in ids), limit, ""), new_tokens, first
+        self.lengths = self.tokens.lengths
+
+    def batch(self, indices: np.ndarray, width: int) -> Batch:
+        """With zeros where a rollout will put its results. `record` counts from `first`, and is -1 in an empty row."""
+        prompts, mask = self.tokens.padded(np.maximum(indices, 0), width)
+        rows, shape = len(indices), (len(indices), self._new_tokens)
+        return {
+            "prompt": prompts,
+            "mask": mask,
+            "record": np.where(indices < 0, -1, indices + self._first).astype(np.int32),
+            "seed": np.zeros(rows, np.int32),
+            "completion": np.zeros(shape, np.int32),
+            "weights": np.zeros(shape, bool),
+            "old_log_probabilities": np.zeros(shape, np.float32),
+            "reward": np.zeros(rows, np.float32),
+            "advantage": np.zeros(rows, np.float32),
+        }
+
+
+class GRPO(ExampleTask, OnPolicy):
+    """Samples a group of completions of each prompt, and makes those likelier that beat their group.
+
+    `train.batch_size` counts completions. Validation decodes greedily, and its loss is minus the mean reward.
+
+    Args:
+        reward: any function of (prompt, completion, record). Of messages, the prompt is the last one's text.
+        group_size: by default the largest up to 8 that divides the batch.
+        max_new_tokens: by default what the longest prompt leaves of the model's length, up to 256.
+        clip: how far a token's probability may move, as a ratio, before its gradient stops.
+        kl_weight: of the KL divergence from `init_from`.
+        steps_per_rollout: the updates on each batch of completions. The clip acts from the second on.
+    """
+
+    def __init__(
+        self,
+        reward: Reward,
+        *,
+        group_size: int | None = None,
+        max_new_tokens: int | None = None,
+        temperature: float = 1.0,
+        clip: float = 0.2,
+        kl_weight: float = 0.0,
+        steps_per_rollout: int = 1,
+    ) -> None:
+        if not callable(reward):
+            raise InputError("reward must be a function of (prompt, completion, record) that returns a number.")
+        _require("group_size", 2 if group_size is None else group_size, numbers.Integral, 2)
+        _require("max_new_tokens", 1 if max_new_tokens is None else max_new_tokens, numbers.Integral, 1)
+        _require("steps_per_rollout", steps_per_rollout, numbers.Integral, 1)
+        _require("temperature", temperature, numbers.Real, 0.001)
+        _require("clip", clip, numbers.Real, 0)
+        _require("kl_weight", kl_weight, numbers.Real, 0)
+        self.reward, self.group_size, self.max_new_tokens = reward, group_size, max_new_tokens
+        self.temperature, self.clip, self.kl_weight = float(temperature), float(clip), float(kl_weight)
+        self.steps_per_rollout = steps_per_rollout
+
+    def settings(self) -> dict[str, Any]:
+        sizes = {"group_size": self.group, "max_new_tokens": self.new_tokens}
+        return sizes | {name: vars(self)[name] for name in ("temperature", "clip", "kl_weight", "steps_per_rollout")}
+
+    def read(self, path: str, target_path: str | None, data: DataConfig) -> list[Any]:
+        return read_prompts(path, data)
+
+    def texts(self, row: tuple[Any, ...]) -> list[str]:
+        return row[0].texts
+
+    def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        size, length = config.train.batch_size, config.sequence_length
+        self.group = self.group_size or next((n for n in range(USUAL_GROUP, 1, -1) if size % n == 0), max(size, 2))
+        if size % self.group:
+            raise InputError(f"train.batch_size={size} counts completions, so make it a multiple of {self.group}.")
+        if self.kl_weight and config.init_from is None:
+            raise InputError("kl_weight needs init_from, the model that the policy is to stay near.")
+        splits: Any = self.read_splits(config, tokenizer)
+        self.records, self._shown = [*splits[0], *splits[1]], dict[int, str]()
+        ids = [[encode_prompt(self.tokenizer, row.asked) for row in rows] for rows in splits]
+        room = length + 1 - max(map(len, ids[0] + ids[1]))
+        self.new_tokens = self.max_new_tokens or min(max(room, length // 4, 1), USUAL_NEW_TOKENS)
+        if self.new_tokens > length:
+            raise InputError(f"max_new_tokens={self.new_tokens} leaves no room for a prompt in {length} tokens.")
+        sizes = length + 1 - self.new_tokens, self.new_tokens
+        self.use(Prompts(splits[0], ids[0], *sizes, 0), Prompts(splits[1], ids[1], *sizes, len(splits[0])), self.group)
+        self.examples_per_epoch = len(splits[0]) * self.group * self.steps_per_rollout
+        log.info(f"each prompt gets {self.group} completions of up to {self.new_tokens} tokens.")
+        show_example(self.tokenizer, (ids[0][0][-sizes[0] :], False))
+        note_unused_dropout(config.model)
+        return self.sized_model()
+
+    def frozen_models(self) -> Mapping[str, Any]:
+        return {"reference": self.config.init_from} if self.config.init_from else {}
+
+    def read_rows(self, step: int, rows: slice) -> Batch:
+        size = self.config.train.batch_size
+        rollout = self.data_place.batches_until(step, size) // self.steps_per_rollout
+        indices, width = self.batcher.at_step(rollout)
+        seeds = np.random.default_rng([self.config.seed, rollout, self.generation]).integers(2**31, size=size)
+        batch = self.train_examples.batch(np.repeat(indices, self.group)[rows], width)
+        return batch | {"seed": seeds[rows].astype(np.int32)}
+
+    def largest_batch(self) -> Batch:
+        return self.train_examples.batch(np.zeros(self.config.train.batch_size, int), int(self.batcher.widths[-1]))
+
+    def rollout(self, model: Any, variables: Any, batch: Any, train: bool) -> dict[str, Array]:
+        vocab = model.config.vocab_size
+        ends = self.tokenizer.stop_ids_below(vocab)
+        completion = generate_any(
+            model, variables, batch["prompt"], batch["mask"],
+            max_new_tokens=self.new_tokens,
+            key=jax.vmap(jax.random.key)(batch["seed"]),
+            temperature=self.temperature if train else 0.0,
+            banned_ids=self.tokenizer.undecodable_ids(vocab),
+            eos_id=ends,
+        )  # fmt: skip
+        is_end = jnp.isin(completion, jnp.array(ends, jnp.int32))
+        drawn = {
+            "completion": completion,
+            "weights": (is_end.cumsum(axis=-1) == is_end) & (batch["record"] >= 0)[:, None],
+        }
+        if train and self.steps_per_rollout > 1:
+            drawn["old_log_probabilities"] = self._log_probabilities(model.bind(variables), batch | drawn)
+        return drawn
+
+    def judged(self, batch: Batch, train: bool) -> Batch:
+        rewards = np.array(hosts.by_leader(lambda: list(self._rewards(batch, train))))
+        better = advantages(rewards.reshape(-1, self.group)).ravel() if train else np.zeros(len(rewards))
+        return batch | {"reward": rewards.astype(np.float32), "advantage": better.astype(np.float32)}
+
+    def _rewards(self, batch: Batch, train: bool) -> Iterator[float]:
+        ends = set(self.tokenizer.stop_ids)
+        for row, number in enumerate(batch["record"].tolist()):
+            if number < 0:
+                yield 0.0
+                continue
+            ids = [token for token in batch["completion"][row, batch["weights"][row]].tolist() if token not in ends]
+            completion = "".join(self.tokenizer.decode_stream(ids, batch["prompt"][row, batch["mask"][row]].tolist()))
+            asked, record = self.records[number]
+            prompt = asked.messages[-2]["content"] if asked.messages else asked.plain[0]
+            whose = f"the completion {completion!r} of {asked.where}"
+            try:
+                reward = self.reward(prompt, completion, copy.deepcopy(record))
+                value = math.nan if isinstance(reward, str | None) else float(reward)
+            except Exception as error:
+                raise RewardFailed(f"the reward raised {error!r} on {whose}.") from error
+            if not abs(value) <= np.finfo(np.float32).max.item():
+                raise RewardFailed(f"the reward gave {reward!r} for {whose}; it has to be a finite number.")
+            if not train and (number in self._shown or len(self._shown) < SHOWN):
+                self._shown[number] = f"{prompt}\n«{completion}» reward {value:g}"
+            yield value
+
+    def _log_probabilities(self, model: Any, batch: Any) -> Array:
+        """Of each token of a completion, which is put right after its prompt."""
+        lengths, completion = batch["mask"].sum(axis=-1, keepdims=True), batch["completion"]
+        rows, at = jnp.arange(len(lengths))[:, None], lengths - 1 + jnp.arange(self.new_tokens)
+        tokens = (
+            jnp.pad(batch["prompt"], [(0, 0), (0, self.new_tokens - 1)]).at[rows, at[:, 1:]].set(completion[:, :-1])
+        )
+        real = jnp.arange(tokens.shape[-1]) < lengths - 1 + batch["weights"].sum(axis=-1, keepdims=True)
+        return log_probabilities(model, (tokens, *padding_for(model, real)), at, completion, self.temperature)
+
+    def loss(self, model: Any, batch: Any, train: bool, reference: Any = None) -> Sums:
+        weights, lengths = batch["weights"], batch["weights"].sum(axis=-1)
+
+        def total(each: Array) -> Array:
+            """The sum over completions of the mean over their tokens."""
+            return jnp.sum(each.sum(axis=-1, where=weights) / jnp.maximum(lengths, 1))
+
+        new = self._log_probabilities(model, batch)
+        sums = {"weight": (lengths > 0).sum(), "reward": batch["reward"].sum(), "length": lengths.sum()}
+        if not train:
+            return sums | {"loss": -sums["reward"]}
+        old = batch["old_log_probabilities"] if self.steps_per_rollout > 1 else jax.lax.stop_gradient(new)
+        ratio, advantage = jnp.exp(jnp.where(weights, new - old, 0)), batch["advantage"][:, None]
+        loss = -total(jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - self.clip, 1 + self.clip) * advantage))
+        if reference is not None:
+            gap = jnp.where(weights, self._log_probabilities(reference, batch) - new, 0)
+            sums["kl"] = total(jnp.expm1(gap) - gap)
+            loss += self.kl_weight * sums["kl"] if self.kl_weight else 0
+        return sums | {"loss": loss, "tokens": lengths.sum()}
+
+    def sample(self, model: Any, variables: Any) -> str:
+        return "\n\n".join(self._shown.values())
+
+
+def _require(name: str, value: Any, kind: type, least: float) -> None:
+    if not (isinstance(value, kind) and least <= value < math.inf):  # type: ignore[operator]
+        what = "a whole number" if kind is numbers.Integral else "a number"
+        raise InputError(f"{name}={value!r} is not allowed; use {what} of at least {least}.")

@@ -1,0 +1,52 @@
+"""Losses that need more of the logits than a summed cross-entropy, and still must not hold them all."""
+
+import logging
+import typing
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxformer import ops
+from jaxformer.config.model import DropoutSite, ModelConfig
+from jaxformer.nn.losses import cross_entropy
+from jaxformer.nn.models import has_stock_head
+from jaxformer.ops.compiler import compute_of
+
+log = logging.getLogger(__name__)
+
+
+class Prediction(NamedTuple):
+    """A model's output with the head still to come. A custom head has been applied, and `features` are its logits."""
+
+    features: Float[Array, "*batch length features"]
+    to_logits: Callable[[Array], Array]
+
+
+def predict(model: Any, inputs: tuple, at: Array | None = None, **keywords: Any) -> Prediction:
+    """`model(*inputs)`, at all positions or those in `at`."""
+
+    def chosen(x: Array) -> Array:
+        return x if at is None else jnp.take_along_axis(x, at[..., None], axis=-2)
+
+    if not has_stock_head(model):
+        return Prediction(chosen(model(*inputs, **keywords)), ops.widen)
+    hidden, kernel, bias = model.head_terms(chosen(model.hidden_states(*inputs, **keywords)[0]))
+    return Prediction(hidden, lambda x: ops.head_logits(x, kernel, bias, model.config.tie_embeddings, model.compute))
+
+
+def note_unused_dropout(config: ModelConfig) -> None:
+    """For a task that trains on `log_probabilities`."""
+    if any(map(config.dropout_at, typing.get_args(DropoutSite))):
+        log.warning("this task compares probabilities, so it trains without the config's dropout.")
+
+
+def log_probabilities(
+    model: Any, inputs: tuple, at: Array, targets: Int[Array, "*batch count"], temperature: float = 1.0
+) -> Float[Array, "*batch count"]:
+    """log p(target) at each position in `at`. Without dropout, whose noise would drown a ratio of two of them."""
+    features, to_logits = predict(model, inputs, at, train=False)
+    return ops.map_token_chunks(
+        lambda targets, x: -cross_entropy(to_logits(x) / temperature, targets), compute_of(model), targets, features
+    )

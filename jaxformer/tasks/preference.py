@@ -1,0 +1,87 @@
+"""Direct preference optimisation (Rafailov et al., 2023)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxformer.config import Config, DataConfig, ModelConfig
+from jaxformer.config.checks import stock
+from jaxformer.data.preview import show_example
+from jaxformer.data.prompts import read_preferences
+from jaxformer.errors import InputError
+from jaxformer.tasks.base import Batch, Sums, padding_for
+from jaxformer.tasks.examples import ExampleTask
+from jaxformer.tasks.instructions import Instructions
+from jaxformer.tasks.logits import log_probabilities, note_unused_dropout
+from jaxformer.tasks.samples import reply_sample
+from jaxformer.tokenization.tokenizers import Tokenizer
+
+
+class ReplyPairs:
+    """Tokenised prompts, each with its chosen and with its rejected reply."""
+
+    def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: int, split: str) -> None:
+        self.sides = [
+            Instructions([row[side] for row in rows], tokenizer, limit, f"{name} {split}")
+            for side, name in enumerate(("chosen", "rejected"))
+        ]
+        self.lengths = np.maximum(*(side.lengths for side in self.sides))
+        self._scored = np.array([max(side.replies[n][1:].sum() for side in self.sides) for n in range(len(rows))])
+
+    def batch(self, indices: np.ndarray, width: int) -> Batch:
+        """Arrays of [pairs, 2, ...]. `at` is where the replies' `targets` are predicted: only there the head runs."""
+        chosen, rejected = (side.batch(indices, width) for side in self.sides)
+        both = {name: np.stack([chosen[name], rejected[name]], axis=1) for name in chosen}
+        most = self._scored[self.lengths <= width].max(initial=1)
+        at = np.argsort(~both["weights"], axis=-1, kind="stable")[..., :most].astype(np.int32)
+        return both | {"at": at} | {name: np.take_along_axis(both[name], at, -1) for name in ("targets", "weights")}
+
+
+def reply_log_probabilities(model: Any, batch: Any) -> jax.Array:
+    """log p(reply | prompt), as [pairs, 2]."""
+    rows = {name: x.reshape(-1, x.shape[-1]) for name, x in batch.items()}
+    inputs = rows["inputs"], *padding_for(model, rows["mask"])
+    each = log_probabilities(model, inputs, rows["at"], rows["targets"])
+    return each.sum(axis=-1, where=rows["weights"]).reshape(-1, 2)
+
+
+class Preference(ExampleTask):
+    """Batches are those of `ReplyPairs`. The loss is -log sigmoid of the margin between the implicit rewards."""
+
+    def read(self, path: str, target_path: str | None, data: DataConfig) -> list[Any]:
+        return read_preferences(path, data)
+
+    def texts(self, row: tuple[Any, ...]) -> list[str]:
+        return [text for side in row for text in side.texts]
+
+    def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
+        if config.init_from is None:
+            raise InputError("the task preference needs init_from: the model to start from, which is its reference.")
+        train, valid = self.read_splits(config, tokenizer)
+        common = self.tokenizer, config.sequence_length
+        pairs, self.held_out = ReplyPairs(train, *common, "training"), ReplyPairs(valid, *common, "validation")
+        self.use(pairs, self.held_out)
+        self.tokens_per_example = float(sum(side.lengths.mean() for side in pairs.sides))
+        for side in pairs.sides:
+            show_example(self.tokenizer, *side.pieces(0))
+        note_unused_dropout(config.model)
+        return self.sized_model()
+
+    def frozen_models(self) -> Mapping[str, Any]:
+        return {"reference": self.config.init_from}
+
+    def loss(self, model: Any, batch: Any, train: bool, reference: Any = None) -> Sums:
+        gains = reply_log_probabilities(model, batch) - reply_log_probabilities(reference, batch)
+        chosen, rejected = stock(self.config.train, "preference_beta") * gains.T
+        margin, smoothing = chosen - rejected, self.config.train.label_smoothing if train else 0.0
+        loss = -(1 - smoothing) * jax.nn.log_sigmoid(margin) - smoothing * jax.nn.log_sigmoid(-margin)
+        counts = batch["weights"].any(axis=(-2, -1))
+        each = {"loss": loss, "accuracy": margin > 0, "margin": margin, "chosen_reward": chosen}
+        sums = {name: jnp.sum(x, where=counts) for name, x in each.items()}
+        return sums | {"weight": counts.sum(), "tokens": batch["mask"].sum()}
+
+    def sample(self, model: Any, variables: Any) -> str:
+        return reply_sample(self, model, variables, self.held_out.sides[0].pieces(0)[0][0])

@@ -1,0 +1,58 @@
+"""A task's other models, such as a teacher or a reference: opened, checked, and set to compute like the run's."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxformer.errors import InputError
+from jaxformer.nn.layers import Layer
+from jaxformer.ops import Compute
+from jaxformer.storage.abstract import open_abstract
+from jaxformer.storage.loading import Loaded, holds_custom_model, open_model
+from jaxformer.storage.run_folder import Record
+from jaxformer.tasks import Task
+
+
+class Frozen(NamedTuple):
+    """`variables` is None for the base of a LoRA run, which is the run's own parameters without their adapters."""
+
+    model: Any
+    variables: Any
+
+
+def open_named(name: str, model: Any, planned: bool) -> Loaded:
+    """A `MODEL` with its weights on the host, or only their shapes. A custom one is opened with the run's `model`."""
+    own = model if holds_custom_model(name) else None
+    return open_abstract(name, own) if planned else open_model(name, model=own, on_host=True)
+
+
+def frozen_models(
+    task: Task, trained: Any, given: Any, stored: Record | None, compute: Compute, planned: bool
+) -> dict[str, Frozen]:
+    """They keep nothing for a gradient that would need remat. `given` is the user's `model=`."""
+    compute, config, models = dataclasses.replace(compute, remat=False, scan_layers=False), task.config, {}
+    for role, wanted in task.frozen_models().items():
+        if not isinstance(wanted, str):
+            model, variables = wanted
+        elif wanted == config.init_from and config.train.lora_rank:
+            model, variables = trained, None
+        else:
+            is_source = wanted == config.init_from
+            loaded = open_named(stored.source or wanted if stored and is_source else wanted, given, planned)
+            if not is_source:
+                _require_suited(loaded, role, task)
+            model, variables = loaded.model, loaded.variables if planned else jax.tree.map(np.asarray, loaded.variables)
+        models[role] = Frozen(model.clone(compute=compute) if isinstance(model, Layer) else model, variables)
+    return models
+
+
+def _require_suited(loaded: Loaded, role: str, task: Task) -> None:
+    loaded.require(f"the {role}", task.model_class)
+    if task.tokenizer is not None and not loaded.tokenizer.agrees_with(task.tokenizer):
+        init_from = task.config.init_from
+        remedy = f"choose one that has that of {init_from}" if init_from else f"set data.tokenizer={loaded.name}"
+        raise InputError(f"the {role} {loaded.name} has another tokenizer than this run; {remedy}.")
+    if (length := loaded.model.config.max_length) < task.config.sequence_length:
+        raise InputError(f"the {role} {loaded.name} sees only {length:,} tokens; lower model.max_length to that.")

@@ -1,0 +1,79 @@
+"""DPO: its records, its reference and its metric."""
+
+import json
+import math
+
+import pytest
+
+import jaxformer as jf
+from jaxformer.data.chats import PLAIN_TEMPLATE, encode_instruction
+from jaxformer.data.prompts import read_preferences
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.training.experiment import set_up
+from tests.support import changed, losses
+
+ASKED, YES, NO = ({"role": r, "content": c} for r, c in [("user", "Tea?"), ("assistant", "Yes."), ("assistant", "No.")])
+EARLIER = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+def spelt(tmp_path, record, template=PLAIN_TEMPLATE):
+    (path := tmp_path / "pairs.jsonl").write_text(json.dumps(record))
+    tokenizer = jf.load_tokenizer("byte").with_chat_template(template)
+    (pair,) = read_preferences(str(path), jf.DataConfig())
+    pieces = [encode_instruction(tokenizer, side) for side in pair]
+    return ["".join(("«{}»" if counts else "{}").format(tokenizer.decode(ids)) for ids, counts in x) for x in pieces]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": [ASKED], "chosen": [YES], "rejected": [NO]},
+        {"prompt": json.dumps([ASKED]), "chosen": json.dumps([YES]), "rejected": json.dumps([NO])},
+        {"prompt": "Tea?", "chosen": [ASKED, YES], "rejected": [ASKED, NO], "messages": [ASKED, YES]},
+        {"chosen": [ASKED, YES], "rejected": [ASKED, NO]},
+        {"instruction": "Tea?", "input": "", "output": "Maybe.", "chosen": "Yes.", "rejected": "No."},
+        {"messages": [ASKED, YES], "chosen": "Yes.", "rejected": "No."},
+        {"system": "", "input": "Tea?", "chosen": "Yes.", "rejected": "No."},
+        {"question": "Tea?", "Chosen": "Yes.", "Rejected": "No."},
+        {
+            "conversations": [{"from": "human", "value": "Tea?"}],
+            "chosen": {"from": "gpt", "value": "Yes."},
+            "rejected": NO,
+        },
+    ],
+)
+def test_each_form_of_a_record_gives_the_same_pair(tmp_path, record):
+    assert spelt(tmp_path, record) == [f"### User:\nTea?\n### Assistant:\n«{x}<|endoftext|>»" for x in ("Yes.", "No.")]
+
+
+def test_plain_texts_take_no_template_and_shared_turns_are_context(tmp_path):
+    wanted = ["Tea?« Yes.<|endoftext|>»", "Tea?« Yet no.<|endoftext|>»"]
+    assert spelt(tmp_path, {"prompt": "Tea?", "chosen": " Yes.", "rejected": " Yet no."}) == wanted
+    assert spelt(tmp_path, {"chosen": "Tea? Yes.", "rejected": "Tea? Yet no."}) == wanted
+    with pytest.raises(jf.InputError, match="has no prompt"):
+        spelt(tmp_path, {"topic": "Tea?", "chosen": "Yes.", "rejected": "No."})
+    chosen, _ = spelt(tmp_path, {"chosen": [*EARLIER, ASKED, YES], "rejected": [*EARLIER, ASKED, NO]})
+    assert "Hello" in chosen and chosen.count("«") == 1
+
+
+@pytest.mark.parametrize("rank", [None, 4])
+def test_a_run_learns_resumes_and_is_scored_against_its_reference(config, tmp_path, cli, rank):
+    config = changed(config, train__lora_rank=rank, data__valid_path=config.data.path, train__keep_every=4)
+    result = jf.train(config, tmp_path / "run")
+    assert result.history[0]["valid_loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert result.metrics["valid_accuracy"] > 0.9 and result.metrics["valid_margin"] > 0.1
+    assert cli("branch", tmp_path / "run", "--step=4", f"--workdir={tmp_path}/again")[0] == 0
+    assert losses(tmp_path / "again") == losses(tmp_path / "run") and cli("resume", tmp_path / "run")[0] == 0
+    scored = json.loads(cli("eval", tmp_path / "run", "--metric=preference", f"--data={config.data.path}", "--json")[1])
+    assert scored["value"] == result.metrics["valid_accuracy"] and scored["reference"] == config.init_from
+
+
+def test_under_lora_the_reference_has_no_weights_of_its_own(config, tmp_path):
+    whole, adapted = (set_up(changed(config, train__lora_rank=rank), RunFolder(tmp_path)) for rank in (None, 2))
+    assert list(whole.steps.frozen_shapes) == ["reference"] and not adapted.steps.frozen_shapes
+
+
+def test_what_cannot_be_trained_on_is_refused(config, files, tmp_path):
+    for fields, reason in ({"init_from": None}, "needs init_from"), ({"data__path": files / "labels.csv"}, "chosen"):
+        with pytest.raises(jf.InputError, match=reason):
+            jf.train(changed(config, **fields), tmp_path)
