@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import jaxformer as jf
-from jaxformer.training import definition, trackers
+from jaxformer.training import refusals, trackers
 from tests.support import changed, tiny_config
 
 
@@ -82,7 +82,7 @@ def test_a_client_that_fails_or_hangs_does_not_stop_training(config, messages, m
         def end(self, finished):
             sent.append(finished)
 
-    monkeypatch.setattr(definition, "require_client", lambda config: None)
+    monkeypatch.setattr(refusals, "require_client", lambda config: None)
     monkeypatch.setattr(trackers, "_Wandb", Client)
     monkeypatch.setattr(trackers, "CLOSING_SECONDS", 0.1 if fault == "hangs" else 60)
     assert jf.train(changed(config, train__tracker="wandb"), "run").metrics["step"] == 4
