@@ -52,4 +52,4 @@ class Distillation(LanguageModeling):
         labels, kl = (jnp.sum(weights * x) for x in each)
         # The square of the temperature keeps the size of the gradient.
         mixed = {"loss": share * temperature**2 * kl + (1 - share) * labels, "label_loss": labels}
-        return (mixed if train else {"loss": labels}) | {"kl": kl, "weight": weights.sum()} | self.counted(batch)
+        return (mixed if train else {"loss": labels}) | {"kl": kl, "weight": weights.sum()} | self._counted(batch)

@@ -231,9 +231,9 @@ class LanguageModeling(WindowTask):
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
         inputs = model_inputs(model, batch, train)
         sums = self.token_loss(model, inputs, batch["targets"], batch["weights"], train, **segments_of(batch))
-        return sums | self.counted(batch)
+        return sums | self._counted(batch)
 
-    def counted(self, batch: Any) -> Sums:
+    def _counted(self, batch: Any) -> Sums:
         """Of chats, the throughput counts the prompts' tokens too."""
         return {"tokens": batch["mask"].sum()} if self.chat_task else {}
 
