@@ -1,8 +1,11 @@
 """The ways a run ends early. The command line turns each into an exit code."""
 
 import difflib
+import math
+import numbers
 import re
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -43,6 +46,18 @@ def is_device_exhaustion(error: BaseException) -> bool:
         return False
     text = str(error).lower()
     return "out of memory" in text or ("resource_exhausted" in text and bool(re.search("memory|hbm|allocat", text)))
+
+
+def require(holds: object, name: str, value: object, wanted: str) -> None:
+    """Refuse an argument, and say what is `wanted` in its place."""
+    if not holds:
+        raise InputError(f"{name}={value!r} is not allowed; use {wanted}.")
+
+
+def is_number(value: Any, least: float, most: float = math.inf, whole: bool = False) -> bool:
+    """Whether `value` is a finite number from `least` to `most`."""
+    is_of_kind: bool = isinstance(value, numbers.Integral if whole else numbers.Real)
+    return is_of_kind and least <= value <= most and value != math.inf
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -22,7 +22,7 @@ from jaxformer.nn.models import (
     TokenClassifier,
 )
 from jaxformer.report.pages import render, write_out
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loaded import Loaded
 from jaxformer.tokenization.tokenizers import MASK, Tokenizer
 
 MOST_WEIGHTS = 16_000_000  # a page of 43 MB

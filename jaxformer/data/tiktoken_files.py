@@ -12,7 +12,8 @@ from tiktoken_ext import openai_public
 
 from jaxformer.errors import InputError
 from jaxformer.hf.hub import gpt2_pieces
-from jaxformer.tokenization.tokenizers import END, PieceTokenizer
+from jaxformer.tokenization.pieces import PieceTokenizer
+from jaxformer.tokenization.tokenizers import END
 from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,8 @@ from pathlib import Path
 from jaxformer.data import first_release
 from jaxformer.data.tiktoken_files import ENCODINGS, tiktoken_vocabulary
 from jaxformer.errors import InputError, suggest
-from jaxformer.tokenization.tokenizers import DESCRIPTION, END, PieceTokenizer, Tokenizer
+from jaxformer.tokenization.pieces import DESCRIPTION, PieceTokenizer
+from jaxformer.tokenization.tokenizers import END, Tokenizer
 from jaxformer.util.files import read_description, user_path
 
 LEARNED = ("char", "bpe")

@@ -14,7 +14,7 @@ from jaxformer.evaluation import likelihood
 from jaxformer.evaluation.embeddings import embeddings
 from jaxformer.evaluation.metrics import Request, score
 from jaxformer.nn.models import GPT
-from jaxformer.storage.loading import in_memory
+from jaxformer.storage.loaded import in_memory
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 _OF_DATA = (

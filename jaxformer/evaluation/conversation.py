@@ -10,10 +10,10 @@ from jaxformer.data.chats import chat_prompt
 from jaxformer.data.instructions import Message
 from jaxformer.decoding.sessions import Session
 from jaxformer.errors import InputError
-from jaxformer.evaluation.inference import require_finite, until_stop, vocabulary_rules
+from jaxformer.evaluation.inference import require_finite, until_stop
 from jaxformer.evaluation.likelihood import context_window
 from jaxformer.nn.models import GPT
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loaded import Loaded
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Conversation:
         self._prompt([{"role": "user", "content": ""}])  # refuses a missing template before anything compiles
         require_finite(loaded)
         window = min(context_window(loaded.model, window), window or USUAL_WINDOW)
-        options |= vocabulary_rules(loaded)
+        options |= loaded.tokenizer.vocabulary_rules(loaded.model.config.vocab_size)
         self._session = Session(loaded.model, loaded.variables, window, jax.random.key(seed), **options)
 
     def _prompt(self, turns: list[Message]) -> list[int]:

@@ -12,7 +12,7 @@ from jaxformer.evaluation.inference import map_rows
 from jaxformer.hf.sentence_embeddings import Pooling
 from jaxformer.nn.functions import pool, unit
 from jaxformer.nn.models import EncoderDecoder, SingleStack
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loaded import Loaded
 
 
 def embeddings(loaded: Loaded, texts: Sequence[str], batch_size: int) -> np.ndarray:

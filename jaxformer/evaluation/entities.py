@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxformer.evaluation.inference import map_rows
 from jaxformer.nn.models import TokenClassifier
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loaded import Loaded
 from jaxformer.tasks.tagging import Passages
 
 OUTSIDE = "O"

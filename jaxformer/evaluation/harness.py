@@ -15,7 +15,7 @@ from jaxformer.errors import InputError
 from jaxformer.evaluation import likelihood
 from jaxformer.evaluation.inference import require_finite
 from jaxformer.nn.models import GPT
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loaded import Loaded
 
 GENERATION_BATCH = 16
 _PASSED_ON = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
@@ -69,9 +69,9 @@ class HarnessModel(LM):
         if new >= self.max_length:
             raise InputError(f"the task asks for {new} new tokens, but the model sees only {self.max_length}.")
         size = getattr(getattr(model, "config", None), "vocab_size", tokenizer.vocab_size)
-        ends, special = tokenizer.stop_ids_below(size), set(tokenizer.special_tokens.values())
+        ends, special = tokenizer.stop_ids, set(tokenizer.special_tokens.values())
         options: dict[str, Any] = given | ({} if samples else {"temperature": 0.0})
-        options |= {"max_new_tokens": new, "eos_id": ends, "banned_ids": tokenizer.undecodable_ids(size)}
+        options |= {"max_new_tokens": new} | tokenizer.vocabulary_rules(size)
         rows = [likelihood.encode_text(tokenizer, text) or [likelihood.start_id(tokenizer)] for text in prompts]
         order, texts = sorted(range(len(rows)), key=lambda number: len(rows[number])), {}
         for first in range(0, len(order), count := min(self.batch_size or GENERATION_BATCH, len(order))):

@@ -18,7 +18,7 @@ from jaxformer.data.preview import show_example
 from jaxformer.errors import InputError
 from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM
 from jaxformer.params import weights
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loaded import Loaded
 from jaxformer.tasks import translation
 from jaxformer.tasks.classification import class_logits, encode_texts, input_batch
 from jaxformer.tokenization.tokenizers import MASK
@@ -32,6 +32,12 @@ def why_nan(loaded: Loaded) -> str:
     if rows is not None and loaded.tokenizer.vocab_size > rows:
         return f"its tokenizer has {loaded.tokenizer.vocab_size:,} tokens, but only {rows:,} have an embedding"
     return "its weights or activations are not finite"
+
+
+def require_numbers(loaded: Loaded, *outputs: np.ndarray) -> None:
+    """Refuse outputs with a NaN."""
+    if any(np.isnan(output).any() for output in outputs):
+        raise InputError(f"the output of {loaded.name} is not a number: {why_nan(loaded)}.")
 
 
 def require_finite(loaded: Loaded) -> None:
@@ -57,7 +63,7 @@ def continue_text(
     if len(ids) > model.config.max_length:
         log.warning(f"the prompt has {len(ids):,} tokens; the model sees the last {model.config.max_length:,}.")
     require_finite(loaded)
-    options |= vocabulary_rules(loaded)
+    options |= tokenizer.vocabulary_rules(model.config.vocab_size)
     if beams is None:
         new = decoding.stream(model, loaded.variables, ids, key=jax.random.key(seed), **options)
     else:
@@ -66,12 +72,6 @@ def continue_text(
     pieces = tokenizer.decode_stream(new, before=ids)
     space_dropped = isinstance(prompt, str) and prompt[-1:].isspace() and not tokenizer.decode(ids[-8:])[-1:].isspace()
     return until_stop(_without_first_space(pieces) if space_dropped else pieces, stop)
-
-
-def vocabulary_rules(loaded: Loaded) -> dict[str, Any]:
-    """The keywords of `generate` that end at the model's end tokens, and keep to ids that can be decoded."""
-    size = loaded.model.config.vocab_size
-    return {"banned_ids": loaded.tokenizer.undecodable_ids(size), "eos_id": loaded.tokenizer.stop_ids_below(size)}
 
 
 def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
@@ -124,8 +124,7 @@ def map_rows(
     for indices, width in Batcher(texts.lengths, max(min(batch_size, len(texts.lengths)), 1), 3).each_once():
         results |= dict(zip(indices, np.asarray(compiled(loaded.variables, batch_of(indices, width))), strict=True))
     outputs = [results[index] for index in range(len(texts.lengths))]
-    if any(np.isnan(output).any() for output in outputs):
-        raise InputError(f"the output of {loaded.name} is not a number: {why_nan(loaded)}.")
+    require_numbers(loaded, *outputs)
     return outputs
 
 

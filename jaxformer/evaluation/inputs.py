@@ -12,7 +12,7 @@ from jaxformer.data.grids import column_key
 from jaxformer.data.reader import Reader
 from jaxformer.errors import InputError
 from jaxformer.nn.models import Classifier, EncoderDecoder, TokenClassifier
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loaded import Loaded
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from jaxformer.data.batching import Sequences, best_widths
 from jaxformer.errors import InputError
-from jaxformer.evaluation.inference import why_nan
+from jaxformer.evaluation.inference import require_numbers
 from jaxformer.nn.losses import cross_entropy
 from jaxformer.nn.models import GPT, has_stock_call
 from jaxformer.ops.compiler import ModelProgram, compute_of
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loaded import Loaded
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -99,8 +99,7 @@ def score_pairs(loaded: Loaded, pairs: Sequence[Pair], window: int | None, batch
     for indices, (nats, greedy) in jax.device_get(calls):
         own = indices >= 0
         scores.nats[indices[own]], scores.greedy[indices[own]] = nats[own], greedy[own]
-    if np.isnan(scores.nats).any():
-        raise InputError(f"the output of {loaded.name} is not a number: {why_nan(loaded)}.")
+    require_numbers(loaded, scores.nats)
     return scores
 
 

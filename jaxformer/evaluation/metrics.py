@@ -31,7 +31,8 @@ from jaxformer.evaluation.embeddings import embeddings
 from jaxformer.evaluation.inputs import as_in_training, require_pairs
 from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, TokenClassifier
 from jaxformer.ops.compiler import compute_of
-from jaxformer.storage.loading import Loaded, open_model
+from jaxformer.storage.loaded import Loaded
+from jaxformer.storage.loading import open_model
 from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
 from jaxformer.tasks.base import Batch
 from jaxformer.tasks.examples import each_once
@@ -261,8 +262,7 @@ def preference(loaded: Loaded, request: Request) -> dict[str, Any]:
         program = jax.jit(functools.partial(scored.model.apply, method=reply_log_probabilities))
         batches = each_once(pairs, request.batch_size or 4, 2)
         nats = np.concatenate([np.asarray(program(scored.variables, x))[x["weights"].any((1, 2))] for x in batches])
-        if np.isnan(nats).any():
-            raise InputError(f"the output of {scored.name} is not a number: {inference.why_nan(scored)}.")
+        inference.require_numbers(scored, nats)
         return nats[:, 0] - nats[:, 1]
 
     gains = own = margins(loaded)

@@ -101,9 +101,8 @@ class Adapter:
     def _change(self, layer: str, down: Any, up: Any, flipped: bool) -> np.ndarray:
         patterns = (self.options.get("alpha_pattern") or {}).items()
         alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-        scale = next(alphas, self.options.get("lora_alpha", 8)) / down.shape[0] ** (
-            0.5 if self.options.get("use_rslora") else 1
-        )
+        alpha, rank = next(alphas, self.options.get("lora_alpha", 8)), down.shape[0]
+        scale = alpha / (rank**0.5 if self.options.get("use_rslora") else rank)
         change = np.float32(scale) * up.read().astype(np.float32) @ down.read().astype(np.float32)
         return change.T if flipped else change
 

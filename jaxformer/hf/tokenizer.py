@@ -15,7 +15,8 @@ from tiktoken_ext.openai_public import r50k_pat_str
 
 from jaxformer.errors import InputError
 from jaxformer.hf.hub import byte_alphabet
-from jaxformer.tokenization.tokenizers import END, MASK, NEAR, Joined, PieceTokenizer, Tokenizer
+from jaxformer.tokenization.pieces import PieceTokenizer
+from jaxformer.tokenization.tokenizers import END, MASK, NEAR, Joined, Tokenizer
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}

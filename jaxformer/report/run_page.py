@@ -64,6 +64,10 @@ def _figures(run: Run) -> dict[str, str]:
     return figures
 
 
+def _title(metric: str) -> str:
+    return "KL" if metric == "kl" else metric.replace("_", " ").capitalize()
+
+
 def _charts(run: Run, loads: Loads) -> list[dict[str, Any]]:
     """The loss, any other metric of the task, and then the gauges."""
     logged = dict.fromkeys(itertools.chain.from_iterable(run.history))
@@ -76,13 +80,12 @@ def _charts(run: Run, loads: Loads) -> list[dict[str, Any]]:
             Line("training", run.curve(f"train_{metric}")),
             Line("validation", run.curve(f"valid_{metric}"), 1, True),
         )
-        charts.append(chart(metric.replace("_", " ").capitalize(), "step", lines))
-    for kind in dict.fromkeys(
-        name.partition("/")[0] for name in logged if "/" in name and not name.startswith("expert_load/")
-    ):
+        charts.append(chart(_title(metric), "step", lines))
+    by_data = (name for name in logged if "/" in name and not name.startswith("expert_load/"))
+    for kind in dict.fromkeys(name.partition("/")[0] for name in by_data):
         names = [name for name in logged if name.startswith(f"{kind}/")]
         each = [Line(name.partition("/")[2], run.curve(name), n, kind != "epoch") for n, name in enumerate(names)]
-        charts.append(chart(_BY_DATA.get(kind, kind.replace("_", " ").capitalize()), "step", each, kind == "epoch"))
+        charts.append(chart(_BY_DATA.get(kind, _title(kind)), "step", each, kind == "epoch"))
     charts.append(_load_chart(loads))
     charts += [chart(title, "step", [Line("", run.curve(name))], zero) for name, (title, zero) in _GAUGES.items()]
     return list(filter(None, charts))

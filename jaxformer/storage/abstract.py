@@ -10,15 +10,8 @@ from jaxformer.hf.checkpoints import read_model
 from jaxformer.hf.hub import ModelFiles
 from jaxformer.nn.models import MODELS, parameter_shapes
 from jaxformer.ops import Compute
-from jaxformer.storage.loading import (
-    Loaded,
-    Provenance,
-    describe,
-    from_transformers,
-    model_of_export,
-    model_of_run,
-    open_model,
-)
+from jaxformer.storage.loaded import Loaded, Provenance
+from jaxformer.storage.loading import describe, from_transformers, model_of_export, model_of_run, open_model
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.util.files import user_path
 

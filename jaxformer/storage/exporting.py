@@ -14,7 +14,8 @@ from jaxformer.hf.checkpoints import write_model
 from jaxformer.hf.peft import write_adapter
 from jaxformer.hf.sentence_embeddings import write_pooling
 from jaxformer.params import lora, weights
-from jaxformer.storage.loading import Loaded, describe_custom, in_memory
+from jaxformer.storage.loaded import Loaded, in_memory
+from jaxformer.storage.loading import describe_custom
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import require_free, staged, user_path, write_description
 

@@ -3,11 +3,9 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import flax.core
 import flax.linen as nn
 import numpy as np
 
@@ -21,90 +19,18 @@ from jaxformer.hf.hub import ModelFiles, is_hub_id
 from jaxformer.hf.sentence_embeddings import Pooling, read_pooling
 from jaxformer.hf.tokenizer_files import NoTokenizer, read_tokenizer
 from jaxformer.nn.layers import Layer
-from jaxformer.nn.models import GPT, MODELS, Labeller, Transformer, has_stock_call, parameter_shapes
+from jaxformer.nn.models import MODELS, Transformer, parameter_shapes
 from jaxformer.ops.compute import Compute, Precision
 from jaxformer.ops.device import local_device
 from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint as checkpoints
+from jaxformer.storage.loaded import Loaded, Provenance, check_fit, with_provenance
 from jaxformer.storage.placing import on_devices
 from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import read_description, user_path
 
 log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Provenance:
-    """What is known of a model besides its mathematics.
-
-    Attributes:
-        labels: a classifier's class names.
-        record: that of its run, if it is one.
-        runs: that the weights have been through, as far as is known.
-        problem_type: Transformers' word for what a classifier's outputs mean.
-        commit: on the hub.
-        no_tokenizer: why it has none.
-        model_type: the family in Transformers that the weights have come from.
-        pooling: how sentence-transformers makes its embeddings.
-    """
-
-    labels: list[str] | None = None
-    record: Record | None = None
-    runs: int = 0
-    problem_type: str | None = None
-    commit: str | None = None
-    no_tokenizer: str = "it has none."
-    model_type: str | None = None
-    pooling: Pooling | None = None
-
-    @classmethod
-    def of_run(cls, record: Record) -> "Provenance":
-        """That of a run's model."""
-        return cls(record.labels, record, record.generation + 1, model_type=record.model_type)
-
-
-@dataclasses.dataclass(frozen=True)
-class Loaded:
-    """All that the commands need of a stored model."""
-
-    name: str
-    model: Any
-    variables: Any
-    tokenizer: Any
-    provenance: Provenance = Provenance()
-    unmerged: Any = None  # the parameters with their LoRA adapters apart, if they have any
-
-    @property
-    def labels(self) -> list[str] | None:
-        """A classifier's class names, if they are known."""
-        return self.provenance.labels
-
-    @property
-    def config(self) -> Config | None:
-        """That of its run, if it is one."""
-        return self.provenance.record.config if self.provenance.record else None
-
-    @property
-    def pooling(self) -> Pooling | None:
-        """How it was trained to make one vector of a text, if it was."""
-        config = getattr(self.model, "config", None)
-        siamese = isinstance(self.model, Labeller) and config and config.siamese
-        return Pooling((self.model.config.pooling,), normalize=True) if siamese else self.provenance.pooling
-
-    @property
-    def class_names(self) -> list[str]:
-        """A classifier's labels, or its class numbers if it has none."""
-        return self.labels or [str(index) for index in range(self.model.config.num_classes)]
-
-    def require(self, purpose: str, *kinds: type) -> None:
-        """Refuse a model that cannot serve `purpose`."""
-        stranger = not isinstance(self.model, Transformer)  # it is taken for a causal language model
-        if not (GPT in kinds if stranger else isinstance(self.model, kinds)):
-            wanted, found = " or ".join(kind.__name__ for kind in kinds), type(self.model).__name__
-            raise InputError(f"{purpose} needs a model of the kind {wanted}, but {self.name} is of the kind {found}.")
-        if self.tokenizer is None:
-            raise InputError(f"{purpose} needs the tokenizer of {self.name}, but {self.provenance.no_tokenizer}")
 
 
 def build(model: Any, config: ModelConfig, compute: Compute) -> Any:
@@ -128,37 +54,6 @@ def describe_custom(model: Any) -> str | None:
     if type(model) in MODELS.values() and not parts:
         return None
     return f"{type(model).__name__}({', '.join(parts)})"
-
-
-def with_provenance(model: Any, provenance: Provenance) -> Any:
-    """A model that `in_memory` can turn back into what was loaded."""
-    return model.clone(provenance=provenance) if isinstance(model, Transformer) else model
-
-
-def in_memory(model: Any, variables: Any, tokenizer: Tokenizer | None, labels: Sequence[str] | None) -> Loaded:
-    """What a user has in hand, as if it had been loaded."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model is a {type(model).__name__}; pass a Flax module, such as jf.GPT(config).")
-    if not isinstance(variables, Mapping) or "params" not in variables:
-        raise InputError('variables must be what model.apply takes: {"params": ...}.')
-    if others := sorted(set(variables) - {"params", "losses", "intermediates"}):
-        raise InputError(f"the model has the variables {others}; only params are scored with and exported.")
-    known = (model.provenance if isinstance(model, Transformer) else None) or Provenance()
-    if isinstance(model, Labeller):
-        labels = labels or known.labels
-        if labels and len(labels) != model.config.num_classes:
-            raise InputError(f"there are {len(labels)} labels, but model.num_classes={model.config.num_classes}.")
-    elif labels:
-        raise InputError("labels name a Classifier's classes; leave them out.")
-    params = lora.merge(flax.core.unfreeze(nn.meta.unbox(variables["params"])))
-    _check_fit("the tree of variables", params, model)
-    return Loaded(
-        "the model",
-        model,
-        {"params": params},
-        tokenizer,
-        dataclasses.replace(known, labels=list(labels) if labels else None),
-    )
 
 
 def holds_custom_model(source: str) -> bool:
@@ -326,7 +221,7 @@ def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Comput
     model, record = model_of_run(run, model, compute)
     params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params")
     if "task" not in record.custom:
-        _check_fit(run.path, params, model)
+        check_fit(run.path, params, model)
     return Loaded(str(run.path), model, {"params": params}, run.tokenizer(), Provenance.of_run(record))
 
 
@@ -355,17 +250,9 @@ def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.Path
         if weights.digest(frozen) != wanted["sha256"]:
             raise InputError(f"{source.name} does not have the weights that the adapters in {folder} were trained on.")
         params = weights.overlay(frozen, params)
-    _check_fit(folder, params, model)
+    check_fit(folder, params, model)
     tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
     known = Provenance(description.get("labels"), None, description.get("runs", 1), description.get("problem_type"))
     pooling = description.get("pooling") and Pooling(**description["pooling"])
     known = dataclasses.replace(known, model_type=description.get("model_type"), pooling=pooling)
     return Loaded(str(folder), model, {"params": params}, tokenizer, known)
-
-
-def _check_fit(source: object, params: Any, model: Any) -> None:
-    """Refuse parameters that are not the model's, by name, if it is known how to call the model."""
-    if not (type(model) in MODELS.values() or (isinstance(model, Transformer) and has_stock_call(model))):
-        return
-    found = {name: value for name, value in weights.flatten(params).items() if "/lora/" not in name}
-    weights.check_fit(source, found, {name: x.shape for name, x in weights.flatten(parameter_shapes(model)).items()})

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -17,9 +16,8 @@ from jaxformer.config import Config, ModelConfig, derived
 from jaxformer.data.orders import Place
 from jaxformer.data.token_files import data_digest
 from jaxformer.errors import InputError
-from jaxformer.nn.losses import summed_cross_entropy
-from jaxformer.nn.models import GPT, Transformer, has_stock_head
-from jaxformer.ops import chunked_cross_entropy
+from jaxformer.nn.models import GPT, Transformer
+from jaxformer.tasks.logits import predict
 from jaxformer.tokenization.tokenizers import MASK, START, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -212,16 +210,7 @@ class FileTask(Task):
         keywords = {"train": train} | ({} if segments is None else {"segments": segments})
         if segments is not None and not _takes_segments(model):
             raise InputError(f"data.packing needs a model that takes segments=, and {type(model).__name__} does not.")
-
-        def chosen(x: Array) -> Array:
-            return x if at is None else jnp.take_along_axis(x, at[..., None], axis=-2)
-
-        if has_stock_head(model):
-            hidden, kernel, bias = model.head_terms(chosen(model.hidden_states(*inputs, **keywords)[0]))
-            options = {"tied": model.config.tie_embeddings, "compute": model.compute}
-            loss = chunked_cross_entropy(hidden, kernel, bias, targets, weights, smoothing, **options)
-        else:
-            loss = summed_cross_entropy(chosen(model(*inputs, **keywords)), targets, weights, smoothing)
+        loss = predict(model, inputs, at, **keywords).summed_loss(targets, weights, smoothing)
         return {"loss": loss, "weight": weights.sum()}
 
 

@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ from jaxformer.data.chats import encode_prompt
 from jaxformer.data.preview import show_example
 from jaxformer.data.prompts import Prompt, read_prompts
 from jaxformer.distributed import hosts
-from jaxformer.errors import InputError, RewardFailed
+from jaxformer.errors import InputError, RewardFailed, is_number, require
 from jaxformer.tasks.base import Batch, OnPolicy, Sums, padding_for
 from jaxformer.tasks.examples import ExampleTask
 from jaxformer.tasks.logits import log_probabilities, note_unused_dropout
@@ -33,9 +32,8 @@ USUAL_GROUP, USUAL_NEW_TOKENS, SHOWN = 8, 256, 4
 
 def advantages(rewards: np.ndarray) -> np.ndarray:
     """Each reward in standard deviations from the mean of its group, the last axis. Equal ones give exactly zero."""
-    differ = np.ptp(rewards, axis=-1, keepdims=True) > 1e-9 * np.abs(rewards).max(
-        axis=-1, keepdims=True
-    )  # not by rounding
+    rounding = 1e-9 * np.abs(rewards).max(axis=-1, keepdims=True)
+    differ = np.ptp(rewards, axis=-1, keepdims=True) > rounding
     centred = np.where(differ, rewards - rewards.mean(axis=-1, keepdims=True), 0)
     return centred / np.where(differ, rewards.std(axis=-1, keepdims=True), 1)
 
@@ -93,12 +91,13 @@ class GRPO(ExampleTask, OnPolicy):
     ) -> None:
         if not callable(reward):
             raise InputError("reward must be a function of (prompt, completion, record) that returns a number.")
-        _require("group_size", 2 if group_size is None else group_size, numbers.Integral, 2)
-        _require("max_new_tokens", 1 if max_new_tokens is None else max_new_tokens, numbers.Integral, 1)
-        _require("steps_per_rollout", steps_per_rollout, numbers.Integral, 1)
-        _require("temperature", temperature, numbers.Real, 0.001)
-        _require("clip", clip, numbers.Real, 0)
-        _require("kl_weight", kl_weight, numbers.Real, 0)
+        for name, count, least in ("group_size", group_size, 2), ("max_new_tokens", max_new_tokens, 1):
+            allowed = count is None or is_number(count, least, whole=True)
+            require(allowed, name, count, f"a whole number of at least {least}")
+        require(is_number(steps_per_rollout, 1, whole=True), "steps_per_rollout", steps_per_rollout, "1, 2 or more")
+        require(is_number(temperature, 0.001), "temperature", temperature, "a number of at least 0.001")
+        require(is_number(clip, 0), "clip", clip, "a number of at least 0")
+        require(is_number(kl_weight, 0), "kl_weight", kl_weight, "a number of at least 0")
         self.reward, self.group_size, self.max_new_tokens = reward, group_size, max_new_tokens
         self.temperature, self.clip, self.kl_weight = float(temperature), float(clip), float(kl_weight)
         self.steps_per_rollout = steps_per_rollout
@@ -150,21 +149,13 @@ class GRPO(ExampleTask, OnPolicy):
         return self.train_examples.batch(np.zeros(self.config.train.batch_size, int), int(self.batcher.widths[-1]))
 
     def rollout(self, model: Any, variables: Any, batch: Any, train: bool) -> dict[str, Array]:
-        vocab = model.config.vocab_size
-        ends = self.tokenizer.stop_ids_below(vocab)
-        completion = generate_any(
-            model, variables, batch["prompt"], batch["mask"],
-            max_new_tokens=self.new_tokens,
-            key=jax.vmap(jax.random.key)(batch["seed"]),
-            temperature=self.temperature if train else 0.0,
-            banned_ids=self.tokenizer.undecodable_ids(vocab),
-            eos_id=ends,
-        )  # fmt: skip
-        is_end = jnp.isin(completion, jnp.array(ends, jnp.int32))
-        drawn = {
-            "completion": completion,
-            "weights": (is_end.cumsum(axis=-1) == is_end) & (batch["record"] >= 0)[:, None],
-        }
+        options = self.tokenizer.vocabulary_rules(model.config.vocab_size)
+        options |= {"max_new_tokens": self.new_tokens, "temperature": self.temperature if train else 0.0}
+        keys = jax.vmap(jax.random.key)(batch["seed"])
+        completion = generate_any(model, variables, batch["prompt"], batch["mask"], key=keys, **options)
+        is_end = jnp.isin(completion, jnp.array(options["eos_id"], jnp.int32))
+        up_to_first_end = is_end.cumsum(axis=-1) == is_end
+        drawn = {"completion": completion, "weights": up_to_first_end & (batch["record"] >= 0)[:, None]}
         if train and self.steps_per_rollout > 1:
             drawn["old_log_probabilities"] = self._log_probabilities(model.bind(variables), batch | drawn)
         return drawn
@@ -200,9 +191,8 @@ class GRPO(ExampleTask, OnPolicy):
         """Of each token of a completion, which is put right after its prompt."""
         lengths, completion = batch["mask"].sum(axis=-1, keepdims=True), batch["completion"]
         rows, at = jnp.arange(len(lengths))[:, None], lengths - 1 + jnp.arange(self.new_tokens)
-        tokens = (
-            jnp.pad(batch["prompt"], [(0, 0), (0, self.new_tokens - 1)]).at[rows, at[:, 1:]].set(completion[:, :-1])
-        )
+        with_room = jnp.pad(batch["prompt"], [(0, 0), (0, self.new_tokens - 1)])
+        tokens = with_room.at[rows, at[:, 1:]].set(completion[:, :-1])
         real = jnp.arange(tokens.shape[-1]) < lengths - 1 + batch["weights"].sum(axis=-1, keepdims=True)
         return log_probabilities(model, (tokens, *padding_for(model, real)), at, completion, self.temperature)
 
@@ -228,9 +218,3 @@ class GRPO(ExampleTask, OnPolicy):
 
     def sample(self, model: Any, variables: Any) -> str:
         return "\n\n".join(self._shown.values())
-
-
-def _require(name: str, value: Any, kind: type, least: float) -> None:
-    if not (isinstance(value, kind) and least <= value < math.inf):  # type: ignore[operator]
-        what = "a whole number" if kind is numbers.Integral else "a number"
-        raise InputError(f"{name}={value!r} is not allowed; use {what} of at least {least}.")

@@ -13,7 +13,7 @@ from jaxformer.data.preview import show_example, stretches
 from jaxformer.errors import InputError
 from jaxformer.tasks.base import Batch, Sums, padding_for
 from jaxformer.tasks.examples import ExampleTask
-from jaxformer.tasks.samples import reply_sample
+from jaxformer.tasks.samples import continuation
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -82,4 +82,4 @@ class InstructionTuning(ExampleTask):
         return sums | {"tokens": batch["mask"].sum()}
 
     def sample(self, model: Any, variables: Any) -> str:
-        return reply_sample(self, model, variables, self.held_out.pieces(0)[0][0])
+        return continuation(self, model, variables, self.held_out.pieces(0)[0][0], to_end=True)

@@ -1,5 +1,6 @@
-"""Losses that need more of the logits than a summed cross-entropy, and still must not hold them all."""
+"""A model's output for a loss, which must never hold the logits of all tokens at once."""
 
+import functools
 import logging
 import typing
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxformer import ops
 from jaxformer.config.model import DropoutSite, ModelConfig
-from jaxformer.nn.losses import cross_entropy
+from jaxformer.nn.losses import cross_entropy, summed_cross_entropy
 from jaxformer.nn.models import has_stock_head
 from jaxformer.ops.compiler import compute_of
 
@@ -22,6 +23,7 @@ class Prediction(NamedTuple):
 
     features: Float[Array, "*batch length features"]
     to_logits: Callable[[Array], Array]
+    summed_loss: Callable[[Array, Array, float], Array]  # the cross-entropy, of (targets, weights, label smoothing)
 
 
 def predict(model: Any, inputs: tuple, at: Array | None = None, **keywords: Any) -> Prediction:
@@ -31,9 +33,12 @@ def predict(model: Any, inputs: tuple, at: Array | None = None, **keywords: Any)
         return x if at is None else jnp.take_along_axis(x, at[..., None], axis=-2)
 
     if not has_stock_head(model):
-        return Prediction(chosen(model(*inputs, **keywords)), ops.widen)
+        logits = chosen(model(*inputs, **keywords))
+        return Prediction(logits, ops.widen, functools.partial(summed_cross_entropy, logits))
     hidden, kernel, bias = model.head_terms(chosen(model.hidden_states(*inputs, **keywords)[0]))
-    return Prediction(hidden, lambda x: ops.head_logits(x, kernel, bias, model.config.tie_embeddings, model.compute))
+    tied, compute = model.config.tie_embeddings, model.compute
+    summed_loss = functools.partial(ops.chunked_cross_entropy, hidden, kernel, bias, tied=tied, compute=compute)
+    return Prediction(hidden, lambda x: ops.head_logits(x, kernel, bias, tied, compute), summed_loss)
 
 
 def note_unused_dropout(config: ModelConfig) -> None:
@@ -46,7 +51,7 @@ def log_probabilities(
     model: Any, inputs: tuple, at: Array, targets: Int[Array, "*batch count"], temperature: float = 1.0
 ) -> Float[Array, "*batch count"]:
     """log p(target) at each position in `at`. Without dropout, whose noise would drown a ratio of two of them."""
-    features, to_logits = predict(model, inputs, at, train=False)
+    features, to_logits, _ = predict(model, inputs, at, train=False)
     return ops.map_token_chunks(
         lambda targets, x: -cross_entropy(to_logits(x) / temperature, targets), compute_of(model), targets, features
     )

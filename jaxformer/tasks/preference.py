@@ -16,7 +16,7 @@ from jaxformer.tasks.base import Batch, Sums, padding_for
 from jaxformer.tasks.examples import ExampleTask
 from jaxformer.tasks.instructions import Instructions
 from jaxformer.tasks.logits import log_probabilities, note_unused_dropout
-from jaxformer.tasks.samples import reply_sample
+from jaxformer.tasks.samples import continuation
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 
@@ -84,4 +84,4 @@ class Preference(ExampleTask):
         return sums | {"weight": counts.sum(), "tokens": batch["mask"].sum()}
 
     def sample(self, model: Any, variables: Any) -> str:
-        return reply_sample(self, model, variables, self.held_out.sides[0].pieces(0)[0][0])
+        return continuation(self, model, variables, self.held_out.sides[0].pieces(0)[0][0], to_end=True)

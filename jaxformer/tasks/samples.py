@@ -1,6 +1,5 @@
 """A language model's sample, for a person to read."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,19 +17,9 @@ def generate_any(*arguments: Any, **options: Any) -> jax.Array:
         return generate(*arguments, cache=False, **options)
 
 
-def reply_sample(task: FileTask, model: Any, variables: Any, prompt: list[int]) -> str:
-    """The prompt and a sample of a reply, up to its end."""
-    return continuation(task, model, variables, prompt, task.tokenizer.stop_ids_below(model.config.vocab_size))
-
-
-def continuation(task: FileTask, model: Any, variables: Any, prompt: list[int], ends: Sequence[int] = ()) -> str:
-    """The prompt and a sample of what follows it, up to one of the tokens `ends`."""
-    options: dict[str, Any] = {
-        "max_new_tokens": task.config.train.sample_tokens,
-        "key": jax.random.key(task.config.seed),
-        "temperature": 0.8,
-        "banned_ids": task.tokenizer.undecodable_ids(model.config.vocab_size),
-        "eos_id": ends,
-    }
-    new = generate_any(model, variables, prompt, **options)
-    return task.tokenizer.decode(prompt + [token for token in new.tolist() if token not in ends])
+def continuation(task: FileTask, model: Any, variables: Any, prompt: list[int], to_end: bool = False) -> str:
+    """The prompt and a sample of what follows it. With `to_end`, an end token stops that, as it does a reply."""
+    options = task.tokenizer.vocabulary_rules(model.config.vocab_size) | ({} if to_end else {"eos_id": ()})
+    options |= {"max_new_tokens": task.config.train.sample_tokens, "temperature": 0.8}
+    new = generate_any(model, variables, prompt, key=jax.random.key(task.config.seed), **options)
+    return task.tokenizer.decode(prompt + [token for token in new.tolist() if token not in options["eos_id"]])

@@ -20,7 +20,8 @@ from jaxformer.errors import InputError
 from jaxformer.nn.models import Classifier, EncoderDecoderClassifier, Transformer
 from jaxformer.params import weights
 from jaxformer.storage import checkpoint
-from jaxformer.storage.loading import Loaded, build, describe_custom
+from jaxformer.storage.loaded import Loaded
+from jaxformer.storage.loading import build, describe_custom
 from jaxformer.storage.run_folder import Record, RunFolder, differences
 from jaxformer.tasks import TASKS, Task
 from jaxformer.tasks.base import FileTask, OnPolicy

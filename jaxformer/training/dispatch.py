@@ -43,11 +43,12 @@ class Dispatcher:
         self._steps_per_call = self._requested_steps = 1
         self._last_step, self._maker = experiment.record.config.train.steps, ThreadPoolExecutor(1)
         self._batches: dict[int, Future[Any]] = {}
+        self._rows = programs.rows
 
     @property
     def can_stop(self) -> bool:
-        """False amid the steps that share a rollout, since no checkpoint holds that."""
-        return not isinstance(self._task, OnPolicy) or self.step % self._task.steps_per_rollout == 0
+        """Whether a checkpoint of this step would hold all that the next one needs."""
+        return True
 
     def close(self) -> None:
         """Make no more batches."""
@@ -55,12 +56,7 @@ class Dispatcher:
 
     def launch(self, until: int, stop_signal: int = 0) -> None:
         """Start as many steps before `until` as share a shape and fit the time and size of one call."""
-        first, rollout_seconds = self._order(self.step).result(), 0.0
-        if isinstance(self._task, OnPolicy):
-            self.wait()
-            if self.can_stop:
-                self._rolled_out, rollout_seconds = self._roll_out(self._task, first, train=True)
-            first = jax.tree.map(lambda x: x[self._programs.rows], self._rolled_out)
+        first, seconds_before = self._next_batch()
         batches, slots, shape = [first], self._programs.slots(first), shape_of(first)
         for step in range(self.step + 1, min(until, self.step + min(slots, self._steps_per_call))):
             if shape_of(batch := self._order(step).result()) != shape:
@@ -78,7 +74,7 @@ class Dispatcher:
             self._order(step)
         self._batches = {step: batch for step, batch in self._batches.items() if step >= following}
         if not self._in_flight:
-            self._clock = time.perf_counter() - rollout_seconds
+            self._clock = time.perf_counter() - seconds_before
         span = np.int32(self.step), np.int32(len(batches))
         self.state, results = program(self.state, self.frozen, *inputs, span, self._dials)
         self._in_flight.append((len(batches), shape, results))
@@ -116,16 +112,11 @@ class Dispatcher:
         return self._batches[step]
 
     def _make(self, step: int) -> Any:
-        rows = self._task.all_rows if isinstance(self._task, OnPolicy) else self._programs.rows
-        return checked_batch(self._task.train_rows(step, rows), rows.stop - rows.start)
+        return checked_batch(self._task.train_rows(step, self._rows), self._rows.stop - self._rows.start)
 
-    def _roll_out(self, task: OnPolicy, batch: Any, train: bool) -> tuple[Any, float]:
-        """All rows of a batch as the present weights complete them, and the seconds that took without compiling."""
-        batches = self._programs.split_for_evaluation(batch)[1]
-        program, start = self._programs.rollout(batches, train), time.perf_counter()
-        results = jax.device_get(program(self.state.params, self._own(batches)))
-        drawn = {name: x[: len(batch[name])].astype(batch[name].dtype) for name, x in results.items()}
-        return task.judged(batch | drawn, train), time.perf_counter() - start
+    def _next_batch(self) -> tuple[Any, float]:
+        """This process's rows for the next step, and the seconds that the devices have spent on making them."""
+        return self._order(self.step).result(), 0.0
 
     def _own(self, batches: Any) -> Any:
         return self._layout.distribute(jax.tree.map(lambda x: x[self._layout.local_slice], batches))
@@ -150,7 +141,6 @@ class Dispatcher:
     def _score(self, valid_batches: Iterable[Any]) -> dict[str, float]:
         calls = []
         for batch in valid_batches:
-            batch = self._roll_out(self._task, batch, train=False)[0] if isinstance(self._task, OnPolicy) else batch
             copies, batches = self._programs.split_for_evaluation(batch)
             calls.append((copies, self._programs.evaluate(batches)(self.state.params, self.frozen, self._own(batches))))
             if len(calls) > 2:
@@ -162,6 +152,45 @@ class Dispatcher:
         if not totals["weight"]:
             raise InputError("the validation data has nothing to predict; give more of it.")
         return means(totals)
+
+
+class OnPolicyDispatcher(Dispatcher):
+    """Lets the present weights complete each batch before it is trained or validated on."""
+
+    _task: OnPolicy
+
+    def __init__(self, experiment: Experiment, programs: Programs, state: State, step: int) -> None:
+        super().__init__(experiment, programs, state, step)
+        self._rows = self._task.all_rows  # a group may span processes
+
+    @property
+    def can_stop(self) -> bool:
+        """False amid the steps that share a rollout, since no checkpoint holds that."""
+        return self.step % self._task.steps_per_rollout == 0
+
+    def _next_batch(self) -> tuple[Any, float]:
+        batch, seconds = super()._next_batch()
+        self.wait()
+        if self.can_stop:
+            self._rolled_out, seconds = self._roll_out(batch, train=True)
+        return jax.tree.map(lambda x: x[self._programs.rows], self._rolled_out), seconds
+
+    def _score(self, valid_batches: Iterable[Any]) -> dict[str, float]:
+        return super()._score(self._roll_out(batch, train=False)[0] for batch in valid_batches)
+
+    def _roll_out(self, batch: Any, train: bool) -> tuple[Any, float]:
+        """All rows of a batch as the present weights complete them, and the seconds that took without compiling."""
+        batches = self._programs.split_for_evaluation(batch)[1]
+        program, start = self._programs.rollout(batches, train), time.perf_counter()
+        results = jax.device_get(program(self.state.params, self._own(batches)))
+        drawn = {name: x[: len(batch[name])].astype(batch[name].dtype) for name, x in results.items()}
+        return self._task.judged(batch | drawn, train), time.perf_counter() - start
+
+
+def dispatcher_for(experiment: Experiment, programs: Programs, state: State, step: int) -> Dispatcher:
+    """The one that suits the experiment's task."""
+    kind = OnPolicyDispatcher if isinstance(experiment.task, OnPolicy) else Dispatcher
+    return kind(experiment, programs, state, step)
 
 
 def _as_scalars(columns: dict[str, np.ndarray]) -> dict[str, list[float]]:

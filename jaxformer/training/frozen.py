@@ -10,7 +10,8 @@ from jaxformer.errors import InputError
 from jaxformer.nn.layers import Layer
 from jaxformer.ops import Compute
 from jaxformer.storage.abstract import open_abstract
-from jaxformer.storage.loading import Loaded, holds_custom_model, open_model
+from jaxformer.storage.loaded import Loaded
+from jaxformer.storage.loading import holds_custom_model, open_model
 from jaxformer.storage.run_folder import Record
 from jaxformer.tasks import Task
 

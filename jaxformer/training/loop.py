@@ -7,7 +7,6 @@ import logging
 import math
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +28,7 @@ from jaxformer.training import start
 from jaxformer.training.assembly import assembled
 from jaxformer.training.definition import Parts
 from jaxformer.training.diagnosis import first_non_finite
-from jaxformer.training.dispatch import Dispatcher
+from jaxformer.training.dispatch import dispatcher_for
 from jaxformer.training.experiment import Experiment, set_up, with_extension
 from jaxformer.training.gauges import Gauges
 from jaxformer.training.programs import Programs
@@ -149,14 +148,13 @@ class _Loop:
         self.save_periods = list(filter(None, (self.config.checkpoint_every, stock(self.config, "keep_every"))))
         self.sampler = Sampler(experiment)
         self.sample: str | None = None
-        programs, layout, state_bytes = Programs(experiment), experiment.layout, experiment.state_bytes
-        with hosts.together(), memory.explaining_exhaustion(state_bytes, layout), ThreadPoolExecutor(1) as pool:
-            begin = (lambda: resumed) if resumed else start.beginning(experiment, programs, pool)
-            programs.begin_validation(pool)
-            memory.require_fit(state_bytes, memory.program_bytes(programs.largest_train()) - state_bytes, layout)
+        programs = Programs(experiment)
+        with hosts.together():
+            begin = start.compiled(experiment, programs, resumed)[0]
         state, self.progress = begin()
         del begin  # and with it a compiled program
-        self.devices, self.saved_step = Dispatcher(experiment, programs, state, self.progress.step), self.progress.step
+        self.saved_step = self.progress.step
+        self.devices = dispatcher_for(experiment, programs, state, self.saved_step)
         scores(experiment, jax.block_until_ready(state).params, trial=True)
         memory.release_freed()
         _announce(experiment)

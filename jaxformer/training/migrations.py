@@ -20,7 +20,8 @@ from jaxformer.params import weights
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import Record
 from jaxformer.tasks import LanguageModeling, Task
-from jaxformer.tokenization.tokenizers import PieceTokenizer, Tokenizer
+from jaxformer.tokenization.pieces import PieceTokenizer
+from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 

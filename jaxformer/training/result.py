@@ -9,7 +9,8 @@ import jax
 from jaxformer.distributed import hosts, memory
 from jaxformer.ops.compute import Compute
 from jaxformer.params import lora
-from jaxformer.storage.loading import Provenance, build, with_provenance
+from jaxformer.storage.loaded import Provenance, with_provenance
+from jaxformer.storage.loading import build
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training.experiment import Experiment
 

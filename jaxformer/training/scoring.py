@@ -11,7 +11,7 @@ from jaxformer.data.datasets import expand
 from jaxformer.errors import InputError
 from jaxformer.evaluation.metrics import Request, score
 from jaxformer.params import lora
-from jaxformer.storage.loading import Loaded, Provenance
+from jaxformer.storage.loaded import Loaded, Provenance
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.result import on_one_device, plain_model
 from jaxformer.util.console import recorded_messages
@@ -41,9 +41,8 @@ def scores(experiment: Experiment, params: Any, trial: bool = False) -> dict[str
         try:
             with contextlib.nullcontext() if trial else recorded_messages():
                 source = DataConfig(path=data, target_path=references.get(data))
-                values[name] = score(loaded, metric, Request(source, limit, window=record.config.model.max_length))[
-                    "value"
-                ]
+                request = Request(source, limit, window=record.config.model.max_length)
+                values[name] = score(loaded, metric, request)["value"]
         except InputError as error:
             if trial:
                 raise InputError(f"train.metrics has {metric}={data}, but {error}") from error

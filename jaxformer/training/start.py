@@ -3,18 +3,18 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxformer.data.labels import match_classes
-from jaxformer.distributed import hosts
+from jaxformer.distributed import hosts, memory
 from jaxformer.errors import InputError
 from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint
-from jaxformer.storage.loading import Loaded
+from jaxformer.storage.loaded import Loaded
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.programs import Programs
@@ -57,7 +57,23 @@ def resume(experiment: Experiment) -> tuple[State, Progress] | None:
     return None
 
 
-def beginning(experiment: Experiment, programs: Programs, pool: Executor) -> Callable[[], tuple[State, Progress]]:
+def compiled(
+    experiment: Experiment, programs: Programs, resumed: tuple[State, Progress] | None = None
+) -> tuple[Callable[[], tuple[State, Progress]], int]:
+    """Compile a run's programs side by side, and refuse it if its step does not fit.
+
+    Returns a function that gives the first state, and the bytes that the step needs on each device.
+    """
+    state_bytes, layout = experiment.state_bytes, experiment.layout
+    with memory.explaining_exhaustion(state_bytes, layout), ThreadPoolExecutor(1) as pool:
+        begin = (lambda: resumed) if resumed else _beginning(experiment, programs, pool)
+        programs.begin_validation(pool)
+        needed = memory.program_bytes(programs.largest_train())
+        memory.require_fit(state_bytes, needed - state_bytes, layout)
+    return begin, needed
+
+
+def _beginning(experiment: Experiment, programs: Programs, pool: Executor) -> Callable[[], tuple[State, Progress]]:
     """A function that gives step 0. What it needs is compiled in `pool` meanwhile."""
     if (source := experiment.definition.source) is not None:
         return lambda: (_from_source(experiment, programs, source), Progress())

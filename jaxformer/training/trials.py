@@ -5,7 +5,6 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -86,14 +85,7 @@ def checked(trial: Trial, lane: Lane) -> tuple[Experiment, int]:
     """The experiment and the bytes that its step needs, if that compiles and fits. The runs reuse its programs."""
     with naming(trial.arm):
         experiment = trial.set_up(lane)
-        state, layout = experiment.state_bytes, experiment.layout
-        with memory.explaining_exhaustion(state, layout), ThreadPoolExecutor(1) as pool:
-            programs = Programs(experiment)
-            start.beginning(experiment, programs, pool)
-            programs.begin_validation(pool)
-            needed = memory.program_bytes(programs.largest_train())
-        memory.require_fit(state, needed - state, layout)
-    return experiment, needed
+        return experiment, start.compiled(experiment, Programs(experiment))[1]
 
 
 def choose_lanes(examples: Sequence[Trial], runs: int) -> list[Lane]:
