@@ -10,7 +10,8 @@ import jaxformer as jf
 from jaxformer.data import reading, sources, tokenizing
 from jaxformer.data.preparing import prepare
 from jaxformer.data.tokenizing import load_tokens
-from jaxformer.tokenization.tokenizers import END, PieceTokenizer
+from jaxformer.tokenization.pieces import PieceTokenizer
+from jaxformer.tokenization.tokenizers import END
 from jaxformer.util.files import cache_folder
 from tests.data.samples import write
 from tests.support import assert_same_bits, tiny_config

@@ -23,10 +23,8 @@ def test_the_loss_and_its_gradient_are_those_of_whole_logits(student, base):
     variables = random_variables(model, batch["inputs"])
 
     def plain(variables):
-        logits, wanted = (
-            model.apply(variables, batch["inputs"]),
-            jax.nn.softmax(teacher.apply(taught, batch["inputs"]) / 2),
-        )
+        logits = model.apply(variables, batch["inputs"])
+        wanted = jax.nn.softmax(teacher.apply(taught, batch["inputs"]) / 2)
         kl = jnp.sum(wanted * jnp.log(wanted / jax.nn.softmax(logits / 2)), axis=-1)
         return jnp.mean(0.7 * 4 * kl + 0.3 * jf.nn.cross_entropy(logits, batch["targets"]))
 

@@ -1,6 +1,8 @@
+import json
 import math
 import os
 import signal
+import socket
 
 import jax
 import numpy as np
@@ -33,9 +35,8 @@ def test_the_loss_is_the_papers(config, base):
     new, ref = (np.array([probabilities(variables, row) for row in range(8)]) for variables in (policy, reference))
     old = new * rng.uniform(0.6, 1.6, new.shape)
     better = ((rewards - rewards.mean(1, keepdims=True)) / rewards.std(1, keepdims=True)).reshape(8, 1)
-    terms = np.minimum(new / old * better, np.clip(new / old, 0.8, 1.2) * better) - 0.3 * (
-        ref / new - np.log(ref / new) - 1
-    )
+    kl = ref / new - np.log(ref / new) - 1
+    terms = np.minimum(new / old * better, np.clip(new / old, 0.8, 1.2) * better) - 0.3 * kl
     batch |= {"old_log_probabilities": np.log(old), "advantage": advantages(rewards).ravel()}
     sums = jax.jit(lambda: task.loss(model.bind(policy), batch, True, model.bind(reference)))()
     wanted = np.mean([row[:length].mean() for row, length in zip(terms, lengths, strict=True)])
@@ -43,10 +44,8 @@ def test_the_loss_is_the_papers(config, base):
 
 
 def test_it_learns_and_a_stopped_or_failed_run_resumes_bit_for_bit(config, tmp_path):
-    config, calls = (
-        changed(config, train__steps=32, train__batch_size=32, optimizer__learning_rate=0.05, train__sample_tokens=1),
-        [],
-    )
+    config = changed(config, train__steps=32, train__batch_size=32, optimizer__learning_rate=0.05)
+    config, calls = changed(config, train__sample_tokens=1), []
 
     def train(name, reward):
         task = jf.GRPO(reward, max_new_tokens=4, kl_weight=0.01, steps_per_rollout=2)
@@ -61,10 +60,8 @@ def test_it_learns_and_a_stopped_or_failed_run_resumes_bit_for_bit(config, tmp_p
     whole = train("whole", letters)
     lines = [line for line in whole.history if "train_reward" in line]
     assert lines[-1]["train_reward"] > lines[0]["train_reward"] + 0.2 and 3 < lines[0]["train_length"] <= 4
-    assert (
-        lines[0]["train_kl"] < 1e-6 < lines[-1]["train_kl"]
-        and "» reward" in (tmp_path / "whole/report.html").read_text()
-    )
+    assert lines[0]["train_kl"] < 1e-6 < lines[-1]["train_kl"]
+    assert "» reward" in (page := (tmp_path / "whole/report.html").read_text()) and "<figcaption>KL<" in page
     with pytest.raises(jf.Interrupted):
         train("broken", unreliable)
     assert losses(tmp_path / "broken")[-1]["step"] == 2
@@ -110,3 +107,52 @@ def test_sharding_and_accumulation_give_the_same_run(config, tmp_path):
         path = config_file(changed(config, **fields), tmp_path / "config.py")
         finish(start("-c", script, path, tmp_path / str(devices), env={"JAX_NUM_CPU_DEVICES": str(devices)}))
     assert losses(tmp_path / "4") == [pytest.approx(line, abs=1e-4) for line in losses(tmp_path / "1")]
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_run_of_one_when_a_group_spans_them(config, tmp_path):
+    script = "import sys, jax, jaxformer as jf; from tests.post_training.test_grpo import letters\n"
+    script += "address, index, path, folder = sys.argv[1:]\n"
+    script += "options = dict(cluster_detection_method='deactivate', coordinator_bind_address=address)\n"
+    script += "jax.distributed.initialize(address, 2, int(index), **options)\n"
+    script += "jf.train(jf.load_config(path), folder, task=jf.GRPO(letters, kl_weight=0.1, steps_per_rollout=2))"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    path, cpu = config_file(changed(config, train__parallel="fsdp"), tmp_path / "config.py"), {"JAX_PLATFORMS": "cpu"}
+    processes = [start("-c", script, address, index, path, tmp_path / "two", env=cpu) for index in range(2)]
+    jf.train(config, tmp_path / "one", task=jf.GRPO(letters, kl_weight=0.1, steps_per_rollout=2))
+    for process in processes:
+        finish(process)
+    assert losses(tmp_path / "two") == [pytest.approx(line, abs=1e-4) for line in losses(tmp_path / "one")]
+
+
+@pytest.mark.slow
+def test_a_run_that_was_killed_outright_resumes_bit_for_bit(config, tmp_path):
+    script = """
+import glob, os, sys, jaxformer as jf
+from tests.post_training.test_grpo import letters
+
+def reward(*given):
+    if sys.argv[3:] and glob.glob(sys.argv[2] + "/checkpoints/4"):
+        os.kill(os.getpid(), 9)
+    return letters(*given)
+
+jf.train(jf.load_config(sys.argv[1]), sys.argv[2], task=jf.GRPO(reward, kl_weight=0.1))
+"""
+    path = config_file(changed(config, train__steps=24, train__checkpoint_every=4), tmp_path / "config.py")
+    whole = start("-c", script, path, tmp_path / "whole")
+    finish(start("-c", script, path, tmp_path / "killed", "die"), -signal.SIGKILL)
+    assert "from step 4" in finish(start("-c", script, path, tmp_path / "killed"))[1]
+    finish(whole)
+    assert losses(tmp_path / "killed") == losses(tmp_path / "whole")
+    assert_same_bits(jf.load(tmp_path / "killed")[1], jf.load(tmp_path / "whole")[1])
+
+
+@pytest.mark.slow
+def test_a_sweep_compares_rewards_by_runs_that_are_as_they_would_be_alone(config, tmp_path):
+    arms = {"free": {"task": jf.GRPO(letters)}, "held": {"task": jf.GRPO(letters, kl_weight=1)}}
+    jf.sweep(config, tmp_path / "sweep", arms=arms, seeds=2, metric="valid_reward")
+    jf.train(changed(config, seed=1), tmp_path / "alone", task=jf.GRPO(letters, kl_weight=1))
+    held = json.loads((tmp_path / "sweep/results.json").read_text())["arms"][1]
+    assert losses(tmp_path / "sweep" / held["runs"][1]) == losses(tmp_path / "alone")
+    assert held["values"][1] == losses(tmp_path / "alone")[-1]["valid_reward"]

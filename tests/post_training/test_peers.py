@@ -27,13 +27,15 @@ def peers():
 def exported(folder, preset, kind=jf.GPT, **fields):
     sizes = {"vocab_size": 257, "d_model": 16, "num_heads": 2, "num_layers": 2, "max_length": 32}
     model = kind(jf.preset(preset, **sizes | fields))
-    jf.export(model, random_variables(model, TOKENS, scale=0.2), jf.load_tokenizer("byte"), folder)
+    variables = random_variables(model, *[TOKENS] * (1 + (kind is jf.EncoderDecoder)), scale=0.2)
+    jf.export(model, variables, jf.load_tokenizer("byte"), folder)
     return folder
 
 
 def assert_same_logits(torch, theirs, loaded):
-    wanted = theirs.eval()(input_ids=torch.tensor(TOKENS).long()).logits.detach().numpy()
-    np.testing.assert_allclose(jax.jit(loaded[0].apply)(loaded[1], TOKENS), wanted, atol=1e-4)
+    names = ["input_ids", "decoder_input_ids"][: 1 + isinstance(loaded[0], jf.EncoderDecoder)]
+    wanted = theirs.eval()(**dict.fromkeys(names, torch.tensor(TOKENS).long())).logits.detach().numpy()
+    np.testing.assert_allclose(jax.jit(loaded[0].apply)(loaded[1], *[TOKENS] * len(names)), wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize("as_messages", [False, True])
@@ -81,15 +83,21 @@ def test_the_loss_and_gradient_of_dpo_are_trls(peers, base, config, tmp_path, as
         ("gpt2", "lm", "*attention/query,*attention/value,*feed_forward/*"),
         ("gpt_neox", "lm", "*attention/*"),
         ("bert", "classification", "*attention/*"),
+        ("t5", "translation", "*attention/*,*feed_forward/*"),
+        ("bart", "translation", "*attention/*"),
     ],
 )
 def test_our_adapters_load_in_peft_and_come_back(peers, files, tmp_path, cli, preset, task, targets):
     torch, transformers, peft = peers
-    base = exported(tmp_path / "base", preset, *[jf.Encoder] * (task != "lm"))
+    kind, auto = {
+        "lm": (jf.GPT, transformers.AutoModelForCausalLM),
+        "classification": (jf.Encoder, transformers.AutoModelForSequenceClassification),
+        "translation": (jf.EncoderDecoder, transformers.AutoModelForSeq2SeqLM),
+    }[task]
+    base = exported(tmp_path / "base", preset, kind, **({"start_id": 256} if task == "translation" else {}))
     fields = {"train__lora_rank": 2, "train__lora_alpha": 6, "train__lora_targets": targets, "train__steps": 3}
     jf.train(tiny_config(task, files, init_from=base, optimizer__learning_rate=0.1, **fields), tmp_path / "run")
     assert cli("export", tmp_path / "run", "--adapters", f"--out={tmp_path}/out")[0] == 0
-    auto = transformers.AutoModelForCausalLM if task == "lm" else transformers.AutoModelForSequenceClassification
     theirs = peft.PeftModel.from_pretrained(auto.from_pretrained(base), tmp_path / "out")
     assert_same_logits(torch, theirs, jf.load(tmp_path / "run"))
     theirs.save_pretrained(tmp_path / "back")

@@ -12,7 +12,7 @@ import jaxformer as jf
 from jaxformer.analysis.attention_page import write_attention_page
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.report import write_report
-from jaxformer.storage.loading import Loaded, Provenance
+from jaxformer.storage.loaded import Loaded, Provenance
 from tests.report.runs import MARKUP, made_up_run
 from tests.support import random_variables, small
 

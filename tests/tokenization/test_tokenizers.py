@@ -10,7 +10,8 @@ from tiktoken_ext import openai_public
 import jaxformer as jf
 from jaxformer.data import tiktoken_files, vocabularies
 from jaxformer.data.tokenizing import encode_stream
-from jaxformer.tokenization.tokenizers import END, PieceTokenizer
+from jaxformer.tokenization.pieces import PieceTokenizer
+from jaxformer.tokenization.tokenizers import END
 from tests.data.samples import sentencepiece_like
 
 PARTS = [
