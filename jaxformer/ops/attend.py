@@ -104,14 +104,21 @@ def attention(
         tables += [positions[0][..., None, :, None], positions[1][..., None, None, :]]
     if _slides(key_length, length, mask, compute) and not whole:
         _record(Choice(length, key_length, "blockwise", reason))
-        tables[0] = (
-            jnp.ones((1, key_length), bool) if tables[0] is None else tables[0]
-        )  # to hide what is beyond the ends
+        if tables[0] is None:  # it hides what is beyond the ends
+            tables[0] = jnp.ones((1, key_length), bool)
         return sliding(some_queries, queries, keys, values, *tables, mask=mask, block=_block(compute))
     if takes_blocks(length, mask, compute) and not whole:
         _record(Choice(length, key_length, "blockwise", reason))
+        keep = compute.target.is_cpu and key_length <= BANDS * CPU_BLOCK  # so few cost less to hold than to recompute
         return blockwise(
-            some_queries, queries, keys, values, *tables, triangular=mask.triangular, block=_block(compute)
+            some_queries,
+            queries,
+            keys,
+            values,
+            *tables,
+            triangular=mask.triangular,
+            block=_block(compute),
+            keep_scores=keep,
         )
     _record(Choice(length, key_length, "plain", reason))
     return some_queries(None, queries, keys, values, *tables)

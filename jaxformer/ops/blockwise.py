@@ -17,13 +17,20 @@ Heads = Float[Array, "*batch heads length size"]
 
 
 def blockwise(
-    attend: Callable[..., Array], queries: Heads, keys: Heads, values: Heads, *tables: Any, triangular: bool, block: int
+    attend: Callable[..., Array],
+    queries: Heads,
+    keys: Heads,
+    values: Heads,
+    *tables: Any,
+    triangular: bool,
+    block: int,
+    keep_scores: bool = False,
 ) -> Heads:
     """`attend(start, queries, keys, values, *tables)` on each block. A table is None or `[..., #queries, #keys]`.
 
     Under a `triangular` mask the blocks form a few bands, each given only the keys before its end: 5/8 of the work. A
     band is a loop whose scores are recomputed for the gradient, so memory is linear in the length and compile time
-    constant.
+    constant. With `keep_scores`, a band of one block keeps them instead.
     """
     length = queries.shape[-2]
     whole_blocks = length // block
@@ -45,7 +52,7 @@ def blockwise(
 
         rows = [own_rows(x) for x in (queries, *band_tables)]
         if count == 1:
-            return jax.checkpoint(one_block, static_argnums=0)(start, *rows)
+            return (one_block if keep_scores else jax.checkpoint(one_block, static_argnums=0))(start, *rows)
         blocks = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(*x.shape[:-2], count, block, -1), -3, 0), rows)
         body = jax.checkpoint(lambda arguments: one_block(*arguments), prevent_cse=False)
         results = jnp.moveaxis(jax.lax.map(body, [np.arange(start, stop, block), *blocks]), 0, -3)
