@@ -71,8 +71,8 @@ def _compiled(template: str) -> Any:
 def _render(tokenizer: Tokenizer, tools: Any, messages: Sequence[Message], invite_reply: bool) -> str:
     if tokenizer.chat_template is None:
         raise InputError(
-            f"the tokenizer {tokenizer.name} has no chat template; use plain prompts and completions, "
-            "or train with data.chat_template=plain."
+            f"the tokenizer {tokenizer.name} has no chat template; use plain text, as in `jaxformer generate` or in "
+            "prompts with completions, or train with data.chat_template=plain."
         )
     given = {} if first_release.active() else {"tools": tools, "documents": None}
     try:

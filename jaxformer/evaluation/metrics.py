@@ -269,8 +269,7 @@ def preference(loaded: Loaded, request: Request) -> dict[str, Any]:
     if name := request.reference_model or (record and record.source):
         reference = open_model(name, precision=compute_of(loaded.model).precision)
         reference.require("the reference", GPT)
-        if not reference.tokenizer.agrees_with(loaded.tokenizer):
-            raise InputError(f"the reference {reference.name} has another tokenizer than {loaded.name}.")
+        reference.require_tokenizer("reference", loaded.tokenizer, loaded.name)
         gains = own - margins(reference)
     else:
         log.warning(f"{loaded.name} names no reference, so this is how often the chosen reply is the likelier one.")

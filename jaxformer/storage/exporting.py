@@ -15,7 +15,7 @@ from jaxformer.hf.peft import write_adapter
 from jaxformer.hf.sentence_embeddings import write_pooling
 from jaxformer.params import lora, weights
 from jaxformer.storage.loaded import Loaded, in_memory
-from jaxformer.storage.loading import describe_custom
+from jaxformer.storage.loading import describe_custom, is_own_format
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import require_free, staged, user_path, write_description
 
@@ -84,7 +84,9 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
         if loaded.tokenizer is not None:
             loaded.tokenizer.save(draft / "tokenizer")
         if not own_format:
+            if is_own_format(base_name := description["base"]["name"]):
+                log.warning(f"PEFT needs {base_name} itself as the base, and cannot read it; export that too.")
             try:
-                write_adapter(draft, kind, config, loaded.unmerged, description["base"]["name"], known.model_type)
+                write_adapter(draft, kind, config, loaded.unmerged, base_name, known.model_type)
             except InputError as error:
                 log.warning(f"only jaxformer can load these adapters: {error}")

@@ -1,6 +1,7 @@
 """A model with its weights, its tokenizer and all else that is known of it."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from jaxformer.nn.models import GPT, MODELS, Labeller, Transformer, has_stock_ca
 from jaxformer.params import lora, weights
 from jaxformer.storage.run_folder import Record
 from jaxformer.tokenization.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,6 +90,13 @@ class Loaded:
             raise InputError(f"{purpose} needs a model of the kind {wanted}, but {self.name} is of the kind {found}.")
         if self.tokenizer is None:
             raise InputError(f"{purpose} needs the tokenizer of {self.name}, but {self.provenance.no_tokenizer}")
+
+    def require_tokenizer(self, role: str, tokenizer: Tokenizer, refusal: str) -> None:
+        """Refuse a model that would misread the ids of `tokenizer`. Another chat template gets a warning."""
+        if not self.tokenizer.agrees_with(tokenizer):
+            raise InputError(f"the {role} {self.name} has another tokenizer than {refusal}.")
+        if self.tokenizer.chat_template not in (None, tokenizer.chat_template):
+            log.warning(f"the {role} {self.name} has a chat template of its own, but any chats reach it without that.")
 
 
 def with_provenance(model: Any, provenance: Provenance) -> Any:

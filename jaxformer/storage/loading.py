@@ -56,12 +56,17 @@ def describe_custom(model: Any) -> str | None:
     return f"{type(model).__name__}({', '.join(parts)})"
 
 
+def is_own_format(source: str) -> bool:
+    """Whether `source` is a run folder or an export that only jaxformer reads."""
+    is_local = (user_path(source) / "config.json").is_file()
+    return is_local and "format_version" in ModelFiles(source).json("config.json")
+
+
 def holds_custom_model(source: str) -> bool:
     """Whether `source` is a run or an export that only its own model can open."""
-    path = user_path(source) / "config.json"
-    description = ModelFiles(source).json("config.json") if path.is_file() else None
-    if not description or "format_version" not in description:
+    if not is_own_format(source):
         return False
+    description = ModelFiles(source).json("config.json")
     if "run" not in description:
         return description.get("model_class") not in MODELS
     record = RunFolder(source).record()
@@ -117,6 +122,8 @@ def open_model(
     else:
         adapter = peft.Adapter(files) if peft.is_adapter(files) else None
         body = ModelFiles(_base_name(files.name, adapter.base, base)) if adapter else files
+        if adapter and is_own_format(body.name):
+            raise InputError(f"PEFT's adapters need a base in Transformers' format; export {body.name}, and name that.")
         kind, config, params, labels = read_model(body, adapter=adapter)
         loaded = from_transformers(body, build(model or MODELS[kind], config, compute), params, labels)
         loaded = _named_after(files, loaded) if adapter else loaded

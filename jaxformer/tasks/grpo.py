@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 Reward = Callable[[str, str, dict[str, Any]], float]
 USUAL_GROUP, USUAL_NEW_TOKENS, SHOWN = 8, 256, 4
+TIES_BEFORE_WARNING = 4
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:
@@ -120,7 +121,7 @@ class GRPO(ExampleTask, OnPolicy):
         if self.kl_weight and config.init_from is None:
             raise InputError("kl_weight needs init_from, the model that the policy is to stay near.")
         splits: Any = self.read_splits(config, tokenizer)
-        self.records, self._shown = [*splits[0], *splits[1]], dict[int, str]()
+        self.records, self._shown, self._opening_ties = [*splits[0], *splits[1]], dict[int, str](), 0.0
         ids = [[encode_prompt(self.tokenizer, row.asked) for row in rows] for rows in splits]
         room = length + 1 - max(map(len, ids[0] + ids[1]))
         self.new_tokens = self.max_new_tokens or min(max(room, length // 4, 1), USUAL_NEW_TOKENS)
@@ -163,7 +164,18 @@ class GRPO(ExampleTask, OnPolicy):
     def judged(self, batch: Batch, train: bool) -> Batch:
         rewards = np.array(hosts.by_leader(lambda: list(self._rewards(batch, train))))
         better = advantages(rewards.reshape(-1, self.group)).ravel() if train else np.zeros(len(rewards))
+        if train:
+            self._note_ties(rewards, better)
         return batch | {"reward": rewards.astype(np.float32), "advantage": better.astype(np.float32)}
+
+    def _note_ties(self, rewards: np.ndarray, better: np.ndarray) -> None:
+        """Ties at the start mean a reward that tells nothing apart. Later they may mean a task that is solved."""
+        self._opening_ties += math.inf if better.any() else 1
+        if self._opening_ties == TIES_BEFORE_WARNING:
+            log.warning(
+                f"no group's rewards have differed in {TIES_BEFORE_WARNING} rollouts (the last mean is "
+                f"{rewards.mean():g}), so nothing is learned. Give partial credit, or start from a stronger model."
+            )
 
     def _rewards(self, batch: Batch, train: bool) -> Iterator[float]:
         ends = set(self.tokenizer.stop_ids)

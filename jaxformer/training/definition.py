@@ -100,6 +100,8 @@ def define(
     layout, planned = Layout.of(asked.train, plan_for or devices), plan_for is not None
     task = parts.task or TASKS[asked.task]
     task = task() if isinstance(task, type) else task
+    if not hasattr(task, "train_batch"):
+        raise InputError(f"task is a {type(task).__name__}; pass a jf.Task. A reward goes in as jf.GRPO(reward).")
     own_task = type(task) is not TASKS[asked.task]
 
     stored = run.record(like=asked)

@@ -51,9 +51,9 @@ def frozen_models(
 
 def _require_suited(loaded: Loaded, role: str, task: Task) -> None:
     loaded.require(f"the {role}", task.model_class)
-    if task.tokenizer is not None and not loaded.tokenizer.agrees_with(task.tokenizer):
+    if task.tokenizer is not None:
         init_from = task.config.init_from
         remedy = f"choose one that has that of {init_from}" if init_from else f"set data.tokenizer={loaded.name}"
-        raise InputError(f"the {role} {loaded.name} has another tokenizer than this run; {remedy}.")
+        loaded.require_tokenizer(role, task.tokenizer, f"this run; {remedy}")
     if (length := loaded.model.config.max_length) < task.config.sequence_length:
         raise InputError(f"the {role} {loaded.name} sees only {length:,} tokens; lower model.max_length to that.")

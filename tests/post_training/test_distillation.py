@@ -58,3 +58,11 @@ def test_without_weight_on_the_teacher_a_student_is_its_twin(student, tmp_path, 
 def test_an_unsuitable_teacher_is_refused(student, tmp_path, fields, reason):
     with pytest.raises(jf.InputError, match=reason):
         jf.train(changed(student, **fields), tmp_path)
+
+
+def test_a_teachers_own_chat_template_is_reported(student, base, tmp_path, messages):
+    model, variables, tokenizer = jf.load(base)
+    jf.export(model, variables, tokenizer.with_chat_template("{{ messages }}"), tmp_path / "teacher")
+    for teacher, warned in (base, False), (tmp_path / "teacher", True):
+        set_up(changed(student, train__teacher=teacher), RunFolder(tmp_path / "run"))
+        assert any("chat template of its own" in line for line in messages) == warned

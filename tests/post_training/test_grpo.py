@@ -74,11 +74,14 @@ def test_it_learns_and_a_stopped_or_failed_run_resumes_bit_for_bit(config, tmp_p
         jf.train(config, tmp_path / "whole", task=jf.GRPO(letters))
 
 
-def test_equal_rewards_change_nothing_and_a_reward_may_not_raise(config, base, tmp_path):
+def test_equal_rewards_change_nothing_and_a_reward_may_not_raise(config, base, tmp_path, messages):
     assert not advantages(np.array([[0.3, 0.3, 0.1 + 0.2], [0.0, 1, 2]]))[0].any()
     result = jf.train(config, tmp_path / "tied", task=jf.GRPO(lambda *_: 0.1))
     assert_same_bits(result.variables, jf.load(base)[1])
     assert result.metrics["train_reward"] == pytest.approx(0.1)
+    assert sum("so nothing is learned" in line for line in messages) == 1
+    with pytest.raises(jf.InputError, match=r"jf.GRPO\(reward\)"):
+        jf.train(config, tmp_path / "bare", task=letters)
     with pytest.raises(jf.RunError, match=r"raised KeyError\('answer'\) on the completion"):
         jf.train(config, tmp_path / "raised", task=jf.GRPO(lambda prompt, completion, record: record["answer"]))
 

@@ -10,7 +10,7 @@ from jaxformer.data.chats import PLAIN_TEMPLATE, encode_instruction
 from jaxformer.data.prompts import read_preferences
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.experiment import set_up
-from tests.support import changed, losses
+from tests.support import assert_close, changed, losses
 
 ASKED, YES, NO = ({"role": r, "content": c} for r, c in [("user", "Tea?"), ("assistant", "Yes."), ("assistant", "No.")])
 EARLIER = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -77,3 +77,15 @@ def test_what_cannot_be_trained_on_is_refused(config, files, tmp_path):
     for fields, reason in ({"init_from": None}, "needs init_from"), ({"data__path": files / "labels.csv"}, "chosen"):
         with pytest.raises(jf.InputError, match=reason):
             jf.train(changed(config, **fields), tmp_path)
+
+
+def test_adapters_of_a_run_say_that_peft_needs_an_export_of_it(config, tmp_path, cli):
+    jf.train(changed(config, task="lm", data__text_column="chosen", train__steps=1), tuned := tmp_path / "tuned")
+    jf.train(changed(config, init_from=tuned, train__steps=2, train__lora_rank=2), tmp_path / "run")
+    assert "export that too" in cli("export", tmp_path / "run", "--adapters", f"--out={tmp_path}/out")[2]
+    for ours in "config.json", "model.safetensors":
+        (tmp_path / "out" / ours).unlink()
+    with pytest.raises(jf.InputError, match=r"export .*tuned, and name that"):
+        jf.load(tmp_path / "out", base=tuned)
+    jf.export(*jf.load(tuned), tmp_path / "base")
+    assert_close(jf.load(tmp_path / "out", base=tmp_path / "base")[1], jf.load(tmp_path / "run")[1])
