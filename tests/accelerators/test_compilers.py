@@ -72,6 +72,9 @@ RUNS = {
     "preference, 4 x fsdp": ("preference", 4, FSDP | LORA),
     "distillation, pmap": ("distillation", 1, ACCUMULATION),
 }
+# The others have each task, and each switch.
+SLOW_RUNS = {"translation, 4 x pmap", "translation, fsdp", "chats, 4 x fsdp", "lm with experts, pmap"}
+SLOW_RUNS |= {"masked_lm, pmap", "classification, 4 x fsdp"}
 
 
 @pytest.fixture(scope="session")
@@ -113,7 +116,7 @@ def run_config(task, folder, tmp_path, **fields):
 
 
 @pytest.mark.parametrize("vendor", ["gpu", "tpu"])
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", [pytest.param(run, marks=[pytest.mark.slow] * (run in SLOW_RUNS)) for run in RUNS])
 def test_every_program_of_a_run_compiles_with_the_fused_kernel(long_files, tmp_path, run, vendor):
     task, count, fields = RUNS[run]
     names, kernel = (("h100", "a100"), "cudnn") if vendor == "gpu" else (("tpu-v5e", "tpu-v6e"), "splash")
@@ -269,6 +272,7 @@ def test_inspect_plans_the_main_job(tmp_path, name, kernel):
     assert re.search(KERNEL_CALLS[kernel], (tmp_path / "step.hlo").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a100", "tpu-v5e"])
 def test_inspect_names_the_accumulation_that_fits(long_files, tmp_path, name):
     capacity = accelerator(name).capacity

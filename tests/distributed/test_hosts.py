@@ -85,6 +85,7 @@ def test_two_processes_branch_a_packed_mixture_and_score_it_as_one_does(launch, 
     assert losses(tmp_path / "run") == [pytest.approx(line, abs=1e-3, rel=1e-3) for line in losses(tmp_path / "alone")]
 
 
+@pytest.mark.slow
 def test_signals_and_kills_lose_nothing(launch, files, tmp_path):
     fields = {"train__steps": 10**6, "train__eval_every": 10**6, "train__checkpoint_every": 10**6, "model__dropout": 0}
     config, run = tiny_config("lm", files, train__parallel="fsdp", **fields), tmp_path / "run"
@@ -124,6 +125,7 @@ def test_signals_and_kills_lose_nothing(launch, files, tmp_path):
     assert [line["step"] for line in losses(run)] == [line["step"] for line in losses(tmp_path / "alone")]
 
 
+@pytest.mark.slow
 def test_fine_tuning_into_shards_with_checkpoints_elsewhere(launch, trained, tmp_path):
     config, source, _ = trained("lm")
     config = changed(config, init_from=source, train__lora_rank=2, train__parallel="fsdp", **SHORT)

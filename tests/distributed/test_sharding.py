@@ -62,6 +62,7 @@ def test_sown_losses_and_a_frozen_model_give_the_same_on_every_layout(files, tmp
     assert_same_losses(tmp_path / "pmap", tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_all_layouts(files, tmp_path):
     config = tiny_config("lm", files, model__num_layers=2, train__checkpoint_every=4, **SHORT)
     sharded, run = changed(config, train__parallel="fsdp"), tmp_path / "run"

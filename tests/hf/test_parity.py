@@ -339,6 +339,7 @@ def evaluate(cli, *flags):
     return json.loads(out)
 
 
+@pytest.mark.slow
 def test_lambadas_first_200_passages(cli, public):
     result = evaluate(cli, "--metric=lambada", f"--data={public('lambada/lambada_test.jsonl')}", "--limit=200")
     assert result["correct"] == 74 and result["perplexity"] == pytest.approx(35.74, rel=1e-3)
