@@ -54,10 +54,12 @@ def require(holds: object, name: str, value: object, wanted: str) -> None:
         raise InputError(f"{name}={value!r} is not allowed; use {wanted}.")
 
 
-def is_number(value: Any, least: float, most: float = math.inf, whole: bool = False) -> bool:
-    """Whether `value` is a finite number from `least` to `most`."""
-    is_of_kind: bool = isinstance(value, numbers.Integral if whole else numbers.Real)
-    return is_of_kind and least <= value <= most and value != math.inf
+def require_number(name: str, value: Any, least: float, most: float = math.inf, whole: bool = False) -> None:
+    """Refuse an argument that is not a finite number from `least` to `most`."""
+    is_of_kind = isinstance(value, numbers.Integral if whole else numbers.Real)
+    limits = f"of at least {least:,}" if most == math.inf else f"from {least:,} to {most:,}"
+    wanted = f"a {'whole ' * whole}number {limits}"
+    require(is_of_kind and least <= value <= most and value != math.inf, name, value, wanted)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

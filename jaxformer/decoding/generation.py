@@ -13,7 +13,7 @@ from jaxformer.decoding import sampling
 from jaxformer.decoding.beams import beam_search
 from jaxformer.decoding.sampling import Sample, SamplingOptions
 from jaxformer.decoding.steppers import State, Stepper
-from jaxformer.errors import InputError, is_number, require
+from jaxformer.errors import InputError, require, require_number
 from jaxformer.nn.inputs import check_length, checked_ids, checked_mask
 from jaxformer.nn.models import GPT, EncoderDecoder, Transformer
 from jaxformer.ops.compiler import ModelProgram, compute_of, concrete
@@ -65,11 +65,9 @@ def generate(
         no_repeat_ngram: no run of so many new tokens occurs twice.
     """
     prompts, mask = _checked_prompts(model, prompts, mask)
-    require(
-        is_number(max_new_tokens, 0, MOST_TOKENS, whole=True), "max_new_tokens", max_new_tokens, f"0 to {MOST_TOKENS:,}"
-    )
+    require_number("max_new_tokens", max_new_tokens, 0, MOST_TOKENS, whole=True)
     if beams is not None:
-        require(is_number(beams, 1, MOST_BEAMS, whole=True), "beams", beams, f"1 to {MOST_BEAMS:,}")
+        require_number("beams", beams, 1, MOST_BEAMS, whole=True)
         require(math.isfinite(length_penalty), "length_penalty", length_penalty, "a finite number")
         if temperature not in (0, 1) or (top_k, top_p, min_p) != (None, None, None):
             raise InputError("beam search does not sample; leave out beams, or temperature, top_k, top_p and min_p.")
@@ -99,9 +97,7 @@ def stream(
     """The ids that `generate` gives for one prompt, each as soon as it is chosen, without the end token."""
     prompt, mask = _checked_prompts(model, prompt, None)
     require(prompt.ndim == 1, "the prompt's shape", prompt.shape, "a single sequence")
-    require(
-        is_number(max_new_tokens, 0, MOST_TOKENS, whole=True), "max_new_tokens", max_new_tokens, f"0 to {MOST_TOKENS:,}"
-    )
+    require_number("max_new_tokens", max_new_tokens, 0, MOST_TOKENS, whole=True)
     settings = sampling_options(model, key, **options)
     variables = narrow_weights(variables, compute_of(model))
     rows = _bucketed(model, max_new_tokens, prompt[None], mask[None])
@@ -236,7 +232,6 @@ def sampling_options(
     vocab = model.config.vocab_size
     banned = np.unique(np.asarray([] if banned_ids is None else list(banned_ids), np.int32))
     require(0 <= temperature < math.inf, "temperature", temperature, "a number of at least 0")
-    require(top_k is None or is_number(top_k, 1, whole=True), "top_k", top_k, "a whole number of at least 1")
     require(top_p is None or 0 < top_p <= 1, "top_p", top_p, "a number above 0 and at most 1")
     require(min_p is None or 0 <= min_p <= 1, "min_p", min_p, "a number from 0 to 1")
     require(0 < repetition_penalty < math.inf, "repetition_penalty", repetition_penalty, "a number above 0")
@@ -244,14 +239,14 @@ def sampling_options(
     require(np.all((ends >= 0) & (ends < vocab)), "eos_id", eos_id, f"an id from 0 to {vocab - 1}")
     allowed = len(banned) < vocab and np.all((banned >= 0) & (banned < vocab))
     require(allowed, "banned_ids", banned, f"ids from 0 to {vocab - 1}, and not all of them")
-    require(
-        first_id is None or is_number(first_id, 0, vocab - 1, whole=True),
-        "first_id",
-        first_id,
-        f"an id from 0 to {vocab - 1}",
-    )
-    for name, size in ("min_new_tokens", min_new_tokens), ("no_repeat_ngram", no_repeat_ngram):
-        require(size is None or is_number(size, 0, MOST_TOKENS, whole=True), name, size, f"0 to {MOST_TOKENS:,}")
+    for name, count, least, most in (
+        ("top_k", top_k, 1, math.inf),
+        ("first_id", first_id, 0, vocab - 1),
+        ("min_new_tokens", min_new_tokens, 0, MOST_TOKENS),
+        ("no_repeat_ngram", no_repeat_ngram, 0, MOST_TOKENS),
+    ):
+        if count is not None:
+            require_number(name, count, least, most, whole=True)
     if temperature and key is None:
         raise InputError("sampling needs a key; pass key=jax.random.key(0), or temperature=0.0 for greedy decoding.")
     return SamplingOptions(

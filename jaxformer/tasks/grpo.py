@@ -17,7 +17,7 @@ from jaxformer.data.chats import encode_prompt
 from jaxformer.data.preview import show_example
 from jaxformer.data.prompts import Prompt, read_prompts
 from jaxformer.distributed import hosts
-from jaxformer.errors import InputError, RewardFailed, is_number, require
+from jaxformer.errors import InputError, RewardFailed, require_number
 from jaxformer.tasks.base import Batch, OnPolicy, Sums, padding_for
 from jaxformer.tasks.examples import ExampleTask
 from jaxformer.tasks.logits import log_probabilities, note_unused_dropout
@@ -93,12 +93,12 @@ class GRPO(ExampleTask, OnPolicy):
         if not callable(reward):
             raise InputError("reward must be a function of (prompt, completion, record) that returns a number.")
         for name, count, least in ("group_size", group_size, 2), ("max_new_tokens", max_new_tokens, 1):
-            allowed = count is None or is_number(count, least, whole=True)
-            require(allowed, name, count, f"a whole number of at least {least}")
-        require(is_number(steps_per_rollout, 1, whole=True), "steps_per_rollout", steps_per_rollout, "1, 2 or more")
-        require(is_number(temperature, 0.001), "temperature", temperature, "a number of at least 0.001")
-        require(is_number(clip, 0), "clip", clip, "a number of at least 0")
-        require(is_number(kl_weight, 0), "kl_weight", kl_weight, "a number of at least 0")
+            if count is not None:
+                require_number(name, count, least, whole=True)
+        require_number("steps_per_rollout", steps_per_rollout, 1, whole=True)
+        require_number("temperature", temperature, 0.001)
+        require_number("clip", clip, 0)
+        require_number("kl_weight", kl_weight, 0)
         self.reward, self.group_size, self.max_new_tokens = reward, group_size, max_new_tokens
         self.temperature, self.clip, self.kl_weight = float(temperature), float(clip), float(kl_weight)
         self.steps_per_rollout = steps_per_rollout
@@ -121,7 +121,8 @@ class GRPO(ExampleTask, OnPolicy):
         if self.kl_weight and config.init_from is None:
             raise InputError("kl_weight needs init_from, the model that the policy is to stay near.")
         splits: Any = self.read_splits(config, tokenizer)
-        self.records, self._shown, self._opening_ties = [*splits[0], *splits[1]], dict[int, str](), 0.0
+        self.records, self._shown = [*splits[0], *splits[1]], dict[int, str]()
+        self._rollouts, self._rewards_differed = 0, False
         ids = [[encode_prompt(self.tokenizer, row.asked) for row in rows] for rows in splits]
         room = length + 1 - max(map(len, ids[0] + ids[1]))
         self.new_tokens = self.max_new_tokens or min(max(room, length // 4, 1), USUAL_NEW_TOKENS)
@@ -170,8 +171,9 @@ class GRPO(ExampleTask, OnPolicy):
 
     def _note_ties(self, rewards: np.ndarray, better: np.ndarray) -> None:
         """Ties at the start mean a reward that tells nothing apart. Later they may mean a task that is solved."""
-        self._opening_ties += math.inf if better.any() else 1
-        if self._opening_ties == TIES_BEFORE_WARNING:
+        self._rollouts += 1
+        self._rewards_differed |= bool(better.any())
+        if self._rollouts == TIES_BEFORE_WARNING and not self._rewards_differed:
             log.warning(
                 f"no group's rewards have differed in {TIES_BEFORE_WARNING} rollouts (the last mean is "
                 f"{rewards.mean():g}), so nothing is learned. Give partial credit, or start from a stronger model."

@@ -20,6 +20,7 @@ from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.tasks import TASKS, Task
 from jaxformer.training import migrations
+from jaxformer.training.definition import task_instance
 from jaxformer.training.loop import train
 from jaxformer.training.result import TrainResult
 from jaxformer.training.schedules import schedule
@@ -83,8 +84,7 @@ def branch(
     with hosts.together():  # all have seen the folder as it was
         pass
     if stored is None:
-        task = options.get("task") or TASKS[config.task]
-        new = _record(record, config, task() if isinstance(task, type) else task, origin)
+        new = _record(record, config, task_instance(options.get("task") or TASKS[config.task]), origin)
         hosts.by_leader(lambda: _create(child, parent, new, step))
     try:
         return train(config, child.path, **options)

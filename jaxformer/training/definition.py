@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
 import logging
 import math
+import typing
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -98,10 +100,7 @@ def define(
     asked = refusals.checked_config(config, parts.model)
     refusals.require_apart(asked, run)
     layout, planned = Layout.of(asked.train, plan_for or devices), plan_for is not None
-    task = parts.task or TASKS[asked.task]
-    task = task() if isinstance(task, type) else task
-    if not hasattr(task, "train_batch"):
-        raise InputError(f"task is a {type(task).__name__}; pass a jf.Task. A reward goes in as jf.GRPO(reward).")
+    task = task_instance(parts.task or TASKS[asked.task])
     own_task = type(task) is not TASKS[asked.task]
 
     stored = run.record(like=asked)
@@ -153,6 +152,19 @@ def define(
             record, extensions=stored.extensions, origin=stored.origin, kept_steps=_kept(run, stored, resolved)
         )
     return Definition(run, record, stored, model, task, parts, layout, fast_paths, source, frozen)
+
+
+def task_instance(task: Any) -> Task:
+    """What was passed as `task`; of a class, an instance."""
+    if isinstance(task, type):
+        try:
+            inspect.signature(task).bind()
+        except TypeError as error:
+            raise InputError(f"the task {task.__name__} is {error}; pass {task.__name__}(...) itself.") from None
+        task = task()
+    if not hasattr(task, "train_batch"):
+        raise InputError(f"task is a {type(task).__name__}; pass a jf.Task. A reward goes in as jf.GRPO(reward).")
+    return typing.cast(Task, task)
 
 
 def _kept(run: RunFolder, stored: Record, config: Config) -> list[int]:

@@ -10,6 +10,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.ops import Mask, attend, compiler
+from jaxformer.ops.blockwise import BANDS
 from jaxformer.ops.compute import Compute
 from jaxformer.ops.device import Device
 from tests.support import assert_close, random_tokens, random_variables, small
@@ -68,6 +69,14 @@ def test_remat_saves_memory():
 def test_memory_is_linear_in_the_length():
     config, compute = small(num_layers=2, d_model=64, num_heads=1, max_length=8192), Compute(blockwise_attention=True)
     assert scratch_bytes(config, compute, 1, 8192) < 1.5 * scratch_bytes(config, compute, 8, 1024)
+
+
+def test_a_cpu_recomputes_the_scores_of_long_sequences_only():
+    config, compute = small(num_layers=1, max_length=1024), Compute(blockwise_attention=True)
+    short, long = (
+        gradient_program(config, compute, 1, n).as_text().count("stablehlo.exponential") for n in (512, 1024)
+    )
+    assert (short, long) == (BANDS, 2 * BANDS)
 
 
 def test_a_tuned_program_runs_inside_any_transformation():

@@ -82,6 +82,8 @@ def test_equal_rewards_change_nothing_and_a_reward_may_not_raise(config, base, t
     assert sum("so nothing is learned" in line for line in messages) == 1
     with pytest.raises(jf.InputError, match=r"jf.GRPO\(reward\)"):
         jf.train(config, tmp_path / "bare", task=letters)
+    with pytest.raises(jf.InputError, match=r"missing a required argument: 'reward'; pass GRPO\(...\)"):
+        jf.train(config, tmp_path / "class", task=jf.GRPO)
     with pytest.raises(jf.RunError, match=r"raised KeyError\('answer'\) on the completion"):
         jf.train(config, tmp_path / "raised", task=jf.GRPO(lambda prompt, completion, record: record["answer"]))
 
