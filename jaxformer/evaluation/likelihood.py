@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxformer.data.batching import Sequences, best_widths
 from jaxformer.errors import InputError
 from jaxformer.evaluation.inference import require_numbers
+from jaxformer.evaluation.prefix_trees import Rows, ancestors, lay_out
 from jaxformer.nn.losses import cross_entropy
 from jaxformer.nn.models import GPT, has_stock_call
 from jaxformer.ops.compiler import ModelProgram, compute_of
@@ -23,6 +25,8 @@ log = logging.getLogger(__name__)
 Pair = tuple[list[int], list[int]]  # the ids of a context, which has at least one, and of its continuation
 CPU_SIZES, ACCELERATOR_SIZES = (2048, 256), (16384, 2048)  # the tokens in a batch, and in one call of the head
 BATCHES_PER_SHAPE, MOST_SHAPES = 12, 6  # compiling a shape takes as long as scoring several batches
+TREE_ROWS = 256, 4096  # the least and most tokens that a row of trees has room for; its mask has their square
+LEAST_SAVING = 1 / 8  # of the tokens. Less is not worth a spelt-out mask, which no fused kernel takes.
 
 
 class Scores(NamedTuple):
@@ -76,7 +80,7 @@ def encode_pairs(tokenizer: Tokenizer, contexts: Sequence[str], continuations: S
 
 
 def score_pairs(loaded: Loaded, pairs: Sequence[Pair], window: int | None, batch_size: int | None) -> Scores:
-    """Rows of like length go together. A context that is too long loses its start."""
+    """A context that is too long loses its start."""
     loaded.require("scoring a continuation", GPT)
     model, limit = loaded.model, context_window(loaded.model, window)
     counts = np.array([len(continuation) for _, continuation in pairs], np.int64)
@@ -86,26 +90,54 @@ def score_pairs(loaded: Loaded, pairs: Sequence[Pair], window: int | None, batch
         )
     if cut := sum(len(context) + len(continuation) - 1 > limit for context, continuation in pairs):
         log.warning(f"{cut:,} of {len(pairs):,} texts are too long; the model sees their last {limit} tokens.")
-    texts = Sequences(((context + continuation)[-limit - 1 :] for context, continuation in pairs), limit + 1, "texts")
-    scores, lengths = Scores(np.zeros(len(pairs)), np.ones(len(pairs), bool)), texts.lengths - 1
-    budget, chunk = CPU_SIZES if compute_of(model).target.is_cpu else ACCELERATOR_SIZES
-    calls = []
-    for indices, width in _batches(np.where(counts > 0, lengths, 0), limit, budget, batch_size):
-        tokens, real = texts.padded(indices, width + 1)
-        scored = real[:, 1:] & (np.arange(width) >= (lengths - counts)[indices, None])
-        calls.append((indices, _score_rows(model, loaded.variables, tokens, scored, min(chunk, scored.size))))
-        if len(calls) > 2:
-            jax.block_until_ready(calls[-3])  # keeps few batches in memory
-    for indices, (nats, greedy) in jax.device_get(calls):
-        own = indices >= 0
-        scores.nats[indices[own]], scores.greedy[indices[own]] = nats[own], greedy[own]
+    wanted = np.flatnonzero(counts).tolist()
+    rows = _rows_for(model, [(pairs[index][0] + pairs[index][1])[-limit - 1 :] for index in wanted], limit)
+    places = [(row, path[-count:]) for (row, path), count in zip(rows.paths, counts[wanted], strict=True)]
+    found = _score_places(loaded, rows, places, limit, batch_size)
+    scores = Scores(np.zeros(len(pairs)), np.ones(len(pairs), bool))
+    for index, (row, at) in zip(wanted, places, strict=True):
+        scores.nats[index], scores.greedy[index] = found[row][0][at].sum(dtype=float), found[row][1][at].all()
     require_numbers(loaded, scores.nats)
     return scores
 
 
+def _rows_for(model: Any, texts: list[list[int]], limit: int) -> Rows:
+    """Trees where they pay. A custom part may mix tokens outside attention, and a sliding window counts places."""
+    sizes, (least, most) = [len(text) - 1 for text in texts], TREE_ROWS
+    if type(model) is GPT and not model.custom_parts() and 0 < max(sizes, default=0) <= most:
+        room = max(least, 2 << int(np.median(sizes)).bit_length())
+        trees = lay_out(texts, min(room, most, limit, model.config.window or limit))
+        if trees.inputs.lengths.sum() <= (1 - LEAST_SAVING) * sum(sizes):
+            return trees
+    return lay_out(texts, 0)
+
+
+def _score_places(
+    loaded: Loaded, rows: Rows, places: list[tuple[int, np.ndarray]], limit: int, batch_size: int | None
+) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """For each row, what `_score_rows` gives. Rows of like length go together."""
+    model, lengths = loaded.model, rows.inputs.lengths
+    budget, chunk = CPU_SIZES if compute_of(model).target.is_cpu else ACCELERATOR_SIZES
+    marks = [np.zeros(length, bool) for length in lengths]
+    for row, at in places:
+        marks[row][at] = True
+    tables, calls = (rows.inputs, rows.targets, Sequences(marks, limit, "rows"), rows.positions), []
+    for indices, width in _batches(lengths, limit, budget, batch_size):
+        tokens, targets, scored, positions = (table.padded(indices, width)[0] for table in tables)
+        batch = tokens, targets, scored > 0, positions if len(lengths) < len(places) else None
+        calls.append((indices, _score_rows(model, min(chunk, scored.size), loaded.variables, *batch)))
+        if len(calls) > 2:
+            jax.block_until_ready(calls[-3])  # keeps few batches in memory
+    return {
+        row: (nats, greedy)
+        for indices, results in jax.device_get(calls)
+        for row, nats, greedy in zip(indices, *results, strict=True)
+    }
+
+
 def _batches(lengths: np.ndarray, limit: int, budget: int, rows: int | None) -> list[tuple[np.ndarray, int]]:
     """(indices, width), from the longest down. -1 fills a batch. Sizes are round, so later calls meet them again."""
-    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    order = np.argsort(-lengths, kind="stable")
     step = 2 ** np.maximum(np.frexp(lengths[order])[1] - 3, 3)
     rounded = np.minimum(-(-lengths[order] // step) * step, limit)
     widths = best_widths(rounded, min(1 + int(rounded.sum()) // (BATCHES_PER_SHAPE * budget), MOST_SHAPES))
@@ -118,24 +150,28 @@ def _batches(lengths: np.ndarray, limit: int, budget: int, rows: int | None) -> 
     return batches
 
 
-@functools.partial(ModelProgram, static_argnums=(0, 4))
-def _score_rows(model: Any, variables: Any, tokens: jax.Array, scored: jax.Array, chunk: int) -> tuple[Any, Any]:
-    """Each row's `Scores`. The head is most of a small model's work, so it runs only where a token is `scored`."""
+@functools.partial(ModelProgram, static_argnums=(0, 1))
+def _score_rows(
+    model: Any, chunk: int, variables: Any, tokens: Array, targets: Array, scored: Array, positions: Array | None
+) -> tuple[Array, Array]:
+    """Each target's log-probability, and whether it is the likeliest. With `positions`, the rows hold trees.
+
+    The head is most of a small model's work, so it runs only where a target is `scored`.
+    """
+    tree = {} if positions is None else {"positions": positions, "attention_mask": ancestors(positions)}
     if apart := has_stock_call(model):
-        features = model.apply(variables, tokens[:, :-1], method="hidden_states")[0]
+        features = model.apply(variables, tokens, method="hidden_states", **tree)[0]
     else:
-        features = model.apply(variables, tokens[:, :-1], train=False)
-    features, targets = features.reshape(scored.size, -1), tokens[:, 1:].ravel()
+        features = model.apply(variables, tokens, train=False)
+    features, targets = features.reshape(scored.size, -1), targets.ravel()
     places = jnp.flatnonzero(scored, size=scored.size + -scored.size % chunk, fill_value=scored.size - 1)
 
-    def some_tokens(index: jax.Array, results: tuple[Any, Any]) -> tuple[Any, Any]:
+    def some_tokens(index: Array, results: tuple[Any, Any]) -> tuple[Any, Any]:
         at = jax.lax.dynamic_slice_in_dim(places, index * chunk, chunk)
         logits = model.apply(variables, features[at], method="logits") if apart else features[at]
         is_likeliest = logits.argmax(axis=-1) == targets[at]
         return results[0].at[at].set(-cross_entropy(logits, targets[at])), results[1].at[at].set(is_likeliest)
 
     empty = jnp.zeros(scored.size), jnp.zeros(scored.size, bool)
-    nats, greedy = (
-        x.reshape(scored.shape) for x in jax.lax.fori_loop(0, -(-scored.sum() // chunk), some_tokens, empty)
-    )
-    return nats.sum(axis=-1, where=scored), greedy.all(axis=-1, where=scored)
+    nats, greedy = jax.lax.fori_loop(0, -(-scored.sum() // chunk), some_tokens, empty)
+    return nats.reshape(scored.shape), greedy.reshape(scored.shape)

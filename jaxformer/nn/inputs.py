@@ -25,6 +25,7 @@ def checked_inputs(
     token_types: Any = None,
     attention_mask: Any = None,
     segments: Any = None,
+    positions: Any = None,
     memory: Any = None,
     memory_mask: Any = None,
     cache: Cache | None = None,
@@ -39,7 +40,9 @@ def checked_inputs(
         tokens = checked_ids(tokens, mask, len(table))
     else:
         embeddings = _checked_embeddings(embeddings, mask, config.d_model)
-    if segments is None:
+    if positions is not None:
+        positions = _checked_positions(config, positions, shape, mask, segments is None and cache is None)
+    elif segments is None:
         check_length(config, shape[-1], mask, cache)
     else:
         segments = _checked_segments(config, segments, shape, mask, cache)
@@ -55,6 +58,7 @@ def checked_inputs(
         raise InputError("token_types were given, but the model has none; set model.num_token_types.")
     masks = {"mask": mask, "attention_mask": attention_mask, "memory_mask": memory_mask}
     masks |= {} if segments is None else {"segments": segments}
+    masks |= {} if positions is None else {"positions": positions}
     return tokens, embeddings, token_types, masks | {"memory": memory, "cache": cache, "train": train}
 
 
@@ -77,6 +81,16 @@ def _checked_segments(
     if concrete(positions := segment_positions(array, mask)[1]):
         check_length(config, int(positions.max()) + 1, None)
     return array
+
+
+def _checked_positions(
+    config: ModelConfig, positions: ArrayLike, shape: tuple[int, ...], mask: Array | None, are_free: bool
+) -> Array:
+    if not are_free:
+        raise InputError("segments and a cache count their own positions; leave positions= out.")
+    if np.shape(positions) != shape:
+        raise InputError(f"positions has shape {np.shape(positions)}, but the input needs {shape}.")
+    return checked_ids(positions, mask, config.max_length if config.positions == "learned" else 2**31, "positions")
 
 
 def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...], name: str = "mask") -> Any:

@@ -91,6 +91,7 @@ class Stack(Composite):
         *,
         attention_mask: Bool[Array, "*#batch length keys"] | None = None,
         segments: Int[Array, "*batch length"] | None = None,
+        positions: Int[Array, "*batch length"] | None = None,
         memory: Float[Array, "*batch keys d_model"] | None = None,
         memory_mask: Bool[Array, "*batch keys"] | None = None,
         cache: Cache | None = None,
@@ -105,6 +106,7 @@ class Stack(Composite):
         key_positions = jnp.arange(length) if mask is None else token_positions(mask)
         if segments is not None:
             segments, key_positions = segment_positions(segments, mask)
+        key_positions = key_positions if positions is None else positions
         positions = jax.lax.dynamic_slice_in_dim(key_positions, start, length, axis=-1)
         bias = self._relative_bias(positions, key_positions) if config.positions == "relative" else None
         pattern = None if attention_mask is None else attention_mask[..., None, :, :]

@@ -78,9 +78,10 @@ class Transformer(Composite):
 
 
 class SingleStack(Transformer):
-    """A model of one stack. It takes `embeddings`, `attention_mask`, `segments`, `token_types`, `train` and `cache`.
+    """A model of one stack.
 
-    `segments` packs examples into a row: each run of equal numbers has its own positions, and sees no other.
+    It takes `embeddings`, `attention_mask`, `positions`, `segments`, `token_types`, `train` and `cache`. `segments`
+    packs examples into a row: each run of equal numbers has its own positions, and sees no other.
     """
 
     causal: ClassVar[bool] = False

@@ -235,10 +235,12 @@ def test_log_likelihood_compiles(name):
     )
     variables = random_variables(model.clone(compute=jf.nn.Compute()), random_tokens(1))
     score = jax.jit(
-        lambda *inputs: likelihood._score_rows(model, *inputs, 16),
+        lambda *inputs: likelihood._score_rows(model, 16, *inputs),
         in_shardings=jax.sharding.SingleDeviceSharding(device),
     )
-    assert "while" in score.lower(variables, random_tokens(4, 9), random_tokens(4, 8) > 5).compile().as_text()
+    tokens = random_tokens(4, 8)
+    for positions in None, tokens:
+        assert "while" in score.lower(variables, tokens, tokens, tokens > 5, positions).compile().as_text()
 
 
 @pytest.mark.parametrize("name", ["h100", "tpu-v5e"])

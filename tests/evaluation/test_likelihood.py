@@ -47,6 +47,52 @@ def test_each_continuation_gets_what_it_gets_alone(gpt, monkeypatch, messages):
     assert any("1 of 7 texts are too long" in line for line in messages) and jf.log_likelihood(*gpt, [], []).size == 0
 
 
+class Smoothing(jf.nn.FeedForward):
+    def __call__(self, x, train=False):
+        return super().__call__(x.cumsum(axis=-2), train)
+
+
+@pytest.mark.parametrize(
+    ("fields", "parts", "shares"),
+    [
+        ({"positions": "learned"}, {}, True),
+        ({"positions": "relative", "num_experts": 4}, {}, True),
+        ({"positions": "rotary", "window": 9}, {}, True),
+        ({}, {"feed_forward": Smoothing}, False),
+    ],
+)
+def test_texts_that_begin_alike_are_computed_once_and_score_as_alone(gpt, monkeypatch, fields, parts, shares):
+    model = jf.GPT(small(vocab_size=257, max_length=20, **fields), **parts)
+    variables, rng = {"params": random_variables(model, random_tokens(1))["params"]}, np.random.default_rng(0)
+    contexts = [str(rng.choice(["a", "abab", "ababb", "b" * 17])) for _ in range(60)]
+    continuations = ["".join(rng.choice(["a", "b"], rng.integers(1, 6))) for _ in contexts]
+    texts = [list((first + second).encode())[-21:] for first, second in zip(contexts, continuations, strict=True)]
+    padded = np.array([text + [0] * (21 - len(text)) for text in texts])
+    logits = jax.nn.log_softmax(jax.jit(model.apply)(variables, padded[:, :-1]))
+    each = np.take_along_axis(np.asarray(logits), padded[:, 1:, None], axis=-1)[..., 0]
+    wanted = [
+        row[: len(text) - 1][-len(end) :].sum() for row, text, end in zip(each, texts, continuations, strict=True)
+    ]
+    score, scored = likelihood._score_rows, []
+    monkeypatch.setattr(likelihood, "_score_rows", lambda *given: scored.append(given[5].sum()) or score(*given))
+    assert jf.log_likelihood(model, variables, gpt[2], contexts, continuations) == pytest.approx(wanted, abs=1e-4)
+    assert (sum(scored) < sum(map(len, continuations))) == shares
+
+
+def test_given_positions_replace_the_counted_ones(gpt):
+    model, variables, tokens, kept = *gpt[:2], random_tokens(6), np.array([0, 3, 4])
+    hiding = model.apply(variables, tokens, attention_mask=np.isin(np.arange(6), kept)[None])
+    np.testing.assert_allclose(model.apply(variables, tokens[kept], positions=kept), hiding[kept], atol=1e-5)
+    for options, cause in (
+        ({"positions": kept}, "positions has shape"),
+        ({"positions": -np.arange(6)}, "positions holds"),
+        ({"positions": np.ones(6)}, "positions must be integers"),
+        ({"positions": tokens, "segments": tokens}, "count their own positions"),
+    ):
+        with pytest.raises(jf.InputError, match=cause):
+            model.apply(variables, tokens, **options)
+
+
 def test_many_lengths_compile_few_shapes_and_a_second_call_none(gpt):
     contexts = ["c" * (1 + n % 17) for n in range(300)]
     with compilations() as compiled:
