@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxformer.data.batching import Sequences, best_widths
+from jaxformer.data.batching import best_widths
 from jaxformer.errors import InputError
 from jaxformer.evaluation.inference import require_numbers
-from jaxformer.evaluation.prefix_trees import Rows, ancestors, lay_out
+from jaxformer.evaluation.prefix_trees import Branch, Row, ancestors, lay_out, pack, row_lengths
 from jaxformer.nn.losses import cross_entropy
 from jaxformer.nn.models import GPT, has_stock_call
 from jaxformer.ops.compiler import ModelProgram, compute_of
@@ -82,7 +82,7 @@ def encode_pairs(tokenizer: Tokenizer, contexts: Sequence[str], continuations: S
 def score_pairs(loaded: Loaded, pairs: Sequence[Pair], window: int | None, batch_size: int | None) -> Scores:
     """A context that is too long loses its start."""
     loaded.require("scoring a continuation", GPT)
-    model, limit = loaded.model, context_window(loaded.model, window)
+    limit = context_window(loaded.model, window)
     counts = np.array([len(continuation) for _, continuation in pairs], np.int64)
     if counts.max(initial=0) > limit:
         raise InputError(
@@ -90,49 +90,43 @@ def score_pairs(loaded: Loaded, pairs: Sequence[Pair], window: int | None, batch
         )
     if cut := sum(len(context) + len(continuation) - 1 > limit for context, continuation in pairs):
         log.warning(f"{cut:,} of {len(pairs):,} texts are too long; the model sees their last {limit} tokens.")
-    wanted = np.flatnonzero(counts).tolist()
-    rows = _rows_for(model, [(pairs[index][0] + pairs[index][1])[-limit - 1 :] for index in wanted], limit)
-    places = [(row, path[-count:]) for (row, path), count in zip(rows.paths, counts[wanted], strict=True)]
-    found = _score_places(loaded, rows, places, limit, batch_size)
-    scores = Scores(np.zeros(len(pairs)), np.ones(len(pairs), bool))
-    for index, (row, at) in zip(wanted, places, strict=True):
-        scores.nats[index], scores.greedy[index] = found[row][0][at].sum(dtype=float), found[row][1][at].all()
+    texts = [(context + continuation)[-limit - 1 :] for context, continuation in pairs if continuation]
+    scores, wanted = Scores(np.zeros(len(pairs)), np.ones(len(pairs), bool)), counts > 0
+    scores.nats[wanted], scores.greedy[wanted] = _score_texts(loaded, texts, counts[wanted], limit, batch_size)
     require_numbers(loaded, scores.nats)
     return scores
 
 
-def _rows_for(model: Any, texts: list[list[int]], limit: int) -> Rows:
-    """Trees where they pay. A custom part may mix tokens outside attention, and a sliding window counts places."""
-    sizes, (least, most) = [len(text) - 1 for text in texts], TREE_ROWS
-    if type(model) is GPT and not model.custom_parts() and 0 < max(sizes, default=0) <= most:
-        room = max(least, 2 << int(np.median(sizes)).bit_length())
-        trees = lay_out(texts, min(room, most, limit, model.config.window or limit))
-        if trees.inputs.lengths.sum() <= (1 - LEAST_SAVING) * sum(sizes):
-            return trees
-    return lay_out(texts, 0)
-
-
-def _score_places(
-    loaded: Loaded, rows: Rows, places: list[tuple[int, np.ndarray]], limit: int, batch_size: int | None
-) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-    """For each row, what `_score_rows` gives. Rows of like length go together."""
-    model, lengths = loaded.model, rows.inputs.lengths
+def _score_texts(
+    loaded: Loaded, texts: list[list[int]], counts: np.ndarray, limit: int, batch_size: int | None
+) -> Scores:
+    """Of each text's last `counts` tokens. Rows of like length go together."""
+    model, trees = loaded.model, _trees(loaded.model, texts, limit)
+    rows = trees or [[Branch(index, 0, len(text) - 1)] for index, text in enumerate(texts)]
     budget, chunk = CPU_SIZES if compute_of(model).target.is_cpu else ACCELERATOR_SIZES
-    marks = [np.zeros(length, bool) for length in lengths]
-    for row, at in places:
-        marks[row][at] = True
-    tables, calls = (rows.inputs, rows.targets, Sequences(marks, limit, "rows"), rows.positions), []
-    for indices, width in _batches(lengths, limit, budget, batch_size):
-        tokens, targets, scored, positions = (table.padded(indices, width)[0] for table in tables)
-        batch = tokens, targets, scored > 0, positions if len(lengths) < len(places) else None
-        calls.append((indices, _score_rows(model, min(chunk, scored.size), loaded.variables, *batch)))
+    calls = []
+    for indices, width in _batches(row_lengths(rows), limit, budget, batch_size):
+        batch, scored_at = lay_out([rows[index] if index >= 0 else [] for index in indices], width, texts, counts)
+        inputs = batch.tokens, batch.targets, batch.scored, batch.positions if trees else None
+        calls.append((scored_at, _score_rows(model, min(chunk, batch.scored.size), loaded.variables, *inputs)))
         if len(calls) > 2:
-            jax.block_until_ready(calls[-3])  # keeps few batches in memory
-    return {
-        row: (nats, greedy)
-        for indices, results in jax.device_get(calls)
-        for row, nats, greedy in zip(indices, *results, strict=True)
-    }
+            jax.block_until_ready(calls[-3][1])  # keeps few batches in memory
+    scores = Scores(np.zeros(len(texts)), np.ones(len(texts), bool))
+    for scored_at, results in calls:
+        nats, greedy = jax.device_get(results)
+        for index, places in scored_at.items():
+            scores.nats[index], scores.greedy[index] = nats[places].sum(dtype=float), greedy[places].all()
+    return scores
+
+
+def _trees(model: Any, texts: list[list[int]], limit: int) -> list[Row] | None:
+    """The texts as prefix trees, if that pays. A custom part may mix tokens outside attention, so it gets none."""
+    sizes, (least, most) = [len(text) - 1 for text in texts], TREE_ROWS
+    if type(model) is not GPT or model.custom_parts() or not 0 < max(sizes, default=0) <= most:
+        return None
+    room = max(least, 2 << int(np.median(sizes)).bit_length())  # for two to four usual texts
+    rows = pack(texts, min(room, most, limit, model.config.window or limit))  # a window counts places, not positions
+    return rows if row_lengths(rows).sum() <= (1 - LEAST_SAVING) * sum(sizes) else None
 
 
 def _batches(lengths: np.ndarray, limit: int, budget: int, rows: int | None) -> list[tuple[np.ndarray, int]]:
@@ -154,7 +148,7 @@ def _batches(lengths: np.ndarray, limit: int, budget: int, rows: int | None) -> 
 def _score_rows(
     model: Any, chunk: int, variables: Any, tokens: Array, targets: Array, scored: Array, positions: Array | None
 ) -> tuple[Array, Array]:
-    """Each target's log-probability, and whether it is the likeliest. With `positions`, the rows hold trees.
+    """Each target's log-probability, and whether it is the likeliest, flattened. With `positions`, rows hold trees.
 
     The head is most of a small model's work, so it runs only where a target is `scored`.
     """
@@ -173,5 +167,4 @@ def _score_rows(
         return results[0].at[at].set(-cross_entropy(logits, targets[at])), results[1].at[at].set(is_likeliest)
 
     empty = jnp.zeros(scored.size), jnp.zeros(scored.size, bool)
-    nats, greedy = jax.lax.fori_loop(0, -(-scored.sum() // chunk), some_tokens, empty)
-    return nats.reshape(scored.shape), greedy.reshape(scored.shape)
+    return jax.lax.fori_loop(0, -(-scored.sum() // chunk), some_tokens, empty)

@@ -11,35 +11,63 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxformer.data.batching import Sequences
+
+class Branch(NamedTuple):
+    """A text in a row: its number, the places that it shares with the text before it, and those that it adds."""
+
+    text: int
+    shared: int
+    own: int
 
 
-class Rows(NamedTuple):
-    """For each place, its input, target and position. For each text, its row and its places there."""
-
-    inputs: Sequences
-    targets: Sequences
-    positions: Sequences
-    paths: list[tuple[int, np.ndarray]]
+Row = list[Branch]
 
 
-def lay_out(texts: Sequence[list[int]], row_length: int) -> Rows:
-    """A text has two tokens or more. Rows are filled to `row_length`, and a longer text has its own."""
-    rows: list[list[np.ndarray]] = []
-    paths, previous, path, filled = {}, list[int](), np.arange(0), 0
+class Batch(NamedTuple):
+    """For each place of some rows, its input token, its target, whether that is scored, and its position."""
+
+    tokens: np.ndarray
+    targets: np.ndarray
+    scored: np.ndarray
+    positions: np.ndarray
+
+
+def row_lengths(rows: Sequence[Row]) -> np.ndarray:
+    """The places that each row fills."""
+    return np.array([sum(branch.own for branch in row) for row in rows], np.int64)
+
+
+def pack(texts: Sequence[list[int]], room: int) -> list[Row]:
+    """Rows of at most `room` places; a longer text has its own. A text has two tokens or more."""
+    rows: list[Row] = []
+    previous, filled = list[int](), 0
     for index in sorted(range(len(texts)), key=texts.__getitem__):
         text, size = texts[index], len(texts[index]) - 1
         shared = max(_common_length(previous, text) - 1, 0)
-        if not rows or filled + size - shared > row_length:
+        if not rows or filled + size - shared > room:
             rows.append([])
             shared = filled = 0
-        rows[-1].append(np.array([text[shared:-1], text[shared + 1 :], range(shared, size)], np.int32))
-        path = np.concatenate([path[:shared], filled + np.arange(size - shared)])
-        paths[index], previous, filled = (len(rows) - 1, path), text, filled + size - shared
-    joined = [np.concatenate(branches, axis=1) for branches in rows]
-    longest = max((row.shape[1] for row in joined), default=0)
-    inputs, targets, positions = (Sequences((row[part] for row in joined), longest, "rows") for part in range(3))
-    return Rows(inputs, targets, positions, [paths[index] for index in range(len(texts))])
+        rows[-1].append(Branch(index, shared, size - shared))
+        previous, filled = text, filled + size - shared
+    return rows
+
+
+def lay_out(
+    rows: Sequence[Row], width: int, texts: Sequence[list[int]], counts: np.ndarray
+) -> tuple[Batch, dict[int, np.ndarray]]:
+    """The rows with padding; and for each text, where its last `counts` targets stand in the flattened batch."""
+    batch = Batch(*(np.zeros(len(rows) * width, dtype) for dtype in (np.int32, np.int32, bool, np.int32)))
+    scored_at = {}
+    for number, row in enumerate(rows):
+        path, start = np.arange(0), number * width
+        for index, shared, own in row:
+            text, places = texts[index], start + np.arange(own)
+            batch.tokens[places], batch.targets[places] = text[shared:-1], text[shared + 1 :]
+            batch.positions[places] = shared + np.arange(own)
+            path, start = np.concatenate([path[:shared], places]), start + own
+            scored_at[index] = path[-counts[index] :].copy()  # a view would keep the whole path in memory
+            batch.scored[scored_at[index]] = True
+    return Batch(*(table.reshape(-1, width) for table in batch)), scored_at
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

@@ -90,7 +90,8 @@ def _checked_positions(
         raise InputError("segments and a cache count their own positions; leave positions= out.")
     if np.shape(positions) != shape:
         raise InputError(f"positions has shape {np.shape(positions)}, but the input needs {shape}.")
-    return checked_ids(positions, mask, config.max_length if config.positions == "learned" else 2**31, "positions")
+    array = checked_ids(positions, mask, config.max_length if config.positions == "learned" else 2**31, "positions")
+    return array.astype(jnp.int32)  # their differences have signs
 
 
 def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...], name: str = "mask") -> Any:

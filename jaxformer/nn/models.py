@@ -90,6 +90,8 @@ class EncoderDecoderClassifier(Classifier):
         """The decoder's output, for the tokens shifted right behind the start token."""
         if tokens is None:
             raise InputError("an EncoderDecoderClassifier needs token ids, which its decoder reads too.")
+        if options.get("positions") is not None:
+            raise InputError("an EncoderDecoderClassifier counts its own positions; leave positions= out.")
         with taps.scope("encoder"):
             memory, _ = self._run(self.encoder, tokens, mask, **options)
         places = jnp.arange(memory.shape[-2]) if mask is None else token_positions(jnp.asarray(mask))

@@ -1,5 +1,6 @@
 """Log-likelihoods, multiple choice, and metrics during a run."""
 
+import functools
 import json
 
 import flax.linen as nn
@@ -10,6 +11,7 @@ import pytest
 import jaxformer as jf
 from jaxformer.data import datasets
 from jaxformer.evaluation import likelihood
+from jaxformer.evaluation.api import in_memory
 from tests.support import changed, compilations, config_file, random_tokens, random_variables, small, tiny_config
 
 QUESTIONS = [
@@ -77,6 +79,25 @@ def test_texts_that_begin_alike_are_computed_once_and_score_as_alone(gpt, monkey
     monkeypatch.setattr(likelihood, "_score_rows", lambda *given: scored.append(given[5].sum()) or score(*given))
     assert jf.log_likelihood(model, variables, gpt[2], contexts, continuations) == pytest.approx(wanted, abs=1e-4)
     assert (sum(scored) < sum(map(len, continuations))) == shares
+
+
+def test_long_trees_give_the_scores_and_greedy_flags_of_single_rows(monkeypatch):
+    model = jf.GPT(small(vocab_size=3, max_length=400, positions="rotary", window=200, global_every=2))
+    loaded = in_memory(model, random_variables(model, random_tokens(1, vocab=3)), jf.load_tokenizer("byte"), None)
+    contexts = [random_tokens(size, vocab=3, seed=size).tolist() for size in (150, 190, 390)]
+    pairs = [(context, ending) for context in contexts for ending in ([], [0], [1], [2], [1, 2], [1, 0], [1])]
+    assert likelihood._trees(model, [context + ending for context, ending in pairs], 400)
+    shared = likelihood.score_pairs(loaded, pairs, None, None)
+    monkeypatch.setattr(likelihood, "LEAST_SAVING", 1)
+    alone = likelihood.score_pairs(loaded, pairs, None, None)
+    assert shared.nats == pytest.approx(alone.nats, abs=1e-4) and (shared.greedy == alone.greedy).all()
+    assert shared.greedy.reshape(3, -1)[:, 1:4].sum(axis=1).tolist() == [1, 1, 1]
+
+
+def test_unsigned_positions_have_signed_differences():
+    model, tokens = jf.Encoder(small(positions="relative", num_layers=1)), random_tokens(6)
+    apply = functools.partial(jax.jit(model.apply), random_variables(model, tokens), tokens)
+    np.testing.assert_allclose(apply(positions=np.arange(6, dtype=np.uint8)), apply(), atol=1e-6)
 
 
 def test_given_positions_replace_the_counted_ones(gpt):
