@@ -31,15 +31,13 @@ class Samples(RunsModel):
     """Sample from the likeliest tokens that together have this probability."""
     min_p: float | None = None
     """Sample from tokens that are at least this share as likely as the likeliest."""
-    repetition_penalty: float = 1.0
-    """Above 1, discourages tokens that are already in the text."""
     seed: int = 0
     """The same seed gives the same text."""
 
     def sampling(self) -> dict[str, Any]:
         if "" in self.stop:
             raise InputError("--stop is empty, and would end the text at once; give what it should end before.")
-        names = "max_new_tokens", "stop", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+        names = "max_new_tokens", "stop", "temperature", "top_k", "top_p", "min_p"
         return {name: getattr(self, name) for name in names} | {"seed": self.seed % 2**32}
 
 
@@ -53,6 +51,8 @@ class Generate(Samples):
     """Send the prompt as a user's message, in the model's chat template."""
     system: str | None = None
     """A system message. Implies --chat."""
+    repetition_penalty: float = 1.0
+    """Above 1, discourages tokens that are already in the text."""
     beams: int | None = None
     """Search with this many beams, instead of sampling."""
 
@@ -63,7 +63,8 @@ class Generate(Samples):
         turns = ("system", self.system), ("user", self.prompt)
         messages = [{"role": role, "content": text} for role, text in turns if text is not None]
         chat = self.chat or self.system is not None
-        pieces = continue_text(self.load(), messages if chat else self.prompt, beams=self.beams, **options)
+        options.update(repetition_penalty=self.repetition_penalty, beams=self.beams)
+        pieces = continue_text(self.load(), messages if chat else self.prompt, **options)
         print(self.prompt, end="\n" if chat else "", flush=True)
         _show(pieces)
 
@@ -79,13 +80,18 @@ class Chat(Samples):
     """A system message. It is never dropped."""
     window: int | None = None
     """The tokens of the conversation that the model sees. By default its max_length, up to 2,048."""
+    repetition_penalty: float | None = None
+    """Above 1, discourages tokens that are already in the text. By default the model's own, as in Transformers."""
 
     def run(self) -> None:
         at_least_one(self, "max_new_tokens", "window")
         options, refused = self.sampling(), 0
         from jaxformer.evaluation.conversation import Conversation
 
-        conversation = Conversation(self.load(), self.system, self.window, **options)
+        loaded, penalty = self.load(), self.repetition_penalty
+        if penalty is None:
+            penalty = loaded.tokenizer.repetition_penalty if loaded.tokenizer else 1.0
+        conversation = Conversation(loaded, self.system, self.window, repetition_penalty=penalty, **options)
         for line in _typed_lines():
             with StopRequest() as stop:
                 try:

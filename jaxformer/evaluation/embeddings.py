@@ -34,4 +34,4 @@ def embeddings(loaded: Loaded, texts: Sequence[str], batch_size: int) -> np.ndar
     limit = min(how.max_length or model.config.max_length, model.config.max_length)
     inputs = Inputs(rows, loaded.tokenizer, limit, "texts")
     vectors = map_rows(pooled, loaded, inputs, inputs.padded, batch_size)
-    return np.array(vectors, np.float32).reshape(len(texts), len(how.modes) * model.config.d_model)
+    return np.array(vectors, np.float32).reshape(len(texts), len(how.modes) * model.config.d_model)[:, : how.dimensions]

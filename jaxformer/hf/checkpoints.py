@@ -139,10 +139,11 @@ def write_model(
     problem_type: str | None = None,
     trained: bool = False,
     model_type: str | None = None,
+    score_options: Options | None = None,
 ) -> None:
     """A new folder that Transformers' `Auto` classes load, as a `model_type` if that can represent the model.
 
-    A `trained` model has learned its tokenizer's end token.
+    A `trained` model has learned its tokenizer's end token. A classifier's `score_options` go into config.json.
     """
     family, options = write_config(config, kind, model_type)
     shared: dict[str, list[tuple[Place, np.ndarray]]] = collections.defaultdict(list)
@@ -163,12 +164,19 @@ def write_model(
     if kind.endswith("Classifier"):
         labels = labels or _labels({"num_labels": config.num_classes})
         options |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
+        options |= score_options or {}
     if problem_type:
         options["problem_type"] = problem_type
     named = tokenizer.named_tokens if tokenizer else {}
     for role in "bos_token", "eos_token", "pad_token":
         own = tokenizer.special_tokens.get(named[role]) if tokenizer and role in named else None
         options[f"{role}_id"] = options.get(f"{role}_id") if own is None else own
+    needs_end = kind == "EncoderDecoderClassifier"
+    if needs_end and tokenizer and tokenizer.encode("", add_special=True)[-1:] != [options["eos_token_id"]]:
+        raise InputError(
+            f"Transformers' {options['architectures'][0]} reads a text at its end token, which the tokenizer "
+            f"{tokenizer.name} does not add. Use --format=jaxformer."
+        )
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(options, indent=2) + "\n")
     weights.write_file(folder / "model.safetensors", tensors)
@@ -176,7 +184,7 @@ def write_model(
         write_tokenizer(tokenizer, folder)
         if options["model_type"] == "qwen2" != model_type:
             log.warning("for qwen2, AutoTokenizer splits text Qwen's way; load this one with PreTrainedTokenizerFast.")
-        name_inputs(folder, token_types=(config.num_token_types or 0) > 1)
+        name_inputs(folder, token_types=(config.num_token_types or 0) > 1, max_length=config.max_length)
     if isinstance(tokenizer, HubTokenizer) and tokenizer.generation:
         starts = {name: value for name, value in options.items() if name.endswith("_token_id") and value is not None}
         ends = {"eos_token_id": tokenizer.stop_ids} if trained and len(tokenizer.stop_ids) > 1 else {}

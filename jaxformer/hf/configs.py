@@ -33,8 +33,10 @@ def read_config(family: Family, options: Options, source: str) -> ModelConfig:
         for key, value in (family.fixed | _NEVER).items():
             if (options.get(key) or None) not in (None, value):
                 raise InputError(f"{key}={options[key]} is not implemented")
-        if options.get("is_causal") is False and "GPT" in family.classes.values():
-            raise InputError("is_causal=False is not implemented")
+        # It overrules the mask of every stack, so no value suits a model that has both kinds.
+        causal = {kind == "GPT" for kind in family.classes.values() if kind in ("GPT", "Encoder")}
+        if options.get("is_causal") not in (None, *causal):
+            raise InputError(f"is_causal={options['is_causal']} is not implemented")
         fields = {
             field: default if options.get(key) is None else options[key]
             for field, (key, default) in family.keys.items()

@@ -99,12 +99,14 @@ class ModelFiles:
         except Exception as error:
             if self.commit is None:
                 raise self._unavailable(error) from error
-            if (status := _status(error)) is not None and (status >= 500 or status == 429):
-                raise InputError(
-                    f"the hub answered {status} when asked whether {self.name} has a {wanted}; try again later, or "
-                    "set HF_HUB_OFFLINE=1 to go on with the files that are here."
-                ) from error
-            return None
+            if _is_offline(error):
+                return None
+            outcome = f"answered {status}" if (status := _status(error)) else f"failed ({type(error).__name__})"
+            remedy = "run `hf auth login`" if status in (401, 403, 404) else "try again later"
+            raise InputError(
+                f"the hub {outcome} when asked whether {self.name} has a {wanted}; {remedy}, or "
+                "set HF_HUB_OFFLINE=1 to go on with the files that are here."
+            ) from error
         names = self._listings[info.sha] = {file.rfilename for file in info.siblings or []}
         with contextlib.suppress(OSError):
             if re.fullmatch(r"[0-9a-f]{40}", str(info.sha)):
@@ -130,6 +132,14 @@ class ModelFiles:
             return dict(json.loads(path.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"cannot read {path} as a JSON object: {error}") from error
+
+
+def _is_offline(error: Exception) -> bool:
+    """Whether HF_HUB_OFFLINE is set, or no connection could be made. A timeout is neither."""
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    # By name, since the HTTP client differs between releases of huggingface_hub.
+    return isinstance(error, OfflineModeIsEnabled | ConnectionRefusedError) or type(error).__name__ == "ConnectError"
 
 
 def _status(error: Exception) -> int | None:

@@ -23,7 +23,9 @@ from jaxformer.params import weights
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 TASK_TYPES = {"GPT": "CAUSAL_LM", "EncoderDecoder": "SEQ_2_SEQ_LM", "Encoder": "FEATURE_EXTRACTION"}
 TASK_TYPES |= {"Classifier": "SEQ_CLS", "EncoderDecoderClassifier": "SEQ_CLS", "TokenClassifier": "TOKEN_CLS"}
-_NOT_PLAIN = r"use_(?!rslora).*|(?!eva_|runtime_).*_config|lora_bias|layer_replication|alora_.*|target_parameters"
+_NOT_PLAIN = (
+    r"use_(?!rslora).*|(?!eva_|runtime_).*_config|lora_bias|layer_replication|alora_.*|target_param.*|trainable_.*"
+)
 _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"  # the others change the base model's weights too
 _FACTOR = re.compile(r"(.*)\.lora_(embedding_)?([AB])(?:\.weight)?")
 

@@ -97,4 +97,13 @@ def by_table_names(tensors: dict[str, Tensor], family: Family) -> dict[str, Tens
     for copy, original in family.copies.items():
         if copy in found:
             found.setdefault(original, found.pop(copy))
+    for twin, original in family.tied.items():
+        if twin in found:
+            second = found.pop(twin)
+            first = found.setdefault(original, second)
+            if first is not second and first.path and second.path and not first.equals(second):
+                raise InputError(
+                    f"{second.path} has a {second.name} that differs from {first.name}; an encoder and a decoder "
+                    "with token tables of their own (tie_word_embeddings=False) are not implemented."
+                )
     return found

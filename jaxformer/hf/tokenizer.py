@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": Tr
 
 
 class HubTokenizer(Tokenizer):
-    """`spec` is the content of tokenizer.json. `settings` holds the named tokens and the chat templates.
+    """`spec` is the content of tokenizer.json. `settings` is what we keep of tokenizer_config.json.
 
     `generation` is the content of the model's generation_config.json, which lists its end tokens.
     """
@@ -76,8 +77,12 @@ class HubTokenizer(Tokenizer):
 
     @functools.cached_property
     def bos_id(self) -> int | None:
-        first = self.encode("", add_special=True)[:1]
-        return first[0] if first and first[0] == self._ids.get(self.named_tokens.get("bos_token", "")) else None
+        if (start := self.named_tokens.get("bos_token", "")) not in self._ids:
+            return None
+        # Around an empty text, an end token that is spelt like the start token would pass for it.
+        encoding = self._encoding(start, True, True, offsets=True)
+        added_first = encoding.sequence_ids[:1] == [None]
+        return encoding.ids[0] if added_first and encoding.ids[0] == self._ids[start] else None
 
     @property
     def stop_ids(self) -> list[int]:
@@ -91,6 +96,17 @@ class HubTokenizer(Tokenizer):
         # Their min_length counts the decoder's start token.
         rules["min_new_tokens"] = options.get("min_new_tokens") or max((options.get("min_length") or 0) - 1, 0)
         return {name: value for name, value in rules.items() if value is not None}
+
+    @property
+    def repetition_penalty(self) -> float:
+        """The model's own, which Transformers applies in greedy decoding too. 1 is none."""
+        if (penalty := self.generation.get("repetition_penalty")) is None:
+            return 1.0
+        if not isinstance(penalty, int | float) or not 0 < penalty < math.inf:
+            raise InputError(
+                f"the generation_config.json of {self.name} has repetition_penalty={penalty!r}; use a number above 0."
+            )
+        return float(penalty)
 
     @property
     def chat_template(self) -> str | None:
@@ -107,7 +123,8 @@ class HubTokenizer(Tokenizer):
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        return {role: self._settings[role] for role in ROLES if role in self._settings}
+        usual = {role: self._settings[role] for role in ROLES if role in self._settings}
+        return usual | self._settings.get("extra_special_tokens", {})
 
     @property
     def joins_spaces(self) -> bool:
@@ -145,9 +162,11 @@ class HubTokenizer(Tokenizer):
     def encode_input(self, text: str, pair: str | None = None) -> Joined:
         encoding = self._encoding(text if pair is None else (text, pair), True, False, offsets=True)
         owners = np.array([-1 if owner is None else owner for owner in encoding.sequence_ids], np.int32)
+        joined = Joined(np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int32), owners)
         if pair is not None and -1 not in owners:  # the tokenizer has no way of its own to part them
-            return super().encode_input(text, pair)
-        return Joined(np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int32), owners)
+            joined = super().encode_input(text, pair)
+        # A model that is given no token types takes them all for 0.
+        return joined if _gives_types(self._settings) else joined._replace(types=np.zeros_like(joined.types))
 
     def encode_spans(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         encoding = self._encoding(text, True, False, offsets=True)
@@ -213,10 +232,22 @@ def _write(folder: Path, spec: dict[str, Any], settings: dict[str, Any]) -> None
         (folder / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
 
 
-def name_inputs(folder: Path, token_types: bool) -> None:
-    """Make the tokenizer in `folder` give what its model takes, and no more."""
-    path, names = folder / "tokenizer_config.json", ["input_ids", *["token_type_ids"] * token_types, "attention_mask"]
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"model_input_names": names}))
+def input_names(token_types: bool) -> list[str]:
+    """A value of `model_input_names`."""
+    return ["input_ids", *["token_type_ids"] * token_types, "attention_mask"]
+
+
+def _gives_types(settings: dict[str, Any]) -> bool:
+    return "token_type_ids" in settings.get("model_input_names", input_names(token_types=True))
+
+
+def name_inputs(folder: Path, token_types: bool, max_length: int | None = None) -> None:
+    """Make the tokenizer in `folder` give no more than its model takes, in kinds of input and in length."""
+    settings = json.loads((path := folder / "tokenizer_config.json").read_bytes())
+    settings["model_input_names"] = input_names(token_types and _gives_types(settings))
+    if max_length is not None:
+        settings["model_max_length"] = min(settings.get("model_max_length", max_length), max_length)
+    path.write_text(json.dumps(settings))
 
 
 def make_spec(model: dict[str, Any], special: dict[str, int], **stages: Any) -> dict[str, Any]:

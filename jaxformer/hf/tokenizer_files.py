@@ -7,7 +7,7 @@ import tokenizers
 
 from jaxformer.errors import InputError
 from jaxformer.hf.hub import TOOL_TEMPLATE, ModelFiles
-from jaxformer.hf.tokenizer import BYTE_LEVEL, ROLES, HubTokenizer, make_spec
+from jaxformer.hf.tokenizer import BYTE_LEVEL, ROLES, HubTokenizer, input_names, make_spec
 from jaxformer.tokenization.tokenizers import END
 
 Spec = dict[str, Any]
@@ -16,9 +16,21 @@ _METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "alwa
 _LIKE_BERT = ("Bert", "DistilBert", "Electra", "MobileBert", "ConvBert", "SqueezeBert")
 _LIKE_ROBERTA = ("Roberta", "Bart", "XLMRoberta")
 _ROBERTA_TOKENS = {f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")}
-_ROBERTA_TOKENS |= {"bos_token": "<s>", "cls_token": "<s>", "sep_token": "</s>"}
-_USUAL_KINDS = {"bert": "Bert", "distilbert": "Bert", "gpt2": "GPT2", "gpt_neox": "GPTNeoX"}
-_USUAL_KINDS |= {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "bart": "Bart"}
+_ROBERTA_TOKENS |= {"bos_token": "<s>", "cls_token": "<s>", "sep_token": "</s>", "eos_token": "</s>"}
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END)
+# What each class calls its tokens where the files do not say.
+_CLASS_TOKENS = dict.fromkeys(_LIKE_ROBERTA, _ROBERTA_TOKENS) | {
+    "GPT2": _GPT2_TOKENS,
+    "GPTNeoX": _GPT2_TOKENS | {"pad_token": "<|padding|>"},
+    "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), END),
+    "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "Gemma": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
+    "T5": {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
+}
+_USUAL_KINDS = {"bert": "Bert", "distilbert": "DistilBert", "gpt2": "GPT2", "gpt_neox": "GPTNeoX"}
+_USUAL_KINDS |= {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "bart": "Bart", "gemma3_text": "Gemma"}
+_USUAL_KINDS |= dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2")
+_NO_LIMIT = 10**20  # Transformers stores about 1e30 for a tokenizer without a longest input
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -32,8 +44,8 @@ def read_tokenizer(files: ModelFiles, as_saved: bool = False) -> HubTokenizer:
     older = files.json("special_tokens_map.json")
     stored = older | config if as_saved or "added_tokens_decoder" in config else config | older
     model = {} if as_saved else files.json("config.json")
-    kind = str(stored.get("tokenizer_class") or model.get("tokenizer_class") or "").partition("Tokenizer")[0]
-    kind = kind or _USUAL_KINDS.get(str(model.get("model_type")), "")
+    its_class = str(stored.get("tokenizer_class") or model.get("tokenizer_class") or "")
+    kind = its_class.partition("Tokenizer")[0] or its_class or _USUAL_KINDS.get(str(model.get("model_type")), "")
     if kind == "BertJapanese" and not as_saved:
         raise NoTokenizer(f"{files.name} has a BertJapaneseTokenizer, whose word splitting is not implemented.")
     try:
@@ -44,11 +56,7 @@ def read_tokenizer(files: ModelFiles, as_saved: bool = False) -> HubTokenizer:
             spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, _METASPACE]}
         if not as_saved:
             spec = _with_added_tokens(spec | _stages(kind, spec, stored), files, stored)
-        added = {token["content"] for token in spec["added_tokens"]}
-        usual = {"eos_token": "</s>" if "</s>" in added else END, **_BERT_TOKENS}
-        usual |= _ROBERTA_TOKENS if kind in _LIKE_ROBERTA else {}
-        settings: dict[str, Any] = {role: token for role, token in usual.items() if token in added}
-        settings |= {role: _content(stored[role]) for role in ROLES if stored.get(role)}
+        settings = _named_tokens(kind, spec, stored, as_saved) | _input_settings(kind, stored, as_saved)
         path = files.find("chat_template.jinja")
         if template := path.read_text(encoding="utf-8") if path else stored.get("chat_template"):
             settings["chat_template"] = template
@@ -62,10 +70,45 @@ def read_tokenizer(files: ModelFiles, as_saved: bool = False) -> HubTokenizer:
         raise InputError(f"the tokenizer of {files.name} is damaged: {error!r}") from error
 
 
+def _named_tokens(kind: str, spec: Spec, stored: Spec, as_saved: bool) -> Spec:
+    """Those that the files name, or else the class. Failing both, a token is known by its usual spelling."""
+    added = {token["content"] for token in spec["added_tokens"]}
+    usual = {"eos_token": "</s>" if "</s>" in added else END, **_BERT_TOKENS}
+    of_class = {} if as_saved else _CLASS_TOKENS.get(kind, {})
+    named: Spec = {role: token for role, token in usual.items() if token in added}
+    named |= {role: token for role, token in of_class.items() if token in added and role not in stored}
+    named |= {role: _content(stored[role]) for role in ROLES if stored.get(role)}
+    if own := _own_tokens(stored):
+        named["extra_special_tokens"] = {name: _content(token) for name, token in own.items()}
+    return named
+
+
+def _own_tokens(stored: Spec) -> Spec:
+    """The tokens that a model names beyond the usual roles, such as `eot_token`."""
+    own = {name: token for name, token in stored.items() if name.endswith("_token") and name not in ROLES}
+    for group in "model_specific_special_tokens", "extra_special_tokens":
+        own |= stored[group] if isinstance(stored.get(group), dict) else {}
+    return {name: token for name, token in own.items() if token and isinstance(token, str | dict)}
+
+
+def _input_settings(kind: str, stored: Spec, as_saved: bool) -> Spec:
+    """What the tokenizer hands to a model. A run that has stored no names was trained with token types."""
+    by_default = as_saved or (kind in _LIKE_BERT and kind != "DistilBert")
+    settings: Spec = {"model_input_names": list(stored.get("model_input_names") or input_names(by_default))}
+    limit = stored.get("model_max_length", stored.get("max_len"))
+    if isinstance(limit, int | float) and 0 < limit < _NO_LIMIT:
+        settings["model_max_length"] = int(limit)
+    settings |= {side: stored[side] for side in ("truncation_side", "padding_side") if side in stored}
+    if stored.get("add_prefix_space"):  # for qwen2, AutoTokenizer builds the stages anew even from an export
+        settings["add_prefix_space"] = True
+    return settings
+
+
 def _generation(files: ModelFiles, model: Spec) -> Spec:
     """Without generation_config.json, config.json says how generation goes."""
     ends = {"eos_token_id": model["eos_token_id"]} if isinstance(model.get("eos_token_id"), int | list) else {}
-    rules = {key: model[key] for key in ("forced_bos_token_id", "no_repeat_ngram_size", "min_length") if key in model}
+    keys = "forced_bos_token_id", "no_repeat_ngram_size", "min_length", "repetition_penalty"
+    rules = {key: model[key] for key in keys if key in model}
     return files.json("generation_config.json") or ends | rules
 
 
@@ -79,9 +122,10 @@ def _stages(kind: str, spec: Spec, stored: Spec) -> Spec:
     if kind in _LIKE_BERT and spec["model"].get("type", "WordPiece") == "WordPiece":
         return {"normalizer": _bert_normalizer(stored)}
     if kind == "XLMRoberta":
-        return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, _METASPACE]}}
-    if kind in ("GPT2", "GPTNeoX", "Roberta", "Bart") and (spec["pre_tokenizer"] or {}).get("type") == "ByteLevel":
-        return {"pre_tokenizer": spec["pre_tokenizer"] | {"add_prefix_space": bool(stored.get("add_prefix_space"))}}
+        marks = _METASPACE | {"prepend_scheme": "always" if stored.get("add_prefix_space", True) else "never"}
+        return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, marks]}}
+    if kind in ("GPT2", "GPTNeoX", "Roberta", "Bart", "Qwen2") and byte_level:
+        return {"pre_tokenizer": _with_prefix_space(spec["pre_tokenizer"], bool(stored.get("add_prefix_space")))}
     if kind == "Llama" and not byte_level:
         marks_start = stored.get("add_prefix_space") is not False
         scheme = ("always" if stored.get("legacy") else "first") if marks_start else "never"
@@ -93,6 +137,12 @@ def _stages(kind: str, spec: Spec, stored: Spec) -> Spec:
             "decoder": {"type": "Sequence", "decoders": steps},
         }
     return {}
+
+
+def _with_prefix_space(stage: Spec, wanted: bool) -> Spec:
+    if stage["type"] == "Sequence":
+        return stage | {"pretokenizers": [_with_prefix_space(step, wanted) for step in stage["pretokenizers"]]}
+    return stage | {"add_prefix_space": wanted} if stage["type"] == "ByteLevel" else stage
 
 
 def _bert_normalizer(stored: Spec) -> Spec:
@@ -108,9 +158,8 @@ def _bert_normalizer(stored: Spec) -> Spec:
 def _with_added_tokens(spec: Spec, files: ModelFiles, stored: Spec) -> Spec:
     """With the tokens that only the other files list. New ones take the next ids."""
     extra = stored.get("extra_special_tokens") or stored.get("additional_special_tokens") or []
-    special = [stored[role] for role in ROLES if stored.get(role)] + [
-        *(extra.values() if isinstance(extra, dict) else extra)
-    ]
+    special = [stored[role] for role in ROLES if stored.get(role)]
+    special += [*_own_tokens(stored).values(), *([] if isinstance(extra, dict) else extra)]
     names = set(map(_content, special))
     listed = {int(index): token for index, token in stored.get("added_tokens_decoder", {}).items()}
     if "added_tokens_decoder" not in stored:

@@ -63,6 +63,7 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
         "problem_type": known.problem_type,
         "model_type": known.model_type,
         "pooling": known.pooling and dataclasses.asdict(known.pooling),
+        "score_options": known.score_options,
     }
     if adapters_only:
         if loaded.unmerged is None or known.record is None:
@@ -74,10 +75,10 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
         if not own_format and not adapters_only:
             if kind == "Classifier" and config.siamese:  # sentence-transformers has the cosine, and no head on it
                 kind, params = "Encoder", weights.select(params, lambda name: not name.startswith("classifier/"))
-            origin = known.problem_type, known.runs > 0, known.model_type
+            origin = known.problem_type, known.runs > 0, known.model_type, known.score_options
             write_model(draft, kind, config, params, loaded.tokenizer, known.labels, *origin)
-            if loaded.pooling and not loaded.pooling.refusal:
-                write_pooling(draft, loaded.pooling, config.d_model)
+            if loaded.pooling:
+                write_pooling(draft, loaded.pooling, config)
             return
         write_description(draft / "config.json", description)
         weights.write_file(draft / "model.safetensors", weights.flatten(params))

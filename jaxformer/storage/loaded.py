@@ -10,7 +10,7 @@ import flax.linen as nn
 
 from jaxformer.config import Config
 from jaxformer.errors import InputError
-from jaxformer.hf.sentence_embeddings import Pooling
+from jaxformer.hf.sentence_embeddings import RAW_SCORES, Pooling
 from jaxformer.nn.models import GPT, MODELS, Labeller, Transformer, has_stock_call, parameter_shapes
 from jaxformer.params import lora, weights
 from jaxformer.storage.run_folder import Record
@@ -32,6 +32,7 @@ class Provenance:
         no_tokenizer: why it has none.
         model_type: the family in Transformers that the weights have come from.
         pooling: how sentence-transformers makes its embeddings.
+        score_options: the entries of config.json that tell that library how to turn a logit into a score.
     """
 
     labels: list[str] | None = None
@@ -42,11 +43,13 @@ class Provenance:
     no_tokenizer: str = "it has none."
     model_type: str | None = None
     pooling: Pooling | None = None
+    score_options: dict[str, Any] | None = None
 
     @classmethod
     def of_run(cls, record: Record) -> "Provenance":
         """That of a run's model."""
-        return cls(record.labels, record, record.generation + 1, model_type=record.model_type)
+        scores = RAW_SCORES if record.config.task == "regression" else None
+        return cls(record.labels, record, record.generation + 1, model_type=record.model_type, score_options=scores)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Loaded:
 
     @property
     def pooling(self) -> Pooling | None:
-        """How it was trained to make one vector of a text, if it was."""
+        """How it makes one vector of a text, if its training or its checkpoint says."""
         config = getattr(self.model, "config", None)
         siamese = isinstance(self.model, Labeller) and config and config.siamese
         return Pooling((self.model.config.pooling,), normalize=True) if siamese else self.provenance.pooling

@@ -16,7 +16,7 @@ from jaxformer.errors import InputError
 from jaxformer.hf import peft
 from jaxformer.hf.checkpoints import read_model
 from jaxformer.hf.hub import ModelFiles, is_hub_id
-from jaxformer.hf.sentence_embeddings import Pooling, read_pooling
+from jaxformer.hf.sentence_embeddings import SCORE_KEYS, Pooling, read_pooling
 from jaxformer.hf.tokenizer_files import NoTokenizer, read_tokenizer
 from jaxformer.nn.layers import Layer
 from jaxformer.nn.models import MODELS, Transformer, parameter_shapes
@@ -179,7 +179,9 @@ def from_transformers(files: ModelFiles, model: Any, params: Any, labels: list[s
         tokenizer = read_tokenizer(files)
     except NoTokenizer as why:
         known = dataclasses.replace(known, no_tokenizer=str(why))
-    known = dataclasses.replace(known, pooling=read_pooling(files))
+    pooling = read_pooling(files, has_chat_template=bool(tokenizer and tokenizer.chat_template))
+    scores = {key: options[key] for key in SCORE_KEYS if key in options}
+    known = dataclasses.replace(known, pooling=pooling, score_options=scores)
     return Loaded(files.name, model, {"params": params}, tokenizer, known)
 
 
@@ -261,5 +263,6 @@ def _from_export(folder: Path, model: Any, compute: Compute, base: str | os.Path
     tokenizer = load_tokenizer(folder) if (folder / "tokenizer").is_dir() else None
     known = Provenance(description.get("labels"), None, description.get("runs", 1), description.get("problem_type"))
     pooling = description.get("pooling") and Pooling(**description["pooling"])
-    known = dataclasses.replace(known, model_type=description.get("model_type"), pooling=pooling)
+    origin: dict[str, Any] = {name: description.get(name) for name in ("model_type", "score_options")}
+    known = dataclasses.replace(known, pooling=pooling, **origin)
     return Loaded(str(folder), model, {"params": params}, tokenizer, known)

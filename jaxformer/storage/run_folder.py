@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,7 @@ from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.storage import lock
 from jaxformer.storage.checkpoint_store import CheckpointStore
+from jaxformer.tokenization.pieces import CHECKSUM
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util import environment
 from jaxformer.util.files import read_description, staged, user_path, write_description, write_text
@@ -50,6 +52,7 @@ class Record:
         generation: the runs that the weights had been through when this one began.
         columns: the table's column for each role, as it was given or found.
         source_commit: of `init_from`, if that is on the hub.
+        reference_hash: of the weights of `init_from`, if the task measures against them.
         model_type: the family in Transformers that `init_from` has come from.
         origin: of a branch: the parent's `run`, `step` and counts, what was `asked`, and the `place` in the data.
         kept_steps: the checkpoints that an earlier `train.keep_every` has kept.
@@ -69,6 +72,7 @@ class Record:
     model_type: str | None = None
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     kept_steps: list[int] = dataclasses.field(default_factory=list)
+    reference_hash: str | None = None
 
     @property
     def own_parts(self) -> list[str]:
@@ -140,6 +144,11 @@ class RunFolder:
     def tokenizer(self) -> Tokenizer | None:
         """The saved tokenizer. A custom task need not have one."""
         return load_tokenizer(self.path / "tokenizer") if (self.path / "tokenizer").is_dir() else None
+
+    def tokenizer_hash(self) -> str:
+        """Of its files, which is much quicker than loading it. Not every run has the checksum."""
+        files = (file for file in self.path.glob("tokenizer/*") if file.is_file() and file.name != CHECKSUM)
+        return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
     def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
         """Write the record, and the tokenizer if it is not there yet."""

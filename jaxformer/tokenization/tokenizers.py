@@ -163,6 +163,11 @@ class Tokenizer(abc.ABC):
         return self.special_tokens.get(END)
 
     @property
+    def repetition_penalty(self) -> float:
+        """The model's own penalty on repeated tokens. 1 is none."""
+        return 1.0
+
+    @property
     def joins_spaces(self) -> bool:
         """Whether the space before a word belongs to the word's token."""
         return True
@@ -203,13 +208,18 @@ class Tokenizer(abc.ABC):
 
     def decode_stream(self, ids: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
         """The text that `ids` add to `before`, as soon as each character is whole."""
-        seen = list(before[-8:])
+        seen = self._last_characters(before)
         shown = len(self.decode(seen))
         for token in ids:
             seen.append(token)
             text = self.decode(seen)
             if not text.endswith("\ufffd"):
                 yield text[shown:]
-                seen = seen[-8:]  # how a token is spelt can depend on its neighbours
+                seen = self._last_characters(seen)
                 shown = len(self.decode(seen))
         yield self.decode(seen)[shown:]
+
+    def _last_characters(self, ids: Sequence[int]) -> list[int]:
+        """How a token is spelt can depend on those before it. Part of a character would spoil a whole run of bytes."""
+        tails = (list(ids[-count:]) for count in range(8, 12))
+        return next((tail for tail in tails if not self.decode(tail).startswith("\ufffd")), list(ids[-8:]))

@@ -32,7 +32,7 @@ from jaxformer.training import migrations, refusals
 from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
 from jaxformer.training.frozen import Frozen, frozen_models, open_named
 from jaxformer.training.optimizer import at_unit_rates
-from jaxformer.training.transfer import adopt_architecture, with_usual_pooler
+from jaxformer.training.transfer import adopt_architecture, as_siamese, with_usual_pooler
 from jaxformer.util.reuse import reusing
 
 log = logging.getLogger(__name__)
@@ -126,6 +126,9 @@ def define(
 
     custom = _custom_parts(model, task if own_task else None, parts.optimizer, {} if planned else frozen)
     source_commit = stored.source_commit if stored else None
+    reference_hash = stored.reference_hash if stored else None
+    if source and not planned and task.frozen_models().get("reference") == asked.init_from:
+        reference_hash = weights.digest(source.variables)
     record = Record(
         resolved,
         type(model).__name__,
@@ -137,14 +140,15 @@ def define(
         columns=dict(task.columns) if isinstance(task, FileTask) else {},
         source_commit=source.provenance.commit if source else source_commit,
         model_type=source.provenance.model_type if source else stored.model_type if stored else None,
+        reference_hash=reference_hash,
     )
     if stored is not None:
         if stored.origin and not run.environments():  # a branch that has not begun has only its parent's length
             stored = dataclasses.replace(stored, config=dataclasses.replace(stored.config, train=resolved.train))
         if stored.origin and resolved.train.steps <= stored.origin["step"]:
             raise InputError(
-                f"the branch would end at step {resolved.train.steps:,}, where its parent already was; "
-                "give it --cool-down, or raise train.steps."
+                f"the branch would end at step {resolved.train.steps:,}, but it begins at step "
+                f"{stored.origin['step']:,}. Lengths count from the parent's start; give a greater one, or --cool-down."
             )
         found = [*differences(stored.config, resolved).values(), *refusals.other_parts(stored, record)]
         run.refuse_if_different(found, resumable=not stored.own_parts)
@@ -201,8 +205,11 @@ def _with_architecture(config: Config, source: Loaded | None, stored: Record | N
     """With `init_from`, the config's own max_length says only how long the training sequences are."""
     if source is not None:
         architecture = source.model.config
-        if issubclass(task.model_class, Classifier) and not (config.train.lora_rank or config.model.siamese):
-            architecture = with_usual_pooler(architecture, source.provenance.model_type)
+        may_add_pooler = not config.train.lora_rank and (stored is None or stored.config.model.pooler)
+        if config.model.siamese:
+            architecture = stored.config.model if stored else as_siamese(source)
+        elif issubclass(task.model_class, Classifier) and may_add_pooler:
+            architecture = with_usual_pooler(architecture, source.provenance.model_type, config.model.pooling)
     elif stored is not None and config.init_from is not None:
         architecture = stored.config.model
     else:

@@ -9,8 +9,13 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.data.batching import Inputs
-from jaxformer.data.chats import encode_instruction
+from jaxformer.data.chats import chat_prompt, encode_instruction
 from jaxformer.data.instructions import Instruction
+from jaxformer.evaluation.inference import logits_of
+from jaxformer.hf.hub import byte_alphabet
+from jaxformer.hf.tokenizer import name_inputs
+from jaxformer.storage.loading import open_model
+from jaxformer.tasks.tagging import Passages
 from tests.data.samples import TEMPLATE, delimited, sentencepiece_like, write
 from tests.support import tiny_config
 
@@ -53,6 +58,7 @@ def test_the_other_tokenizer_files_count_as_they_do_there(transformers, tmp_path
     write(tmp_path / "tokenizer_config.json", json.dumps(settings))
     write(tmp_path / "added_tokens.json", json.dumps(added_tokens))
     tokenizer, expected = jf.load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXT)
+    assert (tokenizer.bos_id == 50256) == (expected.input_ids[0] == 50256)
     tokenizer.save(tmp_path / "saved")
     for ours in tokenizer, jf.load_tokenizer(tmp_path / "saved"):
         assert ours.encode(TEXT, True, True) == expected.input_ids
@@ -74,6 +80,45 @@ def test_the_older_map_of_special_tokens_and_a_template_for_tools_count(transfor
     ours = jf.load_tokenizer(tmp_path / "saved")
     assert ours.eos_id == reference.eos_token_id == 3
     assert {"default": ours.chat_template, "tool_use": ours.tool_template} == reference.chat_template
+
+
+def byte_level(transformers, folder, kind, **settings):
+    """Their tokenizer of that class, with a token for each byte and three special ones, and only those settings."""
+    special = ["<|endoftext|>", "<s>", "</s>"]
+    vocab = {piece: index for index, piece in enumerate([*byte_alphabet(), *special])}
+    getattr(transformers, kind)(vocab=vocab, merges=[], extra_special_tokens=special).save_pretrained(folder)
+    write(folder / "tokenizer_config.json", json.dumps({"tokenizer_class": kind} | settings))
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("GPT2Tokenizer", {}),
+        ("GPT2Tokenizer", {"extra_special_tokens": {"eot_token": "<s>"}, "bos_token": None}),
+        ("GPTNeoXTokenizer", {"eot_token": "<eot>"}),
+        ("Qwen2Tokenizer", {"add_prefix_space": True}),
+        ("RobertaTokenizer", {}),
+    ],
+)
+def test_a_template_gets_the_tokens_that_it_gets_there(transformers, tmp_path, kind, settings):
+    template, messages = "{{ bos_token }}a 1{{ eot_token }}b{{ eos_token }}{{ pad_token }}", [{"role": "user"}]
+    reference = byte_level(transformers, tmp_path, kind, chat_template=template, **settings)
+    expected = reference.apply_chat_template(messages).input_ids
+    jf.load_tokenizer(tmp_path).save(saved := tmp_path / "saved")
+    for ours in map(jf.load_tokenizer, (tmp_path, saved)):
+        assert chat_prompt(ours, messages) == expected and ours.eos_id == reference.eos_token_id
+    assert transformers.AutoTokenizer.from_pretrained(saved).apply_chat_template(messages).input_ids == expected
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "RobertaTokenizer"])
+def test_a_word_begins_at_the_lone_space_before_it(transformers, tmp_path, kind):
+    words = ["a", "東京", "(", "b"]
+    owners = byte_level(transformers, tmp_path, kind, add_prefix_space=True)(words, is_split_into_words=True).word_ids()
+    passages, expected = Passages([" ".join(words)], jf.load_tokenizer(tmp_path), 64), map(owners.index, range(4))
+    tokens = passages.first_tokens(0, words)
+    assert passages.places[0][tokens, 1].tolist() == list(expected)
+    assert set(tokens) <= {token for token, _, _ in passages.pieces(0)}
 
 
 def test_generation_tags_mark_the_tokens_that_they_mark_there(transformers, tmp_path):
@@ -98,6 +143,7 @@ def test_texts_and_pairs_are_joined_and_cut_as_there(transformers):
         assert len(texts) == 1 or ours.types[0].tolist() == expected.token_type_ids
 
 
+@pytest.mark.slow
 def test_generation_ends_at_each_end_token_also_after_training_and_export(transformers, tmp_path, cli, files):
     folder = sentencepiece_like(tmp_path / "model", template=TEMPLATE)
     tokenizer = jf.load_tokenizer(folder)
@@ -106,13 +152,14 @@ def test_generation_ends_at_each_end_token_also_after_training_and_export(transf
     for layer in model.model.layers[0].self_attn.o_proj, model.model.layers[0].mlp.down_proj, model.lm_head:
         layer.weight.zero_()
     model.lm_head.weight[ids[1:]] = 100 * model.model.embed_tokens.weight[ids[:-1]]
-    model.generation_config.eos_token_id = [2, 3]
+    model.generation_config.eos_token_id, model.generation_config.repetition_penalty = [2, 3], 1.1
     model.save_pretrained(folder)
     jf.train(tiny_config("lm", files, init_from=folder, train__steps=1, optimizer__learning_rate=0), tmp_path / "run")
     assert cli("export", tmp_path / "run", f"--out={tmp_path}/out")[0] == 0
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 3]
     for name, flag in ("model", "--temperature=0"), ("run", "--temperature=0"), ("out", "--beams=2"):
         assert cli("generate", tmp_path / name, "--prompt=a", flag, "--max-new-tokens=9")[1] == "ab\n"
+        assert jf.load_tokenizer(tmp_path / name).repetition_penalty == 1.1
 
 
 PAIRS = [{"query": f"{a} {b}", "passage": f"{b} {c} {a}"} for a, b, c in zip("abcdef", "uvwxyz", "ghijkl", strict=True)]
@@ -129,6 +176,28 @@ def classifier(transformers, folder, **options):
     tokenizer.save_pretrained(folder)
     inputs = tokenizer(*([pair[name] for pair in PAIRS] for name in ("query", "passage")), return_tensors="pt")
     return model(**inputs).logits.numpy()
+
+
+@pytest.mark.parametrize("settings", [{"tokenizer_class": "TokenizersBackend"}, {"model_input_names": ["input_ids"]}])
+def test_pairs_get_token_types_only_where_they_do_there_also_after_an_export(transformers, tmp_path, settings):
+    classifier(transformers, folder := tmp_path / "model")
+    stored = json.loads((folder / "tokenizer_config.json").read_text())
+    write(folder / "tokenizer_config.json", json.dumps(stored | settings | {"model_max_length": 20}))
+    jf.export(*jf.load(folder), tmp_path / "out")
+    found = logits_of(open_model(folder), [("a b", "c d e")], 1)
+    for source in folder, tmp_path / "out":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(source)
+        np.testing.assert_allclose(found, model(**tokenizer("a b", "c d e", return_tensors="pt")).logits, atol=1e-3)
+        assert tokenizer.model_max_length == 20
+
+
+@pytest.mark.parametrize(("stored", "expected"), [(20, 20), (99, 64), (1e30, 64), (None, 64)])
+def test_an_exported_tokenizer_cuts_at_the_smaller_limit(transformers, tmp_path, stored, expected):
+    sentencepiece_like(tmp_path, tokenizer_config={"model_max_length": stored})
+    jf.load_tokenizer(tmp_path).save(out := tmp_path / "out")
+    name_inputs(out, token_types=False, max_length=64)
+    assert len(transformers.AutoTokenizer.from_pretrained(out)("a" * 200, truncation=True).input_ids) == expected
 
 
 @pytest.mark.parametrize("options", [{"num_labels": 1}, {"num_labels": 2, "problem_type": "regression"}])

@@ -3,11 +3,13 @@
 import http.server
 import json
 import threading
+from unittest import mock
 
 import huggingface_hub
 import pytest
 
 import jaxformer as jf
+from jaxformer.hf.hub import ModelFiles
 from jaxformer.storage.run_folder import RunFolder
 from tests.data.samples import sentencepiece_like
 from tests.hf.test_folders import written
@@ -78,3 +80,29 @@ def test_an_outage_is_not_a_missing_file(hub, tmp_path, monkeypatch, messages):
         jf.load("example/tiny")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert jf.load("example/tiny") and "tokenizer_config.json" in messages[0]
+
+
+def http_error(name, status=None):
+    return type(name, (Exception,), {"response": mock.Mock(status_code=status)})()
+
+
+@pytest.mark.parametrize(
+    ("error", "refusal"),
+    [
+        (TimeoutError(), "failed .TimeoutError."),
+        (http_error("ConnectTimeout"), "failed .ConnectTimeout."),
+        (http_error("RemoteProtocolError"), "failed .RemoteProtocolError."),
+        (http_error("HfHubHTTPError", 403), "answered 403 .*hf auth login"),
+        (http_error("ConnectError"), None),
+    ],
+)
+def test_only_without_any_connection_is_an_unknown_file_done_without(error, refusal, monkeypatch, messages):
+    monkeypatch.setattr(huggingface_hub, "model_info", mock.Mock(side_effect=error))
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", mock.Mock(return_value=None))
+    files = ModelFiles("example/half")
+    files.commit = OLD
+    if refusal is None:
+        assert files.json("generation_config.json") == {} and "generation_config.json" in messages[0]
+    else:
+        with pytest.raises(jf.InputError, match=refusal):
+            files.json("generation_config.json")

@@ -128,10 +128,10 @@ def theirs(source, model):
     return loaded.eval()
 
 
-def tiny_reference(name):
+def tiny_reference(name, **options):
     kind = getattr(transformers, TINY[name][0])
     torch.manual_seed(0)
-    reference = kind(kind.config_class(**{"vocab_size": 50, "pad_token_id": None} | TINY[name][1])).eval()
+    reference = kind(kind.config_class(**{"vocab_size": 50, "pad_token_id": None} | TINY[name][1] | options)).eval()
     for parameter in reference.parameters():
         parameter.data.normal_(std=0.3)
     getattr(reference, "final_logits_bias", torch.zeros(1)).normal_()
@@ -201,6 +201,36 @@ def test_tiny_models_agree_in_outputs_and_gradients_both_ways(name, tmp_path, cl
     assert_within_1e4_of_largest(found, both_outputs(model, exported, tokens, mask)[1].detach().numpy())
 
 
+def saved_with(name, folder, **options):
+    tiny_reference(name).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | options))
+    return folder
+
+
+def test_modernberts_sliding_window_overrules_local_attention(tmp_path):
+    model, variables, _ = jf.load(saved_with("modernbert", tmp_path, sliding_window=1))
+    ours, expected = both_outputs(model, theirs(tmp_path, model), random_tokens(1, 9), np.ones((1, 9), bool))
+    assert_within_1e4_of_largest(jax.jit(ours)(variables), expected.detach().numpy())
+
+
+@pytest.mark.parametrize(("name", "causal"), [("bert", True), ("llama", False), ("bart", True), ("bart", False)])
+def test_a_mask_that_is_not_the_familys_is_refused(name, causal, tmp_path):
+    with pytest.raises(jf.InputError, match=f"is_causal={causal} is not implemented"):
+        jf.load(saved_with(name, tmp_path, is_causal=causal))
+
+
+def test_barts_own_token_tables_load_only_if_they_are_equal(tmp_path):
+    (reference := tiny_reference("bart", tie_word_embeddings=False)).save_pretrained(tmp_path / "apart")
+    with pytest.raises(jf.InputError, match=r"encoder\.embed_tokens\.weight that differs from model\.shared"):
+        jf.load(tmp_path / "apart")
+    for stack in reference.model.encoder, reference.model.decoder:
+        stack.embed_tokens.weight.data.copy_(reference.model.shared.weight)
+    reference.save_pretrained(tmp_path / "equal")
+    model, variables, _ = jf.load(tmp_path / "equal")
+    ours, expected = both_outputs(model, reference, 3 + random_tokens(1, 9), np.ones((1, 9), bool))
+    assert_within_1e4_of_largest(jax.jit(ours)(variables), expected.detach().numpy())
+
+
 @pytest.mark.parametrize("name", ["mistral", "gemma 3", "qwen3 moe raw", "neox"])
 def test_greedy_text_agrees_past_the_window(name, tmp_path):
     (reference := tiny_reference(name)).save_pretrained(tmp_path)
@@ -210,7 +240,7 @@ def test_greedy_text_agrees_past_the_window(name, tmp_path):
     assert found == [reference.generate(torch.tensor([row]), **options)[0, -14:].tolist() for row in rows]
 
 
-@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("beams", slow_but([1, 3], 3))
 def test_the_decoding_rules_of_barts_checkpoints_agree(beams, tmp_path):
     (reference := tiny_reference("bart")).save_pretrained(tmp_path)
     source, loaded = [[0, 5, 6, 7, 2]], jf.load(tmp_path)[:2]
@@ -317,7 +347,8 @@ def test_the_chat_template_gives_transformers_ids_and_marks_only_replies():
 
 
 @pytest.mark.parametrize(
-    ("preset", "tokenizer"), [("gpt2", "bpe"), ("llama", "char"), ("gpt2", "gpt2"), ("portable", "byte")]
+    ("preset", "tokenizer"),
+    [("gpt2", "bpe"), ("llama", "char"), pytest.param("gpt2", "gpt2", marks=pytest.mark.slow), ("portable", "byte")],
 )
 def test_a_model_trained_here_loads_in_transformers(preset, tokenizer, files, tmp_path, cli):
     (tmp_path / "text.txt").write_text(" ".join(ODD) * 20, "utf-8")
@@ -345,6 +376,7 @@ def test_lambadas_first_200_passages(cli, public):
     assert result["correct"] == 74 and result["perplexity"] == pytest.approx(35.74, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_wikitexts_first_8_windows(cli, public):
     result = evaluate(cli, "--metric=perplexity", f"--data={public('wikitext2/wiki.test.raw')}", "--limit=8")
     assert result["tokens"] == 8192 and result["value"] == pytest.approx(32.38, rel=1e-3)

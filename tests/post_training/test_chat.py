@@ -1,6 +1,7 @@
 import io
 import os
 import random
+import shutil
 import signal
 
 import jax
@@ -55,6 +56,16 @@ def test_from_a_pipe_each_line_gets_a_reply_and_old_turns_are_dropped(talker, cl
     code, out, err = cli("chat", talker, "--window=48", *GREEDY)
     assert code == 2 and out == first + "\n\n" + first
     assert "dropped the oldest 2 turns" in err and "but --window is 48" in err
+
+
+def test_a_chat_has_the_models_own_repetition_penalty_unless_one_is_given(talker, cli, tmp_path, monkeypatch):
+    shutil.copytree(talker, model := tmp_path / "model")
+    (model / "generation_config.json").write_text('{"repetition_penalty": 1.5}')
+    given = []
+    monkeypatch.setattr("jaxformer.evaluation.conversation.Conversation", lambda *_, **options: given.append(options))
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    assert cli("chat", model)[0] == cli("chat", model, "--repetition-penalty=1")[0] == 0
+    assert [options["repetition_penalty"] for options in given] == [1.5, 1]
 
 
 def test_ctrl_c_stops_a_reply_and_keeps_the_conversation(talker, cli, monkeypatch):

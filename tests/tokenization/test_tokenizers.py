@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 import tiktoken
+import tokenizers
 from tiktoken_ext import openai_public
 
 import jaxformer as jf
@@ -63,6 +64,17 @@ def test_any_text_comes_back_whole_also_streamed_and_from_disk(tokenizer, tmp_pa
 def test_streaming_never_splits_a_character():
     tokenizer = jf.load_tokenizer("byte")
     assert [piece for piece in tokenizer.decode_stream(tokenizer.encode("a🙂é")) if piece] == ["a", "🙂", "é"]
+
+
+def test_streaming_keeps_runs_of_fallback_bytes_whole(tmp_path):
+    pieces = ["a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({p: n for n, p in enumerate(pieces)}, [], byte_fallback=True))
+    core.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    core.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, rng = jf.load_tokenizer(tmp_path), random.Random(0)
+    for _ in range(50):
+        prompt, text = ("".join(rng.choices("a\né你😀", k=9)) for _ in range(2))
+        assert "".join(tokenizer.decode_stream(tokenizer.encode(text), tokenizer.encode(prompt))) == text
 
 
 def test_special_tokens_are_parsed_on_request(tokenizer):

@@ -54,7 +54,7 @@ T5 = Family(
     | _t5_stack("encoder", {"attention": "SelfAttention"})
     | _t5_stack("decoder", {"attention": "SelfAttention", "cross_attention": "EncDecAttention"}),
     heads={"head": "lm_head"},
-    copies={"encoder.embed_tokens.weight": "shared.weight", "decoder.embed_tokens.weight": "shared.weight"},
+    tied={"encoder.embed_tokens.weight": "shared.weight", "decoder.embed_tokens.weight": "shared.weight"},
     skipped=r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",
 )
 
@@ -114,7 +114,7 @@ BART = Family(
     | _bart_stack("decoder", {"attention": "self_attn", "cross_attention": "encoder_attn"}),
     heads={"head": "lm_head", "head/bias": "final_logits_bias"},
     classifier_heads={"pooler": "classification_head.dense", "classifier": "classification_head.out_proj"},
-    copies=T5.copies,
+    tied=T5.tied,
     skipped=r"(en|de)coder\.version",
     unused_positions=2,
     optional={"head_bias": "head/bias", "pooler": "pooler/kernel"},

@@ -146,7 +146,8 @@ DISTILBERT = Family(
 
 def _read_modernbert(options: Options) -> Options:
     bases = options.get("global_rope_theta") or 160_000.0, options.get("local_rope_theta") or 10_000.0
-    window, layers = options.get("local_attention", 128) // 2 + 1, options.get("num_hidden_layers", 22)
+    reach = options.get("sliding_window") or options.get("local_attention", 128) // 2  # to each side
+    window, layers = reach + 1, options.get("num_hidden_layers", 22)
     usual = {"global_every": options.get("global_attn_every_n_layers", 3), "global_first": True}
     pooling = {"pooling": "mean" if options.get("classifier_pooling") == "mean" else "first"}
     return read_two_ropes(options, *bases) | read_windows(options, window, layers, **usual) | pooling

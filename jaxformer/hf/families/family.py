@@ -27,7 +27,8 @@ class Family:
             fused layer's n parts.
         heads: the same, for names that never take the prefix.
         classifier_heads: what takes their place in a classifier of whole sequences.
-        copies: names under which some checkpoints store a weight a second time.
+        copies: other names of a weight, which count only if it is not stored under its own.
+        tied: weights that their model can hold apart from another, and ours cannot. If stored, they must equal it.
         skipped: a pattern for buffers and for heads of pretraining tasks, which no model here uses.
         transposed: whether the blocks' matrices are stored as [outputs, inputs].
         fused_by_head: whether a fused layer has its parts side by side for each head.
@@ -48,6 +49,7 @@ class Family:
     heads: dict[str, str]
     classifier_heads: dict[str, str] = dataclasses.field(default_factory=dict)
     copies: dict[str, str] = dataclasses.field(default_factory=dict)
+    tied: dict[str, str] = dataclasses.field(default_factory=dict)
     skipped: str
     transposed: bool = True
     fused_by_head: bool = False
