@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 ACCOUNT = "log.json"
+READING = 2  # Raise it when a file comes to be read as other text, so that tokens of the old reading are not reused.
 
 
 class _Account(logging.Handler):
@@ -26,19 +27,24 @@ class _Account(logging.Handler):
         self.lines.append((record.levelno, record.getMessage()))
 
 
+def key_hash(key: Any) -> str:
+    """A name for what is made from `key` by this version's way of reading."""
+    return hashlib.sha256(json.dumps([FORMAT_VERSION, READING, key]).encode()).hexdigest()[:32]
+
+
 def cached(kind: str, key: Any, write: Callable[[Path], None], read: Callable[[Path], T]) -> T:
     """`read` of the folder that `write` fills, which is done only if it is missing or damaged.
 
     What the reader logged meanwhile, such as the rows that it skipped, is logged again at each later use.
     """
-    folder = cache_folder() / kind / hashlib.sha256(json.dumps([FORMAT_VERSION, key]).encode()).hexdigest()[:32]
+    folder = cache_folder() / kind / key_hash(key)
     if folder.is_dir():
         try:
             result = read(folder)
             for level, message in read_description(folder / ACCOUNT)["lines"]:
                 log.log(level, f"(cached) {message}")
             return result
-        except (InputError, OSError):
+        except (InputError, OSError, KeyError, TypeError, ValueError):  # the last three: JSON of another shape
             log.warning(f"the cached {kind} in {folder} are damaged; making them again.")
             shutil.rmtree(folder, ignore_errors=True)
     readers, account = logging.getLogger(__package__), _Account()

@@ -1,9 +1,11 @@
 """Instruction data as tokens, with the replies marked: a prompt and its completion, or a chat under a template."""
 
+import contextlib
 import datetime
 import functools
 import itertools
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -14,6 +16,8 @@ from jaxformer.data import first_release
 from jaxformer.data.instructions import Instruction, Message, is_trained
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
 
 Piece = tuple[list[int], bool]  # tokens, and whether they are a reply
 Render = Callable[[Sequence[Message], bool], str]  # with the invitation to reply, or without
@@ -124,6 +128,14 @@ def _fitted(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]:
 def encode_instruction(tokenizer: Tokenizer, row: Instruction) -> list[Piece]:
     """A record's tokens, in pieces."""
     if row.plain and not (row.messages and tokenizer.chat_template):
+        if row.tools:
+            raise InputError(f"{row.where} has tools, which only a chat template can show; write it as messages.")
+        if tokenizer.chat_template and not first_release.active():
+            _warn_once(
+                tokenizer,
+                f"a prompt that is text is read as it is, without the chat template of {tokenizer.name}. To make it "
+                "a user's message, call its field instruction.",
+            )
         (prompt, completion), end = row.plain, [] if tokenizer.eos_id is None else [tokenizer.eos_id]
         reply = (
             tokenizer.encode(completion)
@@ -155,6 +167,8 @@ def _marked(tokenizer: Tokenizer, row: Instruction) -> str:
     whole = render(messages[: turns[-1] + 1], False)
     if not first_release.active():
         _require_shown(tokenizer, row)
+        for part in _left_out(render, messages[: turns[-1] + 1]):
+            _warn_once(tokenizer, f"the chat template of {tokenizer.name} leaves out {part}.")
     if _REPLY in whole and all(trained) and not first_release.active():  # the template's own generation tags
         return whole
 
@@ -178,6 +192,32 @@ def _require_shown(tokenizer: Tokenizer, row: Instruction) -> None:
             f"it has {' and '.join(unshown)}, which the chat template of {tokenizer.name} would leave out; "
             "use a model whose template shows them, or write them into the messages' content."
         )
+
+
+def _left_out(render: Render, messages: list[Message]) -> list[str]:
+    """The parts of a conversation that a template does not show. It may reword them, so each is replaced by a mark."""
+    parts: list[str] = []
+
+    def mark(part: str) -> str:
+        parts.append(part)
+        return f"part{len(parts) - 1}mark"
+
+    marked = [dict(message) for message in messages]
+    for message in marked:
+        for field in filter(message.get, ("content", "reasoning_content", "thinking")):
+            message[field] = mark(f"the {field} of some {message['role']} turns")
+        if calls := message.get("tool_calls"):
+            named = (call["function"] | {"name": mark("some tool calls")} for call in calls)
+            message["tool_calls"] = [call | {"function": each} for call, each in zip(calls, named, strict=True)]
+    with contextlib.suppress(InputError):  # it may insist on certain texts
+        shown = set(re.findall(r"part(\d+)mark", render(marked, False), re.IGNORECASE))
+        return [part for number, part in enumerate(parts) if str(number) not in shown]
+    return []
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(tokenizer: Tokenizer, message: str) -> None:
+    log.warning(message)
 
 
 def _reply_spans(

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxformer.data import first_release
-from jaxformer.data.grids import OVERFLOW, Record, column_key
+from jaxformer.data.grids import OVERFLOW, Record, column_key, is_delimited
 from jaxformer.data.labels import label_key
 from jaxformer.data.reader import Skipped
 from jaxformer.data.reading import Unreadable
@@ -72,11 +72,20 @@ class Columns:
             if alpaca_input:
                 cells[0] = with_input(cells[0], cells.pop())
             if OVERFLOW in record:
-                yield Skipped(number, "with more cells than the header")
+                yield record[OVERFLOW]
             elif not all(cell.strip() for cell in cells):
                 yield Skipped(number, f"without {' or '.join(found.values())}")
             else:
                 yield tuple(cells)
+
+    def finds_table(self, source: Source) -> bool:
+        """Whether a file that might hold a text on each line holds records, by its ending or else by its start."""
+        if first_release.active():
+            return False
+        source.ending = source.ending or source.json_ending or ""  # a pipe is not looked into before it is read
+        if source.is_table or source.json_ending:
+            return source.is_table
+        return is_delimited(source, lambda cells: self._is_header(source, cells))
 
     def _names(self, source: Source) -> dict[str, tuple[str, ...]]:
         """What each column that must be there may be called."""
@@ -126,7 +135,11 @@ class Columns:
         if seeks_label := "label" in names and "label" not in found:  # it is taken to be the last, the least varied
             spare.sort(key=lambda name: (len(set(values[name])), sum(map(len, values[name]))), reverse=True)
             spare.sort(key=lambda name: self._scores and _are_numbers(values[name]))
-        candidates = spare[: len(spare) - seeks_label] if self.roles != ("text",) else []  # one text needs no other
+        if "label" in found and column_key(found["label"]) not in ("label", "labels") and not self._scores:
+            _warn_of_other_labels(source, found["label"], spare, values)
+        # A source is read without its target, and a text that was named without its neighbours.
+        alone = self.roles == ("text",) and (self._translating or source.data.text_column)
+        candidates = [] if alone else spare[: len(spare) - seeks_label]
         prose = [name for name in values if name in candidates and _is_prose(name, values[name])]
         guesses = {}
         if self._seeks_pair(source) and "pair" not in found and not source.data.text_column:
@@ -145,6 +158,13 @@ class Columns:
         if unused:
             source.warn(f"reading {', '.join(found.values())}, and not the text in {', '.join(unused)}.")
         return {role: found[role] for role in self.roles if role in found}
+
+
+def _warn_of_other_labels(source: Source, label: str, spare: list[str], values: Values) -> None:
+    """A name such as "target" or "category" may well be what a text is about, beside the label."""
+    others = [name for name in spare if len(set(values[name])) > 1 and _fit({"label": name}, values, scores=False)]
+    if others and not source.data.label_column:
+        source.warn(f"taking {label}, not {others[0]}, as the label. Set data.label_column if wrong.")
 
 
 def _usual_pair(source: Source, by_key: dict[str, str], values: Values) -> dict[str, str]:

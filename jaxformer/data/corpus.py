@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 
 from jaxformer.config import DataConfig
-from jaxformer.data import first_release
 from jaxformer.data.columns import Columns
 from jaxformer.data.reader import Reader, Skipped
 from jaxformer.data.sources import Source
@@ -30,12 +29,7 @@ def documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
     if source.is_table:
         yield from Columns("text")(source)
     elif any(chunk.strip() for chunk in source.text.chunks()):
-        if (ending := source.json_ending) and not first_release.active():
-            kind = "JSON Lines" if ending == ".jsonl" else "JSON"
-            source.warn(
-                f"it looks like {kind}, but is read as text, braces and all. Name it {ending} to read its records."
-            )
-        yield source.text.chunks()
+        yield source.running_text().chunks()
 
 
 class Corpus:

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Iterator
 
 from jaxformer.config import DataConfig
-from jaxformer.data import first_release
 from jaxformer.data.columns import Columns
 from jaxformer.data.corpus import held_out
 from jaxformer.data.reader import Reader, Skipped
@@ -37,16 +36,24 @@ def read_inputs(name: str, columns: Columns, data: DataConfig) -> Rows:
     """A row for each line of a text file, and for each record of a table. One that cannot be used is blank."""
 
     def rows_of(source: Source) -> Iterator[tuple[str, ...] | Skipped]:
-        is_table = source.is_table and not first_release.active()
-        return columns(source) if is_table else ((line,) for line in source.text.lines())
+        if columns.finds_table(source):
+            return columns(source)
+        lines = list(source.running_text().lines())
+        may_be_pairs = "pair" in columns.roles and data.pair_column != ""
+        if not may_be_pairs and len(filled := list(filter(str.strip, lines))) > 1 and all("\t" in x for x in filled):
+            source.warn("each line has a tab, but is read whole. If it is a table, name or number data.text_column.")
+        return ((line,) for line in lines)
 
     return [("",) if isinstance(row, Skipped) else row for row in _in_memory(name, data).read_all(rows_of)]
 
 
 def read_aligned(name: str, target_name: str, data: DataConfig) -> Rows:
     """The lines at two names side by side, blank ones included."""
-    files = [[str(source.path) for source in Reader(side, data, quiet=True).kept] for side in (name, target_name)]
+    readers = [Reader(side, data, quiet=True) for side in (name, target_name)]
+    files = [[str(source.path) for source in reader.kept] for reader in readers]
     if len(files[0]) == len(files[1]) > 1:  # file by file, so that a line too many cannot make up for one too few
+        for reader in readers:
+            reader.report_files(reader.kept)
         return [pair for names in zip(*files, strict=True) for pair in read_aligned(names[0], names[1], data)]
     as_text = dataclasses.replace(data, text_column=data.target_column)
     sources = read_inputs(name, Columns("text", translating=True), data)

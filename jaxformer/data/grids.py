@@ -3,13 +3,16 @@
 import collections
 import csv
 import io
+import itertools
 import json
+import re
 import statistics
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxformer.data import first_release
+from jaxformer.data.reader import Skipped
 from jaxformer.data.reading import MAX_LINE, unpacked
 from jaxformer.data.sources import WORKBOOKS, Source
 from jaxformer.errors import InputError
@@ -17,7 +20,7 @@ from jaxformer.errors import InputError
 Record = tuple[int, dict[str, Any]]
 Row = tuple[int, list[str]]
 HeaderTest = Callable[[list[str]], bool]
-OVERFLOW = "\0overflow"  # the key of cells beyond the last column
+OVERFLOW = "\0overflow"  # in a record that does not fit the table: the `Skipped` to give in its place
 _DELIMITERS = {"\t": "tab", ";": "semicolon", ",": "comma"}
 _CARRIAGE_RETURN = "\udc0d"  # decoding never yields a lone surrogate, so this can stand in while csv parses
 _TOTALS = ("total", "totals", "grand_total", "sum")
@@ -36,6 +39,26 @@ def delimited_rows(source: Source, is_header: HeaderTest) -> list[Row]:
     return _rows(source, lines, _delimiter(source, lines[:200], is_header))
 
 
+def is_delimited(source: Source, is_header: HeaderTest) -> bool:
+    """Whether a file that is named as text is a table: it begins with a header, or the config speaks of a table."""
+    data, lines = source.data, list(itertools.islice(source.text.lines(), 200))
+    numbered = (data.text_column or "").isdigit()
+    for delimiter in [_chosen_delimiter(data.delimiter)] if data.delimiter else _DELIMITERS:
+        rows = [cells for _, cells in _split(lines, delimiter, strict=False) if any(map(_filled, cells))]
+        if data.text_column and any(map(is_header, rows[:20])):
+            return True
+        if len(rows) < 2 or len(rows[0]) < 2 or 2 * sum(len(cells) == len(rows[0]) for cells in rows) <= len(rows):
+            continue
+        regular = all(len(cells) == len(rows[0]) for cells in rows)
+        headed = is_header(rows[0]) and all(len(cell.split()) <= 3 for cell in rows[0]) and data.header is not False
+        if numbered or data.header or (data.delimiter and regular):
+            return True
+        if headed and (regular or delimiter == "\t"):  # sentences have commas too
+            source.warn("taking it for a table, since it begins with a header. Set data.header=False to read lines.")
+            return True
+    return False
+
+
 def workbook_rows(source: Source, is_header: HeaderTest) -> list[Row]:
     """Those of the first visible sheet that has the header, or else anything at all."""
     try:
@@ -49,7 +72,7 @@ def workbook_rows(source: Source, is_header: HeaderTest) -> list[Row]:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions
             for sheet in openpyxl.load_workbook(content, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # some programs store wrong ones
-                rows = [(n, list(map(_cell_text, cells))) for n, cells in enumerate(sheet.values, 1)]
+                rows = [(n, list(map(_cell_text, cells))) for n, cells in enumerate(sheet.rows, 1)]
                 if sheet.sheet_state == "visible" and (rows := [row for row in rows if any(map(_filled, row[1]))]):
                     sheets[sheet.title] = rows
     except Exception as error:  # those of zipfile, of the XML parser and of openpyxl
@@ -61,9 +84,12 @@ def workbook_rows(source: Source, is_header: HeaderTest) -> list[Row]:
     return sheets.get(chosen, [])
 
 
-def _cell_text(value: Any) -> str:
-    if value is None:
+def _cell_text(cell: Any) -> str:
+    """An error, such as #N/A, is no value. Control characters are stored spelt out, as in _x000D_."""
+    if (value := cell.value) is None or cell.data_type == "e":
         return ""
+    if isinstance(value, str):
+        return re.sub(r"_x(00[01][\dA-Fa-f])_", lambda match: chr(int(match[1], 16)), value).replace("\r\n", "\n")
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
@@ -76,6 +102,7 @@ def grid_records(source: Source, rows: list[Row], is_header: HeaderTest) -> Iter
         source.warn(f"skipping what stands above line {rows[start][0]} as a title.")
     rows = rows[start:]
     names = rows.pop(0)[1] if header else [""] * statistics.mode(len(cells) for _, cells in rows)
+    heading = _bare(names) if header and len(names) > 1 and not first_release.active() else None
     names = [name.strip() or str(number) for number, name in enumerate(names, 1)]
     names = [name if names.index(name) == index else f"{name} ({index + 1})" for index, name in enumerate(names)]
     if len(names) > 1 and _ends_in_totals(rows) and not first_release.active():
@@ -85,8 +112,17 @@ def grid_records(source: Source, rows: list[Row], is_header: HeaderTest) -> Iter
     for number, cells in rows:
         yield from ((empty, dict.fromkeys(names, "")) for empty in range(following, number))  # they keep their places
         following = number + 1 + sum(cell.count("\n") for cell in cells) * (source.ending not in WORKBOOKS)
-        record = dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False))
-        yield number, record | ({OVERFLOW: True} if any(map(_filled, cells[len(names) :])) else {})
+        record: dict[str, Any] = dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False))
+        if heading and _bare(cells) == heading:
+            record = dict.fromkeys(names, "") | {OVERFLOW: Skipped(number, "with the header again")}
+        elif any(map(_filled, cells[len(names) :])):
+            record[OVERFLOW] = Skipped(number, "with more cells than the header")
+        yield number, record
+
+
+def _bare(cells: list[str]) -> list[str]:
+    """Amid a file, a byte-order mark is text, and so are the quotes after it."""
+    return [cell.strip('\ufeff" ') for cell in cells]
 
 
 def _find_header(source: Source, rows: list[Row], is_header: HeaderTest) -> tuple[int, bool]:
@@ -119,11 +155,21 @@ def _filled(cell: str) -> bool:
     return bool(cell.strip())
 
 
-def _split(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[Row]:
+def _is_padded(lines: list[str], delimiter: str) -> bool:
+    """Whether the space after a delimiter is layout, as in "text, label". Elsewhere it belongs to its cell."""
+    if delimiter == "\t" or first_release.active():
+        return delimiter != "\t"
+    outline = re.sub(r'(?:"[^"]*")+', '""', "\n".join(lines[:200]))
+    rows = [line.split(delimiter)[1:] for line in outline.split("\n") if delimiter in line] or [[]]
+    before_quotes = any(re.fullmatch(r' +"" *', cell) for cells in rows for cell in cells)
+    return before_quotes or (all(cell.startswith(" ") for cell in rows[0] if cell) and any(rows[0]))
+
+
+def _split(lines: list[str], delimiter: str, strict: bool) -> Iterator[Row]:
     """Rows by the quoting rules of RFC 4180, each with the number of its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     protected = (line.replace("\r", _CARRIAGE_RETURN) + "\n" for line in lines)
-    reader = csv.reader(protected, delimiter=delimiter, strict=strict, skipinitialspace=delimiter != "\t")
+    reader = csv.reader(protected, delimiter=delimiter, strict=strict, skipinitialspace=_is_padded(lines, delimiter))
     number = 1
     try:
         for cells in reader:
@@ -133,12 +179,16 @@ def _split(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[Row]:
         raise csv.Error(number) from error
 
 
+def _chosen_delimiter(chosen: str) -> str:
+    chosen = {name: mark for mark, name in _DELIMITERS.items()}.get(chosen, chosen.replace("\\t", "\t"))
+    if len(chosen) != 1 or chosen in '"\r\n':
+        raise InputError(f"data.delimiter={chosen!r} is not allowed; use comma, semicolon, tab or one character.")
+    return chosen
+
+
 def _delimiter(source: Source, sample: list[str], is_header: HeaderTest) -> str:
-    if (chosen := source.data.delimiter) is not None:
-        chosen = {name: mark for mark, name in _DELIMITERS.items()}.get(chosen, chosen.replace("\\t", "\t"))
-        if len(chosen) != 1 or chosen in '"\r\n':
-            raise InputError(f"data.delimiter={chosen!r} is not allowed; use comma, semicolon, tab or one character.")
-        return chosen
+    if source.data.delimiter is not None:
+        return _chosen_delimiter(source.data.delimiter)
     usual = "\t" if source.ending == ".tsv" else ","
 
     def evidence(delimiter: str) -> tuple[bool, float, bool]:
@@ -172,13 +222,23 @@ def _rows(source: Source, lines: list[str], delimiter: str) -> list[Row]:
         ) from None
     # Two bare quotes on different lines can pass for one quoted cell that swallows the rows between them.
     swallowed = any("\n" in cell and delimiter in cell for _, cells in quoted for cell in cells)
-    if not (swallowed and regular and delimiter == "\t"):
+    if not (swallowed and delimiter == "\t" and (regular or _quotes_enclose_rows(quoted, plain))):
         return quoted
     inner = next((cell for _, cells in quoted for cell in cells if '"' in cell), "")
     if inner and not first_release.active() and '"{}"'.format(inner.replace('"', '""')) in "\n".join(lines):
         return quoted  # only a program that quotes would have doubled it
     source.warn("taking its quotes as text, and each line as a row. If cells hold line breaks, save it as CSV.")
     return plain
+
+
+def _quotes_enclose_rows(quoted: list[Row], plain: list[Row]) -> bool:
+    """Whether, wherever quotes hide a tab or a line break, the first, the last and most lines are whole rows."""
+    width = statistics.mode(len(cells) for _, cells in plain)
+    whole = {number for number, cells in plain if len(cells) == width}
+    texts = ((number, "".join(cells)) for number, cells in quoted)
+    spans = [range(n, n + text.count("\n") + 1) for n, text in texts if "\n" in text or "\t" in text]
+    enclose = all({span[0], span[-1]} <= whole and 2 * len(whole.intersection(span)) > len(span) for span in spans)
+    return enclose and width > 1 and not first_release.active()
 
 
 def _looks_like_header(rows: list[list[str]]) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _USUAL_FIELDS = {*_FIELDS, *_FIELDS.values(), "prompt", "instruction", "history"
 _ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_call": "assistant"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bard", "bing"), "assistant")
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
+_UNREAD = "the text in {} is not read."
 
 
 class Instruction(NamedTuple):
@@ -63,12 +65,17 @@ def _is_instruction(fields: dict[str, Any]) -> bool:
     if first_release.active():
         return "messages" in fields or {"prompt", "completion"} <= set(fields)
     messages = fields.get("messages")
-    is_chat = isinstance(messages, list) or (isinstance(messages, str) and messages.lstrip().startswith("[{"))
+    is_chat = isinstance(messages, list) or (isinstance(messages, str) and bool(re.match(r"\s*\[\s*\{", messages)))
     return is_chat or ("completion" in fields and not {"prompt", "instruction"}.isdisjoint(fields))
 
 
 def _is_header(cells: Iterable[str]) -> bool:
     return _is_instruction(named_fields(dict.fromkeys(cells, "[{")))
+
+
+def _is_chat(value: Any) -> bool:
+    """Whether it is a bare list of turns, with a reply. A table of mail has `from` and `content` too."""
+    return isinstance(value, list) and any(map(is_reply, value)) and not first_release.active()
 
 
 def holds_instructions(data: DataConfig) -> bool:
@@ -82,7 +89,7 @@ def holds_instructions(data: DataConfig) -> bool:
     by_size = tables if first_release.active() else sorted(tables, key=lambda source: -source.path.stat().st_size)
     for source in by_size[:2]:  # so that a manifest does not decide
         with contextlib.suppress(InputError):  # whichever reading follows will tell
-            first = itertools.islice(records(source, _is_header), 1 if first_release.active() else 10)
+            first = itertools.islice(records(source, _is_header, is_chat=_is_chat), 1 if first_release.active() else 10)
             if any(_is_instruction(named_fields(record)) for _, record in first):
                 return True
     return False
@@ -96,7 +103,7 @@ def read_instructions(name: str, data: DataConfig) -> list[Instruction]:
 
 
 def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
-    for index, (number, record) in enumerate(records(source, _is_header)):
+    for index, (number, record) in enumerate(records(source, _is_header, is_chat=_is_chat)):
         where, fields = f"{source.path}, line {number}", named_fields(record)
         if source.ending in ARROW and not first_release.active():
             fields = without_nulls(fields)
@@ -105,14 +112,14 @@ def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
                 f"{where}, needs messages, conversations, prompt and completion, or instruction and output."
             )
         if OVERFLOW in record:
-            yield Skipped(number, "with more cells than the header")
+            yield record[OVERFLOW]
         elif first_release.active():
             plain = fields.get("prompt"), fields.get("completion")
             is_plain = all(isinstance(text, str) for text in plain)
             yield Instruction(where, plain=plain) if is_plain else Instruction(where, fields["messages"])  # type: ignore[arg-type]
         elif instruction := instruction_from(fields, source, number):
             for name in _unread(fields, instruction):
-                source.warn(f"the text in {name} is not read.")
+                source.warn(_UNREAD.format(name))
             yield instruction
         else:
             yield Skipped(number, "without a prompt or a reply")
@@ -161,10 +168,11 @@ def instruction_from(fields: dict[str, Any], source: Source, number: int) -> Ins
         return None
     elif "prompt" in fields and not text("instruction").strip() and not from_json(fields.get("history")):
         prompt = with_input(text("prompt"), text("input")) if text("input").strip() else text("prompt")
-        as_chat = [_turn("user", prompt), _turn("assistant", text("completion"))]
-        return Instruction(
-            where, as_chat if stock(source.data, "chat_template") else None, (prompt, text("completion"))
-        )
+        plain, turns = (prompt, text("completion")), [_turn("user", prompt), _turn("assistant", text("completion"))]
+        if not stock(source.data, "chat_template"):
+            if text("system").strip():
+                source.warn(_UNREAD.format("system"))
+            return Instruction(where, None, plain, _tools(fields, where))
     else:
         history = _as_list(fields.get("history"), where, "history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -189,11 +197,14 @@ def instruction_from(fields: dict[str, Any], source: Source, number: int) -> Ins
             messages.insert(0, _turn("system", text("system")))
     if not any(map(is_trained, messages[1:])):
         return None
-    tools = [
+    return Instruction(where, messages, plain, _tools(fields, where))
+
+
+def _tools(fields: dict[str, Any], where: str) -> list[Any] | None:
+    return [
         {"type": "function", "function": tool} if isinstance(tool, dict) and "type" not in tool else tool
         for tool in _as_list(fields.get("tools"), where, "tools")
-    ]
-    return Instruction(where, messages, plain, tools or None)
+    ] or None
 
 
 def _alpaca_prompt(system: str, history: list[list[Any]], instruction: str, given: str) -> str:
@@ -208,6 +219,11 @@ def _alpaca_prompt(system: str, history: list[list[Any]], instruction: str, give
 def is_trained(message: Message) -> bool:
     """Whether the loss counts this turn. OpenAI's `weight` of 0 makes a reply mere context."""
     return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def is_reply(turn: Any) -> bool:
+    """Whether a turn, as a file spells it, is the assistant's."""
+    return isinstance(turn, dict) and usual_role(str(turn.get("role", turn.get("from")))) == "assistant"
 
 
 def usual_role(role: str) -> str:

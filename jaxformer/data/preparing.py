@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import glob
-import hashlib
 import json
 import logging
 import multiprocessing
@@ -16,6 +15,8 @@ import shutil
 import signal
 import threading
 import time
+import zipfile
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
@@ -25,10 +26,11 @@ import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.data import datasets
+from jaxformer.data.cache import key_hash
 from jaxformer.data.corpus import documents, held_out, read_splits
 from jaxformer.data.preview import show_example
 from jaxformer.data.reader import Reader, Skipped
-from jaxformer.data.reading import Unreadable
+from jaxformer.data.reading import BLOCK, Unreadable
 from jaxformer.data.sources import Source
 from jaxformer.data.token_files import DESCRIPTION
 from jaxformer.data.tokenizing import encode_documents, encode_stream, id_type, write_splits
@@ -72,7 +74,7 @@ def _key(data: DataConfig, files: list[Path], *more: Any) -> str:
     """Changes with the way of reading, and with any of the files, going by size and time as `make` does."""
     reading = dataclasses.asdict(dataclasses.replace(data, path="", valid_path=None))
     stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(json.dumps([reading, stamps, more]).encode()).hexdigest()[:32]
+    return key_hash([reading, stamps, more])
 
 
 def _tokenizer(data: DataConfig, readers: list[Reader], work: Path) -> Tokenizer:
@@ -122,8 +124,8 @@ def _from_shards(
 
 @contextlib.contextmanager
 def _working(data: DataConfig, tokenizer: Tokenizer, parts: dict[Path, Path], work: Path) -> Iterator[Any]:
-    """Start on the parts that are missing. Yields a function that waits for a file's part, and returns it."""
-    left = {path: path.stat().st_size for path, part in parts.items() if not part.with_suffix(".npz").exists()}
+    """Start on the parts that are missing or damaged. Yields a function that waits for a file's part."""
+    left = {path: path.stat().st_size for path, part in parts.items() if not _is_done(part)}
     if len(left) < len(parts):
         log.info(f"resuming: {len(parts) - len(left):,} of {len(parts):,} files are done.")
     workers, meter, total = max(min(environment.cores(), len(left)), 1), _Meter(), sum(left.values()) or 1
@@ -149,6 +151,24 @@ def _working(data: DataConfig, tokenizer: Tokenizer, parts: dict[Path, Path], wo
         pool.shutdown(cancel_futures=True)
 
 
+def _is_done(part: Path) -> bool:
+    """Whether the part was finished, and is still as it was written."""
+    if not (notes := part.with_suffix(".npz")).exists():
+        return False
+    with contextlib.suppress(OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile):
+        with notes.open("rb") as file:
+            stored = dict(np.load(file))  # all of it, so that the archive's own checksums are checked
+        if stored["crc32"] == _checksum(part):
+            return True
+    log.warning(f"{part} is damaged; making it again.")
+    return False
+
+
+def _checksum(part: Path) -> int:
+    with part.open("rb") as file:
+        return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(BLOCK), b""), 0)
+
+
 def _end_with_parent() -> None:
     """In a worker: end at once on Ctrl-C, and when the command is killed."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -160,7 +180,7 @@ _worker_tokenizer = functools.cache(load_tokenizer)
 
 
 def _make_part(path: Path, data: DataConfig, part: Path, threads: int) -> None:
-    """Write a file's ids to `part`; and then, to its .npz, the documents' ends and all that its reading has said."""
+    """Write a file's ids to `part`; then their checksum, the documents' ends and the reading's log to its .npz."""
     tokenizer, skipped, ends, count, fault = _worker_tokenizer(part.parent / "tokenizer"), [], [], 0, None
 
     def stream() -> Iterator[str | None]:
@@ -184,7 +204,8 @@ def _make_part(path: Path, data: DataConfig, part: Path, threads: int) -> None:
         os.fsync(file.fileno())
     account = json.dumps({"skipped": skipped, "messages": messages, "fault": fault})
     with staged(part.with_suffix(".npz")) as draft, draft.open("wb") as file:
-        np.savez(file, ends=np.concatenate(ends), account=np.frombuffer(account.encode(), np.uint8))
+        said = np.frombuffer(account.encode(), np.uint8)
+        np.savez(file, ends=np.concatenate(ends), account=said, crc32=_checksum(part))
         file.flush()
         os.fsync(file.fileno())
 

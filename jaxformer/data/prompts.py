@@ -12,8 +12,8 @@ from jaxformer.data.instructions import (
     Instruction,
     from_json,
     instruction_from,
+    is_reply,
     named_fields,
-    usual_role,
     without_nulls,
 )
 from jaxformer.data.reader import Reader, Skipped
@@ -62,8 +62,9 @@ def _records(source: Source, needed: Iterable[set[str]], in_words: str) -> Itera
         fields = named_fields(without_nulls(record))
         if source.data.text_column:
             by_key = {column_key(name): value for name, value in record.items()}
-            fields = {name: x for name, x in fields.items() if name not in _ASKING}
-            fields["prompt"] = by_key.get(column_key(source.data.text_column))
+            prompt = by_key.pop(column_key(source.data.text_column), None)
+            fields = {name: x for name, x in named_fields(without_nulls(by_key)).items() if name not in _ASKING}
+            fields["prompt"] = prompt
         elif not _has_prompt(fields) and (name := next((name for name in _STAND_INS if name in fields), None)):
             fields["instruction"] = fields.pop(name)
         yield number, record, {name: _turns(x) if name in ("prompt", *_SIDES) else x for name, x in fields.items()}
@@ -85,7 +86,7 @@ def _prompts(source: Source) -> Iterator[Prompt | Skipped]:
     words = source.data.text_column or "prompt, messages, instruction or question"
     for number, record, fields in _records(source, [_asking(source)], words):
         if OVERFLOW in record:
-            yield Skipped(number, "with more cells than the header")
+            yield record[OVERFLOW]
         elif _has_prompt(fields) and (asked := instruction_from(_answered(fields, "."), source, number)):
             yield Prompt(asked, record)
         else:
@@ -100,7 +101,7 @@ def _preferences(source: Source) -> Iterator[tuple[Instruction, Instruction] | S
     for number, record, fields in _records(source, [{side} for side in _SIDES], "chosen and rejected"):
         replies = [fields.get(side) for side in _SIDES]
         if OVERFLOW in record:
-            yield Skipped(number, "with more cells than the header")
+            yield record[OVERFLOW]
         elif any(reply in (None, "", []) for reply in replies):
             yield Skipped(number, "without a chosen or a rejected reply")
         elif replies[0] == replies[1]:
@@ -121,7 +122,7 @@ def _sides(fields: dict[str, Any], replies: list[Any], where: str) -> Iterator[d
             raise InputError(f"{where}, has no prompt, and its replies share no start; set data.text_column.")
         fields, replies = {"prompt": shared}, [reply.removeprefix(shared) for reply in replies]
     for reply in replies:
-        if isinstance(reply, list) and not (_has_prompt(fields) and _is_reply(reply[0])):
+        if isinstance(reply, list) and not (_has_prompt(fields) and is_reply(reply[0])):
             yield {name: fields.get(name) for name in ("system", "tools")} | {"messages": reply}
         else:
             yield _answered(fields, reply)
@@ -131,12 +132,8 @@ def _answered(fields: dict[str, Any], reply: Any) -> dict[str, Any]:
     """The record with a text or a list of messages in place of any reply that it has."""
     if (earlier := from_json(fields.get("messages"))) and isinstance(earlier, list):
         turns = reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
-        return fields | {"messages": earlier[: len(earlier) - _is_reply(earlier[-1])] + turns, "completion": None}
+        return fields | {"messages": earlier[: len(earlier) - is_reply(earlier[-1])] + turns, "completion": None}
     return ({"prompt": fields.get("instruction")} if isinstance(reply, list) else {}) | fields | {"completion": reply}
-
-
-def _is_reply(turn: Any) -> bool:
-    return isinstance(turn, dict) and usual_role(str(turn.get("role", turn.get("from")))) == "assistant"
 
 
 def _after_shared_turns(*sides: Instruction) -> Any:

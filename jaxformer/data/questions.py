@@ -1,13 +1,12 @@
 """Multiple-choice questions: records of `query`, `choices` and `gold`."""
 
-import contextlib
-import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxformer.config import DataConfig
 from jaxformer.data.datasets import QUESTION_SETS
 from jaxformer.data.grids import column_key
+from jaxformer.data.instructions import from_json
 from jaxformer.data.reader import Reader
 from jaxformer.data.records import records
 from jaxformer.data.sources import Source
@@ -36,13 +35,13 @@ def read_questions(data: DataConfig) -> list[Question]:
 
 def _questions(source: Source) -> Iterator[Question]:
     """A faulty record is refused, not skipped: a score on fewer questions is another score."""
-    for number, record in records(source, lambda cells, *_: "query" in map(column_key, cells)):
+    for number, record in records(source, lambda cells: "query" in map(column_key, cells)):
         cells, where = {column_key(name): cell for name, cell in record.items()}, f"{source.path}, record {number},"
         if not any(str(cell).strip() for cell in cells.values() if cell is not None):  # a spreadsheet's empty row
             continue
         if missing := [name for name in FIELDS if cells.get(name) is None]:
             raise InputError(f"{where} has no {missing[0]}; multiple_choice needs {', '.join(FIELDS)}.")
-        query, choices, gold = cells["query"], _parsed(cells["choices"]), _parsed(cells["gold"])
+        query, choices, gold = cells["query"], from_json(cells["choices"]), from_json(cells["gold"])
         if not isinstance(query, str):
             raise InputError(f"{where} has a query that is not text.")
         if not (isinstance(choices, list) and len(choices) > 1 and all(type(x) in (str, int, float) for x in choices)):
@@ -50,10 +49,3 @@ def _questions(source: Source) -> Iterator[Question]:
         if isinstance(gold, bool) or gold not in range(len(choices)):
             raise InputError(f"{where} has gold={gold!r}; give the right choice's number, 0 to {len(choices) - 1}.")
         yield Question(query, list(map(str, choices)), int(gold))
-
-
-def _parsed(cell: Any) -> Any:
-    """A delimited table holds lists and numbers as text."""
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        return json.loads(cell)
-    return cell

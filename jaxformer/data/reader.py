@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from jaxformer.config import DataConfig
 from jaxformer.data import first_release
 from jaxformer.data.reading import Unreadable, unpacked_size
-from jaxformer.data.sources import TABLES, Source, files_at, splits_of
+from jaxformer.data.sources import TABLES, Source, files_at, splits_of, without_validation
 from jaxformer.errors import InputError
 from jaxformer.util.files import user_path
 
@@ -33,7 +33,10 @@ class Reader:
     """
 
     def __init__(self, name: str, data: DataConfig, running_text: bool = False, quiet: bool = False) -> None:
-        self.name, files, warned = name, files_at(name), set[str]()
+        is_training = name in (data.path, data.target_path) and data.valid_path != data.path
+        apart = (data.valid_path, data.valid_target_path) if is_training else ()
+        files, self._overlap = without_validation(files_at(name), [file for x in apart if x for file in files_at(x)])
+        self.name, warned = name, set[str]()
         self._alone, self._reported, self._running_text = len(files) == 1, False, running_text
         self._skipped: dict[Source, str] = {}
         self.sources = [Source(file, data, None if quiet else warned) for file in files]
@@ -106,9 +109,7 @@ class Reader:
             log.info(f"{self.name}: read {_some(sum(counts.values()), 'record')} from {_some(len(counts), 'file')}.")
         if counts and (empty := [source for source in self.kept if source not in counts]):
             log.info(f"{self.name}: nothing came of {_some(len(empty), 'file')}, such as {empty[0].path}.")
-        if reasons := list(self._skipped.values()):
-            more = f" And {len(reasons) - 5:,} more." if len(reasons) > 5 else ""
-            log.warning(f"{self.name}: skipped {_some(len(reasons), 'file')}. {' '.join(reasons[:5])}{more}")
+        self.report_files(list(counts))
         for why, places in skipped.items():
             first = places[0][0]
             lines = [str(number) for source, number in places[:5] if source is first]
@@ -116,12 +117,28 @@ class Reader:
                 "" if self._alone else f" of {first.path}"
             )
             log.warning(f"{self.name}: skipped {_some(len(places), 'row')} {why} (lines {where}).")
-        splits = set(filter(None, splits_of([source.path for source in counts if source.is_table])))
+
+    def report_files(self, read: list[Source]) -> None:
+        """Say which files were left out, and whether those that were `read` are of several splits."""
+        if self._overlap:
+            log.warning(f"{self.name}: {self._overlap}")
+        if reasons := list(self._skipped.values()):
+            more = f" And {len(reasons) - 5:,} more." if len(reasons) > 5 else ""
+            log.warning(f"{self.name}: skipped {_some(len(reasons), 'file')}. {' '.join(reasons[:5])}{more}")
+        splits = _splits(read)
         if "train" in splits and len(splits) > 1:
             log.warning(
                 f"{self.name} holds the splits {', '.join(sorted(splits))}, and all are read as one. "
                 f"Name one split's files with a glob, such as '{self.name}/*train*'."
             )
+
+
+def _splits(sources: list[Source]) -> set[str]:
+    """Those that tables are named as; and texts, if half of all the files are. A source tree has its train.py too."""
+    tables = splits_of([source.path for source in sources if source.is_table])
+    texts = splits_of([source.path for source in sources if not source.is_table and source.ending not in _SCRIPTS])
+    mostly_named = 2 * sum(map(bool, tables + texts)) >= len(sources)
+    return set(filter(None, tables + texts if mostly_named else tables))
 
 
 def _mostly_tables(sources: list[Source]) -> bool:

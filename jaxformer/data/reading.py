@@ -100,10 +100,12 @@ def digest(paths: Iterable[Path], sampled: Mapping[Path, Iterable[int]] = {}) ->
     for path in paths:
         try:
             with path.open("rb") as file:
+                status = path.stat()
                 if path not in sampled:
-                    total.update(once(("hash", path), lambda: hashlib.file_digest(file, "sha256").digest()))
+                    key = "hash", path, status.st_size, status.st_mtime_ns
+                    total.update(once(key, lambda: hashlib.file_digest(file, "sha256").digest()))
                     continue
-                total.update(b"%d" % path.stat().st_size)
+                total.update(b"%d" % status.st_size)
                 for offset in sampled[path]:
                     file.seek(offset)
                     total.update(file.read(SAMPLE))

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxformer.data.grids import HeaderTest, Record, column_key, delimited_rows, grid_records, workbook_rows
@@ -10,16 +10,22 @@ from jaxformer.data.reading import require_small, unpacked
 from jaxformer.data.sources import ARROW, JSON, WORKBOOKS, Source
 from jaxformer.errors import InputError
 
+ChatTest = Callable[[Any], bool]
 _DECODER = json.JSONDecoder(strict=False)
 # An object with one of these is a record itself, whatever lists it holds.
 _OWN_FIELDS = {"text", "messages", "conversations", "conversation", "completion", "output", "response"}
 
 
-def records(source: Source, is_header: HeaderTest, nested: bool = False) -> Iterator[Record]:
-    """(line or row number, cells by column). `is_header` finds the header of a grid; `nested` keeps objects whole."""
+def records(
+    source: Source, is_header: HeaderTest, nested: bool = False, is_chat: ChatTest = lambda _: False
+) -> Iterator[Record]:
+    """(line or row number, cells by column). `is_header` finds the header of a grid; `nested` keeps objects whole.
+
+    A list of which `is_chat` holds is one record's `messages`.
+    """
     if source.ending in JSON + ARROW:
-        values = _json(source) if source.ending in JSON else enumerate(_arrow(source), 1)
-        return ((number, _flat(value, source, number, nested)) for number, value in values)
+        values = _json(source, is_chat) if source.ending in JSON else enumerate(_arrow(source), 1)
+        return ((n, {"messages": x} if is_chat(x) else _flat(x, source, n, nested)) for n, x in values)
     require_small(source.path)
     rows = workbook_rows if source.ending in WORKBOOKS else delimited_rows
     return grid_records(source, rows(source, is_header), is_header)
@@ -62,19 +68,19 @@ def _arrow(source: Source) -> Iterator[dict[str, Any]]:
             raise InputError(f"cannot read {source.path} as {source.ending[1:].title()}: {error}") from error
 
 
-def _json(source: Source) -> Iterator[tuple[int, Any]]:
+def _json(source: Source, is_chat: ChatTest) -> Iterator[tuple[int, Any]]:
     """A value on each line, or one value over the whole file."""
     start = "".join(itertools.islice(filter(str.strip, source.text.chunks()), 1)).lstrip()
     first_line, more, _ = start.replace("\r", "\n").partition("\n")
-    is_spread = source.ending == ".json" and bool(more) and not _is_json(first_line)
-    if start.startswith("[") or is_spread:
+    is_list = start.startswith("[")
+    if (is_list or (source.ending == ".json" and more)) and not (more and _is_json(first_line)):
         require_small(source.path)
-        yield from enumerate(_unwrapped(_parse(source, "".join(source.text.chunks()), 1), source), 1)
+        yield from enumerate(_unwrapped(_parse(source, "".join(source.text.chunks()), 1), source, is_chat), 1)
         return
     values = ((n, _parse(source, line, n)) for n, line in enumerate(source.text.lines(), 1) if line.strip())
     first = list(itertools.islice(values, 2))
-    if len(first) == 1 and source.ending == ".json":
-        yield from enumerate(_unwrapped(first[0][1], source), 1)
+    if len(first) == 1 and (is_list or source.ending == ".json"):
+        yield from enumerate(_unwrapped(first[0][1], source, is_chat), 1)
     else:
         yield from itertools.chain(first, values)
 
@@ -101,10 +107,10 @@ def _is_turn(item: dict[str, Any]) -> bool:
     return not {"role", "from"}.isdisjoint(item) and not {"content", "value", "tool_calls"}.isdisjoint(item)
 
 
-def _unwrapped(value: Any, source: Source) -> list[Any]:
+def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
     """The records of a file that is one value: a list of them, an object around such a list, or a single one."""
     if not isinstance(value, dict):
-        items = value if isinstance(value, list) else [value]
+        items = value if isinstance(value, list) and not is_chat(value) else [value]
         return [{"text": item} if isinstance(item, str) else item for item in items]
     lists = [name for name, item in value.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
     lists = [name for name in lists if name not in ("tools", "functions") and not _is_turn(value[name][0])]

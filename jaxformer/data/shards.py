@@ -30,8 +30,17 @@ class Shard(NamedTuple):
         return np.memmap(self.path, self.dtype, "r", self.offset, self.length).view(np.ndarray)
 
 
+def _holds_no_text(path: Path) -> bool:
+    """Whether it is another of llm.c's files, such as HellaSwag or weights. Their magic numbers are dates too."""
+    header = np.fromfile(path, "<i4", HEADER // 4)
+    is_dated = header.nbytes == HEADER and header[0] // 10_000 == 2024 and not header[64:].any()
+    return is_dated and header[0] not in [magic for magic, _ in _WIDTHS]
+
+
 def read_header(path: Path) -> tuple[str, int] | None:
     """The width and the count that llm.c's header gives, if the file has one."""
+    if _holds_no_text(path):
+        raise InputError(f"{path} is one of llm.c's files, such as questions or weights, but not a token shard.")
     magic, version, count = [*np.fromfile(path, "<i4", 3).tolist(), 0, 0, 0][:3]
     if not any(magic == known for known, _ in _WIDTHS):
         return None
@@ -46,16 +55,22 @@ def token_files(name: str | Path) -> list[Path]:
     if path.is_file():
         return [path] if path.suffix == ".bin" else []
     if first_release.active() or (path / "tokens.json").is_file():
-        pair = [path / name for name in ("train.bin", "val.bin", "valid.bin") if (path / name).is_file()][:2]
-        return pair if (path / "train.bin").is_file() else []
+        return [train, *partner(train)] if (train := path / "train.bin").is_file() else []
     files = files_at(str(name)) if path.is_dir() or is_glob(str(name)) else []
-    if not (found := [file for file in files if suffix(file) == ".bin"]):
-        return []
-    if not (len(found) == len(files) or "train" in splits_of(found) or read_header(found[0])):
+    binary = [file for file in files if suffix(file) == ".bin"]
+    found = [file for file in binary if not _holds_no_text(file)]
+    if len(binary) == len(files):
+        found = found or binary  # which are refused by name
+    elif not (found and ("train" in splits_of(found) or read_header(found[0]))):
         return []  # such as a model's weights, among texts
     if packed := next((file for file in found if file.suffix != ".bin"), None):
         raise InputError(f"{packed} is compressed, but token files are read in place; unpack it.")
     return found
+
+
+def partner(train: Path) -> list[Path]:
+    """The validation file beside a train.bin, if there is one."""
+    return [file for name in ("val.bin", "valid.bin") if (file := train.with_name(name)).is_file()][:1]
 
 
 def by_split(files: list[Path]) -> tuple[list[Path], list[Path]]:

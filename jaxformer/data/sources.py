@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 
 from jaxformer.config import DataConfig
@@ -31,10 +32,13 @@ _NOT_TEXT = {
     "binary": (".bin", ".npy", ".npz", ".pkl", ".pickle", ".pt", ".safetensors", ".pyc", ".sqlite", ".db"),
 }
 _SPLIT = re.compile(r"(?<![a-z])(train|test|dev|eval|val|valid|validation)(?![a-z])")
+_NOTE = r"(README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|DATASHEET)"
 _NOTES = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog|datasheet)(\.(md|txt|rst|cff))?|(md5|sha\d*)sums(\.txt)?"
-    r"|.*\.(md5|sha\d*)|(dataset_(info|infos|dict)|state)\.json|_success"
+    rf"{_NOTE}(\.(md|txt|rst|cff))?|README[-_.].*\.md|(md5|sha\d*)sums(\.txt)?"
+    r"|.*\.(md5|sha\d*)|(dataset_(info|infos|dict)|state)\.json|_success",
+    re.IGNORECASE,
 )
+_NOTE_IN_CAPITALS = re.compile(rf"{_NOTE}[-_.][A-Za-z].*")  # LICENSE-DATA, but not license_plates.txt
 
 
 class Source:
@@ -56,7 +60,7 @@ class Source:
     @property
     def is_note(self) -> bool:
         """Whether it is named as what comes with a data set, such as a README."""
-        return bool(_NOTES.fullmatch(self.path.name.lower()))
+        return _is_note(self.path)
 
     @functools.cached_property
     def json_ending(self) -> str | None:
@@ -80,6 +84,15 @@ class Source:
             self.warn(f"it is not UTF-8; reading it as {file.encoding}. Set data.encoding if that is wrong.")
         return file
 
+    def running_text(self) -> TextFile:
+        """`text`, for a reader that takes it as it stands, with a warning if it holds records."""
+        if not first_release.active() and (ending := self.json_ending):
+            kind = "JSON Lines" if ending == ".jsonl" else "JSON"
+            self.warn(
+                f"it looks like {kind}, but is read as text, braces and all. Name it {ending} to read its records."
+            )
+        return self.text
+
     def warn(self, message: str) -> None:
         """Report a guess, once."""
         if self._warned is not None and message not in self._warned:
@@ -88,21 +101,30 @@ class Source:
 
 
 def files_at(name: str) -> list[Path]:
-    """The files that `name` stands for, in sorted order. A folder gives neither hidden files nor any run's."""
+    """The files that `name` stands for, in sorted order: no hidden ones, no run's, and no tokens made of the rest."""
     if name == STDLIB:
         left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
         return [file for file in _walk(Path(sysconfig.get_path("stdlib")), left_out) if file.suffix == ".py"]
     if not is_glob(name):
         path = locate(name)
-        return _walk(path) if path.is_dir() else [path]
+        return _without_prepared(_walk(path), path) if path.is_dir() else [path]
     found = [Path(match) for match in glob.glob(os.path.expanduser(name), recursive=True)]
-    in_run = functools.cache(_belongs_to_a_run)
     files = {file for path in found for file in (_walk(path) if path.is_dir() else [path])}
     root = Path(os.path.expanduser(re.split(r"[*?\[]", name)[0] + "_")).parent
-    files = {file for file in files if not any(in_run(folder) for folder in file.parents[: -len(root.parents) - 1])}
-    if not files:
+    if not (kept := _outside(_belongs_to_a_run, sorted(files, key=lambda file: file.parts), root)):
         raise InputError(f"{name} matches no file.")
-    return sorted(files, key=lambda file: file.parts)
+    return _without_prepared(kept, root)
+
+
+def without_validation(files: list[Path], valid: list[Path]) -> tuple[list[Path], str]:
+    """The training files that are not among the `valid` ones, unless all are; and what to say of it, if anything."""
+    held = set() if first_release.active() else {file.resolve() for file in valid}
+    if not held or not (shared := {file for file in files if file.resolve() in held}):
+        return files, ""
+    if len(shared) == len(files):
+        return files, "all of it is validation data too, so validation scores what was trained on."
+    names = ", ".join(map(str, sorted(shared)[:5])) + ", ..." * (len(shared) > 5)
+    return [file for file in files if file not in shared], f"leaving the validation data out of training: {names}."
 
 
 def splits_of(files: list[Path]) -> list[str | None]:
@@ -139,11 +161,39 @@ def _walk(root: Path, left_out: set[str] | frozenset[str] = frozenset()) -> list
     return sorted((file for file in files if file.is_file()), key=lambda file: file.parts)
 
 
+def _is_note(path: Path) -> bool:
+    in_capitals = _NOTE_IN_CAPITALS.fullmatch(path.name) and suffix(path) not in TABLES
+    return bool(in_capitals or _NOTES.fullmatch(path.name))
+
+
+def _outside(is_ours: Callable[[Path], bool], files: list[Path], root: Path) -> list[Path]:
+    """The files that lie in no such folder below `root`."""
+
+    @functools.cache
+    def within(folder: Path) -> bool:
+        return len(folder.parts) > len(root.parts) and (is_ours(folder) or within(folder.parent))
+
+    return [file for file in files if not within(file.parent)]
+
+
+def _without_prepared(files: list[Path], root: Path) -> list[Path]:
+    """What `prepare` wrote below `root` is data only where there is nothing that it could have been made of."""
+    rest = _outside(lambda folder: {"format_version", "dtype"} <= _keys(folder / "tokens.json"), files, root)
+    has_text = any(suffix(file) not in (".bin", ".log", ".sh") and not _is_note(file) for file in rest)
+    return rest if has_text and not first_release.active() else files
+
+
+def _keys(path: Path) -> set[str]:
+    """Those of the JSON object in a file, if there is one."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return set(json.loads(path.read_bytes()))
+    return set()
+
+
 def _belongs_to_a_run(folder: Path) -> bool:
     """Whether it is the folder of a run or a sweep, or a place for checkpoints. Each changes while a run trains."""
     for mark in () if first_release.runs_are_data() else ("config.json", "owner.json", "sweep.json"):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            keys = set(json.loads((folder / mark).read_bytes()))
-            if {"format_version", "run"} <= keys or keys in ({"id", "run"}, {"format_version", "arms"}):
-                return True
+        keys = _keys(folder / mark)
+        if {"format_version", "run"} <= keys or keys in ({"id", "run"}, {"format_version", "arms"}):
+            return True
     return False

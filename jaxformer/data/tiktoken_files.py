@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 ENCODINGS = ("gpt2", "r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
 TIMEOUT = 60
+_MAX_IDS = 1 << 30  # so that those added after them are int32 too
 _URL = "https://openaipublic.blob.core.windows.net/encodings/{}.tiktoken"
 
 
@@ -45,10 +46,10 @@ def _from_file(path: Path) -> dict[str, Any]:
     try:
         lines = map(bytes.split, filter(bytes.strip, content.splitlines()))
         ranks = {base64.b64decode(piece, validate=True): int(rank) for piece, rank in lines}
-        if not all(bytes([byte]) in ranks for byte in range(256)) or sorted(set(ranks.values())) != sorted(
-            ranks.values()
-        ):
+        if not all(bytes([byte]) in ranks for byte in range(256)) or len(set(ranks.values())) < len(ranks):
             raise ValueError("it needs an id of its own for each piece, and a piece for each byte")
+        if wrong := [rank for rank in ranks.values() if not 0 <= rank < _MAX_IDS]:
+            raise ValueError(f"the id {wrong[0]} is not from 0 to {_MAX_IDS - 1:,}")
     except ValueError as error:
         raise InputError(
             f"{path} is not a tiktoken vocabulary, with a piece in base 64 and its id a line: {error}."

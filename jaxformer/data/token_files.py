@@ -15,8 +15,8 @@ from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_configs
 from jaxformer.data import datasets, first_release
 from jaxformer.data.reading import SAMPLE, digest
-from jaxformer.data.shards import HEADER, Shard, Shards, by_split, read_header, token_files
-from jaxformer.data.sources import files_at
+from jaxformer.data.shards import HEADER, Shard, Shards, by_split, partner, read_header, token_files
+from jaxformer.data.sources import files_at, without_validation
 from jaxformer.data.vocabularies import LEARNED, character_tokenizer, load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -47,8 +47,12 @@ def _split_files(data: DataConfig) -> tuple[list[Path], list[Path]]:
     """The training files, and the validation files if there are any."""
     train, valid = by_split(files := token_files(data.path))
     if [file.name for file in files] == ["train.bin"]:  # nanoGPT's, which comes with its partner
-        valid = [file for name in ("val.bin", "valid.bin") if (file := files[0].with_name(name)).is_file()][:1]
-    return train, valid if data.valid_path is None else _validation_files(data.valid_path)
+        valid = partner(files[0])
+    if data.valid_path is not None:
+        train, overlap = without_validation(train, valid := _validation_files(data.valid_path))
+        if overlap and data.valid_path != data.path:
+            log.warning(f"{data.path}: {overlap}")
+    return train, valid
 
 
 def _validation_files(name: str) -> list[Path]:
@@ -97,6 +101,7 @@ def open_written(folder: Path, tokenizer: Tokenizer) -> TokenData:
 def data_digest(data: DataConfig) -> str:
     """A hash of the content of every file that a run on `data` reads, wherever those files are."""
     if stock(data, "mixture") is not None:
+        _require_apart(data)
         apart = [dataclasses.replace(data, path=data.valid_path, mixture=None)] if data.valid_path else []
         return hashlib.sha256("".join(map(data_digest, [*source_configs(data).values(), *apart])).encode()).hexdigest()
     data = datasets.expand(data)
@@ -114,6 +119,20 @@ def data_digest(data: DataConfig) -> str:
     if pipe := next((file for file in files if not file.is_file()), None):
         raise InputError(f"{pipe} is not a regular file; training reads its data more than once.")
     return digest(files, _samples([file for file in files if file.suffix == ".bin"]))
+
+
+def _require_apart(data: DataConfig) -> None:
+    """A mixture's sources are read without a thought of `valid_path`, so it must not be a part of one."""
+    if not data.valid_path:
+        return
+    valid = _validation_files(data.valid_path) or files_at(data.valid_path)
+    for name in source_configs(data):
+        files = _split_files(DataConfig(path=name))[0] if is_token_path(name) else files_at(name)
+        if without_validation(files, valid)[0] != files:
+            raise InputError(
+                f"data.valid_path={data.valid_path} is inside {name} of data.mixture, and would be trained on; "
+                "move it, or name the source's other files with a glob."
+            )
 
 
 def _samples(files: list[Path]) -> dict[Path, list[int]]:

@@ -6,6 +6,8 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.data import chats
+from jaxformer.data.columns import Columns
+from jaxformer.data.examples import read_table
 from jaxformer.data.instructions import Instruction, holds_instructions, read_instructions
 from jaxformer.data.preview import show_example
 from tests.data.samples import FORMATS, TEMPLATE, jsonl, sentencepiece_like, write
@@ -121,7 +123,59 @@ def test_text_that_is_not_read_is_named(tmp_path, messages):
 )
 def test_a_field_that_the_model_does_not_see_is_named_whatever_its_shape(tmp_path, messages, record, name):
     seen(tmp_path, record)
-    assert [message.partition(": ")[2] for message in messages[:-1]] == [f"the text in {name} is not read."]
+    assert [line.partition(": ")[2] for line in messages if "not read" in line] == [f"the text in {name} is not read."]
+
+
+@pytest.mark.parametrize(
+    ("shown", "part"),
+    [
+        ("{{ m.content if m.role != 'tool' }}", "the content of some tool turns"),
+        ("{{ m.content if not m.tool_calls }}", "the content of some assistant turns"),
+        ("{{ m.content | tojson | upper }}", None),
+    ],
+)
+def test_what_a_template_leaves_out_is_named(tmp_path, messages, shown, part):
+    calls = "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}"
+    turns = [ASK, {"role": "assistant", "content": "b", "tool_calls": [CALL, CALL]}, *ANSWER]
+
+    def left_out(turns, each):
+        messages.clear()
+        seen(tmp_path, {"messages": turns}, "{% for m in messages %}" + each + ";{% endfor %}")
+        return [line.partition("leaves out ")[2][:-1] for line in messages if "leaves out" in line]
+
+    assert left_out(turns, shown + calls) == [part] * bool(part)
+    assert "some tool calls" in left_out(turns, shown + "{{ m.tool_calls[0].function.name if m.tool_calls }}")
+    thinks = [ASK, {"role": "assistant", "content": "b", "reasoning_content": "c"}]
+    assert left_out(thinks, shown) == ["the reasoning_content of some assistant turns"]
+
+
+def test_a_prompt_says_that_it_takes_no_template_and_under_one_it_keeps_its_system(tmp_path, messages):
+    seen(tmp_path, record := {"system": "s", "prompt": "a", "completion": "b"})
+    assert "without the chat template" in messages[-1]
+    data = jf.DataConfig(path=write(tmp_path / "b.jsonl", jsonl([record])), chat_template="plain")
+    assert read_instructions(data.path, data)[0].messages == [{"role": "system", "content": "s"}, *chat(*"ab")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "count"),
+    [
+        ("a.json", json.dumps(chat(*"ab"), indent=1), 1),
+        ("a.json", json.dumps([chat(*"ab")] * 3) + "\n", 3),
+        ("a.jsonl", jsonl([chat(*"ab")]), 1),
+        ("a.jsonl", jsonl([chat(*"ab")] * 3), 3),
+        ("a.csv", 'messages\n"' + json.dumps(chat(*"ab"), indent=1).replace('"', '""') + '"\n', 1),
+    ],
+    ids=["one", "a list", "one line", "lines", "indented in a cell"],
+)
+def test_a_bare_list_of_turns_is_a_chat(tmp_path, name, content, count):
+    assert holds_instructions(data := jf.DataConfig(path=write(tmp_path / name, content)))
+    assert [row.messages for row in read_instructions(data.path, data)] == [chat(*"ab")] * count
+
+
+def test_a_table_of_mail_is_no_chat(tmp_path):
+    rows = [{"from": "ann", "content": "Hi", "label": "ham"}, {"from": "bo", "content": "Win", "label": "spam"}]
+    assert not holds_instructions(data := jf.DataConfig(path=write(tmp_path / "a.json", json.dumps(rows))))
+    assert read_table(data.path, Columns("text", "label"), data) == [("Hi", "ham"), ("Win", "spam")]
 
 
 def test_parquets_empty_fields_are_absent_ones(tmp_path):
@@ -171,6 +225,8 @@ def test_replies_are_found_under_any_template(tmp_path, template, expected):
         ({"messages": [ASK, {"role": "assistant", "tool_calls": [CALL]}]}, "{{ messages }}", "it has tool_calls"),
         ({"messages": chat([{"type": "image_url"}], "b")}, TEMPLATE, "content of the type image_url"),
         ({"messages": chat(*"abcd")}, "{{ messages[-1].content }}", "line 1: the chat template .* rewrites earlier"),
+        ({"prompt": "a", "completion": "b", "tools": [CALL]}, TEMPLATE, "has tools, which only a chat template"),
+        ({"instruction": "a", "output": "b", "tools": [CALL]}, None, "has tools, which only a chat template"),
         ({"messages": chat("a")}, TEMPLATE, "only rows without a prompt or a reply"),
     ],
 )

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow.parquet
 import pytest
@@ -75,4 +76,19 @@ def test_a_killed_command_leaves_no_worker_and_resumes(cli, tmp_path):
     finish(process, -signal.SIGKILL, timeout=60)  # the workers hold its pipes open for as long as they live
     code, _, err = cli(*command)
     assert code == 0 and "resuming" in err
+    assert_as_the_trainer_reads(tmp_path / "out", path=shards, tokenizer="byte")
+
+
+def test_damaged_parts_are_made_again(tmp_path, monkeypatch, messages):
+    monkeypatch.setattr(preparing, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    data = jf.DataConfig(path=(shards := write_shards(tmp_path / "shards", 5)), tokenizer="byte")
+    (shards / "last.jsonl").write_text("{")
+    with pytest.raises(jf.InputError, match="not valid JSON"):
+        preparing.prepare(data, tmp_path / "out")
+    (shards / "last.jsonl").unlink()
+    cut, changed, notes, lost, _ = (path.with_suffix("") for path in tmp_path.glob("out/.*/*.npz"))
+    os.truncate(cut, 100), os.truncate(notes.with_suffix(".npz"), 100), lost.unlink()
+    changed.write_bytes(bytes(changed.stat().st_size))
+    preparing.prepare(data, tmp_path / "out")
+    assert "resuming: 1 of 5 files are done." in messages
     assert_as_the_trainer_reads(tmp_path / "out", path=shards, tokenizer="byte")

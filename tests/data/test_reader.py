@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import os
 import random
 import tarfile
 
@@ -11,10 +12,10 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.data import reading
+from jaxformer.data import first_release, reading
 from jaxformer.data.columns import Columns
 from jaxformer.data.corpus import Corpus
-from jaxformer.data.examples import read_aligned, read_inputs, read_table
+from jaxformer.data.examples import read_aligned, read_inputs, read_pairs, read_table
 from jaxformer.data.instructions import holds_instructions, read_instructions
 from tests.data.samples import FORMATS, PACKINGS, delimited, jsonl, write
 
@@ -248,3 +249,100 @@ def test_aligned_folders_are_checked_file_by_file(tmp_path):
         write(tmp_path / name, "line\n" * lines)
     with pytest.raises(jf.InputError, match="en/a has 3 lines"):
         read_aligned(str(tmp_path / "en"), str(tmp_path / "de"), DATA)
+
+
+@pytest.mark.parametrize(
+    ("names", "warned"),
+    [
+        ("wiki.train.raw wiki.valid.raw wiki.test.raw", True),
+        ("train/0.txt test/0.txt", True),
+        ("train.py test.py eval.py", False),
+        ("train.c test.c main.c model.c util.c", False),
+    ],
+)
+def test_texts_that_are_named_as_splits_get_the_warning_and_source_code_does_not(tmp_path, messages, names, warned):
+    for name in names.split():
+        write(tmp_path / name, "words")
+    documents(tmp_path)
+    assert any("holds the splits" in message for message in messages) == warned
+
+
+def test_notes_with_longer_names_are_not_data(tmp_path):
+    for name in "README_zh.md", "readme.zh-cn.md", "LICENSE-DATA", "LICENSE-APACHE-2.0":
+        write(tmp_path / name, "A note.")
+    write(tmp_path / "LICENSE_PLATES.json.gz", jsonl(RECORDS))
+    write(tmp_path / "notice_of_sale.txt", "Sold.")
+    assert documents(tmp_path) == [*TEXTS, "Sold."]
+
+
+@pytest.mark.parametrize("others", ["a", "ab"])
+def test_validation_files_inside_the_training_data_are_left_out_of_it(tmp_path, messages, others):
+    for name in *others, "held":
+        write(tmp_path / f"tables/{name}.csv", f"text,label\n{name},1\n")
+        write(tmp_path / f"en/{name}", name), write(tmp_path / f"de/{name}", name.upper())
+    data = jf.DataConfig(path=tmp_path / "tables", valid_path=tmp_path / "en/../tables/held.csv")
+    assert read_table(data.path, Columns("text", "label"), data) == [(name, "1") for name in others]
+    assert read_table(data.valid_path, Columns("text", "label"), data) == [("held", "1")]
+    with first_release.reading():
+        assert ("held", "1") in read_table(data.path, Columns("text", "label"), data)
+    paths = {"path": "en", "target_path": "de", "valid_path": "en/held", "valid_target_path": "de/held"}
+    data = jf.DataConfig(**{field: tmp_path / name for field, name in paths.items()})
+    assert read_pairs(data.path, data.target_path, data) == [(name, name.upper()) for name in others]
+    assert sum("leaving the validation data out" in message for message in messages) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "fields"),
+    [
+        ("a.txt", delimited(RECORDS, "\t"), {}),
+        ("a", delimited(RECORDS), {}),
+        ("a.txt", delimited(RECORDS, "|"), {"delimiter": "|"}),
+        ("a.txt", delimited(RECORDS, "\t").replace("text", "story"), {"text_column": "story"}),
+        ("a", "".join(f"ham\t{text}\n" for text in TEXTS), {"text_column": "2"}),
+    ],
+    ids=range(5),
+)
+def test_inputs_are_a_table_under_any_name(tmp_path, name, content, fields):
+    path = str(write(tmp_path / name, content))
+    assert read_inputs(path, Columns("text"), jf.DataConfig(**fields)) == [(text,) for text in TEXTS]
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ("Review, if you can find the time\nYes, I will\n", None),
+        ("review, please\n", None),
+        ("Review, please\nGood film, really\nBad one, sadly\nno comma\n", None),
+        ("ham\tSee you\nspam\tWin now\n", "each line has a tab"),
+        (jsonl(RECORDS), "looks like JSON Lines"),
+    ],
+    ids=range(5),
+)
+def test_other_inputs_are_lines_with_a_warning_if_in_doubt(tmp_path, messages, content, warning):
+    rows = read_inputs(str(write(tmp_path / "a.txt", content)), Columns("text"), DATA)
+    assert rows == [(line,) for line in content.splitlines()]
+    assert warning in messages[0] if warning else len(messages) == 1
+
+
+def test_a_repeated_header_keeps_its_place_among_inputs(tmp_path):
+    path = str(write(tmp_path / "a.csv", "id,text\n1,a b\nid,text\n2,c d\n"))
+    assert read_inputs(path, Columns("text"), DATA) == [("a b",), ("",), ("c d",)]
+
+
+def test_data_that_is_named_as_its_own_validation_gets_no_warning(tmp_path, messages):
+    data = jf.DataConfig(path=(path := str(write(tmp_path / "a.txt", "a"))), valid_path=path)
+    assert read_inputs(path, Columns("text"), data) == [("a",)] and len(messages) == 1
+
+
+@pytest.mark.parametrize("spell", [jsonl, delimited])
+def test_a_pipe_is_read_like_a_file_without_an_ending(spell):
+    out, into = os.pipe()
+    os.write(into, spell(RECORDS).encode())
+    os.close(into)
+    with open(out):
+        assert read_inputs(f"/dev/fd/{out}", Columns("text"), DATA) == [(text,) for text in TEXTS]
+
+
+def test_running_text_names_a_column_of_sentences_that_it_does_not_read(tmp_path, messages):
+    path = write(tmp_path / "a.jsonl", jsonl({"content": x, "response": x * 2, "url": "a.org"} for x in TEXTS))
+    assert documents(path) == TEXTS and messages[0].endswith("not the text in response.")

@@ -9,11 +9,13 @@ import pyarrow.parquet
 import pytest
 
 import jaxformer as jf
-from jaxformer.data import reading
+from jaxformer.data import first_release, reading
 from jaxformer.data.batching import Batcher
 from jaxformer.data.columns import Columns
 from jaxformer.data.examples import read_pairs, read_table, split_rows
 from jaxformer.data.labels import class_ids, class_names
+from jaxformer.data.sources import Source
+from tests.data.samples import workbook
 
 ROWS = [("a fine, warm film", "1"), ("dull; far too long", "0"), ("you must see it", "1"), ("not worth the time", "0")]
 
@@ -46,6 +48,11 @@ TWINS = {
     ),
     "ragged": written([("text", "label", "note"), (*ROWS[0], "x"), (*ROWS[1], "", ""), *ROWS[2:]]),
     "totals": written([("text", "label"), *ROWS, ("Total", "2")]),
+    "spaces after commas": "text, label\n" + "".join(f'"{text}", "{label}"\n' for text, label in ROWS),
+    "spaces before quotes alone": "text,label\n" + "".join(f'"{text}", "{label}"\n' for text, label in ROWS),
+    "joined files": b"".join(
+        written([("text", "label"), *rows], quoting=csv.QUOTE_ALL).encode("utf-8-sig") for rows in (ROWS[:2], ROWS[2:])
+    ),
     "carriage returns": written([("text", "label"), *ROWS], lineterminator="\r"),
 }
 
@@ -222,3 +229,34 @@ def test_placeholders_dates_and_labels_are_not_second_texts(tmp_path):
 def test_a_query_that_all_the_first_rows_share_stays_in_the_pair(tmp_path, query):
     rows = [(query, text, "a") for text in FIRST]
     assert read(tmp_path, written([("query", "passage", "label"), *rows])) == rows
+
+
+def test_a_cell_keeps_its_leading_space(tmp_path):
+    (path := tmp_path / "a.csv").write_text(written([("prompt", "completion"), ("It is", " Paris.")]))
+    source = Source(path, jf.DataConfig(), None)
+    assert list(Columns("text", "target")(source)) == [("It is", " Paris.")]
+    with first_release.reading():
+        assert list(Columns("text", "target")(source)) == [("It is", "Paris.")]
+
+
+@pytest.mark.parametrize("ragged", [0, 2, 5])
+def test_bare_quotes_swallow_no_rows_beside_a_ragged_one(tmp_path, ragged):
+    texts = ["a", '"it begins', "b", "c", 'and ends"']
+    lines = [f"{text}\t1" for text in texts]
+    lines.insert(ragged, "no label")
+    assert read(tmp_path, "\n".join(["text\tlabel", *lines]), "a.tsv") == [(text, "1") for text in texts]
+
+
+def test_quoted_cells_of_a_tsv_hold_tabs_and_line_breaks_beside_a_ragged_row(tmp_path):
+    rows = [("if a:\n\tb\n\tc\nend", "1"), ("d\te\nf", "0")]
+    assert read(tmp_path, written([("text", "label"), *rows, ("no label",)], "\t"), "a.tsv") == rows
+
+
+def test_a_doubtful_label_column_is_reported(tmp_path, messages):
+    read(tmp_path, written([("text", "target", "stance"), *((text, "Cinema", label) for text, label in ROWS)]))
+    assert "taking target, not stance, as the label" in messages[0]
+
+
+def test_a_workbook_gives_neither_escapes_nor_errors(tmp_path, messages):
+    content = workbook([{"text": "one_x000D_\ntwo", "label": label} for label in ("a", "#N/A", "#DIV/0!")])
+    assert read(tmp_path, content, "a.xlsx") == [("one\ntwo", "a")] and "skipped 2 rows" in messages[-1]

@@ -1,3 +1,4 @@
+import base64
 import gzip
 import json
 import os
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.data import reading, sources, tokenizing
+from jaxformer.data import cache, first_release, reading, sources, tokenizing
 from jaxformer.data.preparing import prepare
+from jaxformer.data.token_files import data_digest
 from jaxformer.data.tokenizing import load_tokens
 from jaxformer.tokenization.pieces import PieceTokenizer
 from jaxformer.tokenization.tokenizers import END
@@ -234,3 +236,53 @@ def test_every_bare_shard_is_in_its_split_or_reported(tmp_path, messages, valid)
     write(tmp_path / "train_2.bin.gz", bytes(4))
     with pytest.raises(jf.InputError, match="is compressed"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["", "*", "**/*"])
+def test_a_prepared_folder_is_data_only_where_there_is_no_other(tmp_path, name):
+    text = write(tmp_path / "a.txt", "old text. ")
+    prepare(jf.DataConfig(path=text, tokenizer="byte"), tmp_path / "tokens")
+    write(text, "new text. "), write(tmp_path / "README.md", "A note.")
+    assert "".join(texts(tmp_path / name)) == "new text. "
+    with first_release.reading():
+        assert tmp_path / "tokens/tokens.json" in sources.files_at(str(tmp_path))
+    text.unlink()
+    assert "".join(texts(tmp_path / name)) == "old text. "
+
+
+@pytest.mark.parametrize("ending", ["txt", "bin"])
+def test_a_valid_path_inside_the_data_is_not_trained_on(tmp_path, messages, ending):
+    for name in "ab":
+        path = tmp_path / f"{name}.{ending}"
+        shard(path, [ord(name)] * 3) if ending == "bin" else write(path, name * 3)
+    assert texts(tmp_path, valid_path=path) == ("aaa", "bbb")
+    assert sum(f"out of training: {path}" in message for message in messages) == 1
+    assert texts(path, valid_path=path) == ("bbb", "bbb") and not any("validation data too" in x for x in messages)
+    assert texts(f"{path}*", valid_path=path) == ("bbb", "bbb") and any("validation data too" in x for x in messages)
+    with pytest.raises(jf.InputError, match="would be trained on"):
+        data_digest(jf.DataConfig(mixture=f"{tmp_path}=1", valid_path=path))
+
+
+def test_llm_cs_other_files_are_not_shards(tmp_path, messages):
+    shard(tmp_path / "web_train_1.bin", [1, 1]), shard(tmp_path / "web_val_0.bin", [2, 2])
+    shard(questions := tmp_path / "hellaswag_val.bin", [3, 3], magic=(20240522, 1))
+    assert load(tmp_path).valid.tolist() == [2, 2] and questions.name in messages[-1]
+    with pytest.raises(jf.InputError, match="not a token shard"):
+        load(questions)
+
+
+@pytest.mark.parametrize("lines", [{}, {"lines": 3}, {"lines": [[20]]}])
+def test_a_cache_with_a_damaged_log_or_of_another_reading_is_made_again(tmp_path, monkeypatch, messages, lines):
+    monkeypatch.setenv("JAXFORMER_CACHE", str(tmp_path / "cache"))
+    wanted = texts(path := write(tmp_path / "a.txt", TEXT))
+    write(next(tmp_path.rglob("log.json")), json.dumps({"format_version": 1} | lines))
+    assert texts(path) == wanted and "damaged" in messages[-1]
+    monkeypatch.setattr(cache, "READING", cache.READING + 1)
+    assert texts(path) == wanted and len(list(tmp_path.rglob("train.bin"))) == 2
+
+
+@pytest.mark.parametrize("first", [-1, 2**32])
+def test_a_tiktoken_file_with_an_impossible_id_is_refused(tmp_path, first):
+    lines = b"".join(b"%s %d\n" % (base64.b64encode(bytes([byte])), first + byte) for byte in range(256))
+    with pytest.raises(jf.InputError, match=f"the id {first} is not"):
+        jf.load_tokenizer(str(write(tmp_path / "a.tiktoken", lines)))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 
@@ -56,8 +57,16 @@ def test_plain_texts_take_no_template_and_shared_turns_are_context(tmp_path):
     assert "Hello" in chosen and chosen.count("«") == 1
 
 
+def test_a_named_prompt_is_read_once_and_an_unread_system_is_reported(tmp_path, messages):
+    record = {"system": "Be a pirate.", "input": "2+2=", "chosen": "4", "rejected": "5"}
+    (path := tmp_path / "pairs.jsonl").write_text(json.dumps(record))
+    ((chosen, _),) = read_preferences(str(path), jf.DataConfig(text_column="input"))
+    assert chosen.plain == ("2+2=", "4") and messages[0].endswith("the text in system is not read.")
+
+
 @pytest.mark.parametrize("rank", [None, 4])
-def test_a_run_learns_resumes_and_is_scored_against_its_reference(config, tmp_path, cli, rank):
+def test_a_run_learns_resumes_and_is_scored_against_its_reference(config, base, tmp_path, cli, rank):
+    config = changed(config, init_from=shutil.copytree(base, tmp_path / "base"))
     config = changed(config, train__lora_rank=rank, data__valid_path=config.data.path, train__keep_every=4)
     result = jf.train(config, tmp_path / "run")
     assert result.history[0]["valid_loss"] == pytest.approx(math.log(2), abs=1e-5)
@@ -66,6 +75,10 @@ def test_a_run_learns_resumes_and_is_scored_against_its_reference(config, tmp_pa
     assert losses(tmp_path / "again") == losses(tmp_path / "run") and cli("resume", tmp_path / "run")[0] == 0
     scored = json.loads(cli("eval", tmp_path / "run", "--metric=preference", f"--data={config.data.path}", "--json")[1])
     assert scored["value"] == result.metrics["valid_accuracy"] and scored["reference"] == config.init_from
+    shutil.rmtree(config.init_from)
+    jf.export(*jf.load(tmp_path / "run"), config.init_from)
+    with pytest.raises(jf.InputError, match=r"base has changed since .* started from it"):
+        jf.evaluate(*jf.load(tmp_path / "again"), "preference", config.data.path)
 
 
 def test_under_lora_the_reference_has_no_weights_of_its_own(config, tmp_path):
