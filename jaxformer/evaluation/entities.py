@@ -1,18 +1,13 @@
 """A token classifier's tags for words, and the entities that they mark."""
 
-import itertools
 import json
-import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from jaxformer.evaluation.inference import map_rows
 from jaxformer.nn.models import TokenClassifier
 from jaxformer.storage.loaded import Loaded
-from jaxformer.tasks.tagging import Passages
+from jaxformer.tasks.tagging import Passages, inner_tags, split_tag
 
 OUTSIDE = "O"
 
@@ -22,8 +17,7 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     found: list[tuple[str, int, int]] = []
     open_kind = None
     for index, tag in enumerate(tags):
-        prefix, kind = match.groups() if (match := re.fullmatch(r"([BIMESLU])[-_](.+)", tag)) else ("S", tag)
-        prefix, kind = (tag, "") if tag in ("B", "I") else (prefix, kind)
+        prefix, kind = split_tag(tag)
         if prefix in "IMEL" and kind == open_kind:
             found[-1] = kind, found[-1][1], index + 1
         elif tag != OUTSIDE:
@@ -66,26 +60,16 @@ def tag_words(loaded: Loaded, sentences: Sequence[Sequence[str]], batch_size: in
 def find_entities(loaded: Loaded, texts: Sequence[str], batch_size: int) -> Iterator[str]:
     """For each text a JSON list of its entities: `type`, `text`, and `start` and `end` in characters."""
     passages, all_tags = _token_tags(loaded, texts, batch_size)
-    for text, spans, tags in zip(texts, passages.spans, all_tags, strict=True):
-        words, found = _words(text, spans), []
-        for kind, first, stop in entities([tags[token] for token, _, _ in words]):
+    inner = inner_tags(loaded.class_names)
+    for index, (text, tags) in enumerate(zip(texts, all_tags, strict=True)):
+        words: list[tuple[str, int, int]] = []
+        for token, start, end in passages.pieces(index):
+            if words and words[-1][2] == start and tags[token] == inner[words[-1][0]]:
+                words[-1] = *words[-1][:2], end
+            else:
+                words.append((tags[token], start, end))
+        found = []
+        for kind, first, stop in entities([tag for tag, _, _ in words]):
             start, end = words[first][1], words[stop - 1][2]
             found.append({"type": kind, "text": text[start:end], "start": start, "end": end})
         yield json.dumps(found, ensure_ascii=False)
-
-
-def _words(text: str, spans: np.ndarray) -> list[tuple[int, int, int]]:
-    """(first token, start, end) of each word. As in BERT, each punctuation mark or Chinese character is one."""
-
-    def joins(character: str) -> bool:
-        return unicodedata.category(character)[0] in "LMN" and not unicodedata.name(character, "").startswith("CJK")
-
-    words: list[tuple[int, int, int]] = []
-    for token, (start, end) in enumerate(spans.tolist()):
-        start += len(list(itertools.takewhile(str.isspace, text[start:end])))
-        last = words[-1][2] if words else -1
-        if start < last or (start == last < end and joins(text[start - 1]) and joins(text[start])):
-            words[-1] = *words[-1][:2], max(end, last)
-        elif start < end:
-            words.append((token, start, end))
-    return words

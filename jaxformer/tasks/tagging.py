@@ -1,7 +1,14 @@
-"""Predicting a tag for each word, such as the kind of entity that it is part of. A word's first token carries it."""
+"""Predicting a tag for each word, such as the kind of entity that it is part of. A word's first token carries it.
 
+Running text does not show whether `u.s.` is one word or four. So it is read in pieces, split at punctuation too, and
+the later pieces of a word learn a tag that says that the word goes on.
+"""
+
+import bisect
 import itertools
 import logging
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,6 +29,37 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 
+def split_tag(tag: str) -> tuple[str, str]:
+    """(prefix, type of entity). A tag without a prefix marks one word, as S does."""
+    if match := re.fullmatch(r"([BIMESLU])[-_](.+)", tag):
+        return match[1], match[2]
+    return (tag, "") if tag in ("B", "I") else ("S", tag)
+
+
+def inner_tags(labels: Sequence[str]) -> dict[str, str]:
+    """For each tag of a word, that of its later pieces: the I- or M- tag of its type if there is one, else itself."""
+    inside = {split_tag(tag)[1]: tag for tag in labels if split_tag(tag)[0] in "IM"}
+    return {tag: inside.get(split_tag(tag)[1], tag) for tag in labels}
+
+
+def _joins(character: str) -> bool:
+    return unicodedata.category(character)[0] in "LMN" and not unicodedata.name(character, "").startswith("CJK")
+
+
+def _with_lone_spaces(text: str, spans: np.ndarray) -> np.ndarray:
+    """A token that is only the space before a word begins that word, as in Transformers' `word_ids`."""
+    spans = spans.copy()
+    for token, ((start, end), (following, _)) in enumerate(itertools.pairwise(spans.tolist())):
+        if text[start:end] in ("", " ") and following <= end and text[following : following + 1].strip():
+            spans[token] = following, following + 1
+    return spans
+
+
+def _is_bytes(tokenizer: Tokenizer) -> bool:
+    """Whether it is our byte tokenizer, whose spaces belong to no word, though its export looks like a BPE."""
+    return tokenizer.vocab_size - len(tokenizer.special_tokens) == 256 and len(tokenizer.encode("a")) == 1
+
+
 class Passages:
     """Tokenised texts. One that is too long takes several rows, each with the model's special tokens around it.
 
@@ -34,14 +72,16 @@ class Passages:
         rows: list[np.ndarray] = []
         self.spans: list[np.ndarray] = []
         self.places: list[np.ndarray] = []
-        for text in texts:
+        self._texts = list(texts)
+        spaces_begin_words = tokenizer.joins_spaces and not _is_bytes(tokenizer)
+        for text in self._texts:
             ids, spans = tokenizer.encode_spans(text)
             own = np.flatnonzero(spans[:, 0] >= 0)
             first, stop = (own[0], own[-1] + 1) if len(own) else (0, 0)
             if (room := limit - len(ids) + len(own)) < 1:
                 raise InputError(f"{limit} tokens leave no room beside the special ones; raise model.max_length.")
             row, position = np.divmod(np.arange(len(own)), room)
-            self.spans.append(spans[own])
+            self.spans.append(_with_lone_spaces(text, spans[own]) if spaces_begin_words else spans[own])
             self.places.append(np.stack([len(rows) + row, first + position], axis=-1))
             parts = (ids[start : min(start + room, stop)] for start in range(first, stop, room))
             rows += [np.concatenate([ids[:first], part, ids[stop:]]) for part in parts]
@@ -56,9 +96,22 @@ class Passages:
         first = np.searchsorted(np.maximum.accumulate(spans[:, 1]), ends - lengths, side="right")
         return np.where((spans[first, 0] < ends) & (lengths > 0), first, -1)
 
+    def pieces(self, index: int) -> list[tuple[int, int, int]]:
+        """(first token, start, end) of a text's pieces. As in BERT, a punctuation mark or Chinese character is one."""
+        text = self._texts[index]
+        pieces: list[tuple[int, int, int]] = []
+        for token, (start, end) in enumerate(self.spans[index].tolist()):
+            start = end - len(text[start:end].lstrip())
+            last = pieces[-1][2] if pieces else -1
+            if start < last or (start == last < end and _joins(text[start - 1]) and _joins(text[start])):
+                pieces[-1] = *pieces[-1][:2], max(end, last)
+            elif start < end:
+                pieces.append((token, start, end))
+        return pieces
+
 
 class Tagged:
-    """Tokenised sentences, with each word's class at its first token."""
+    """Tokenised sentences, with each word's class at its first token, and its inner tag at each later piece's."""
 
     def __init__(
         self, sentences: Sequence[Sentence], tokenizer: Tokenizer, labels: Sequence[str], limit: int, source: str
@@ -66,8 +119,13 @@ class Tagged:
         passages = Passages((" ".join(words) for words, _ in sentences), tokenizer, limit)
         classes = iter(class_ids([tag for _, tags in sentences for tag in tags], labels, source))
         targets = [np.full(length, -1) for length in passages.rows.lengths]
+        inner = [labels.index(tag) for tag in inner_tags(labels).values()]
         for index, (words, _) in enumerate(sentences):
-            for token, target in zip(passages.first_tokens(index, words), classes, strict=False):
+            own = list(itertools.islice(classes, len(words)))
+            ends = list(itertools.accumulate(len(word) + 1 for word in words))
+            wanted = {token: inner[own[bisect.bisect(ends, start)]] for token, start, _ in passages.pieces(index)}
+            wanted |= zip(passages.first_tokens(index, words).tolist(), own, strict=True)
+            for token, target in wanted.items():
                 if token >= 0:
                     row, position = passages.places[index][token]
                     targets[row][position] = target
@@ -85,7 +143,7 @@ class Tagged:
 
 
 class TokenClassification(ExampleTask):
-    """Batches hold `inputs`, `mask`, `targets`, and `weights` at each word's first token. Logs `accuracy` too."""
+    """Batches hold `inputs`, `mask`, `targets`, and `weights` at each piece's first token. Logs `accuracy` too."""
 
     model_class = TokenClassifier
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ import scipy.stats
 
 import jaxformer as jf
 from jaxformer.data.tagged import read_tagged
-from jaxformer.evaluation.entities import entities
-from jaxformer.tasks.tagging import Tagged
+from jaxformer.evaluation.entities import entities, find_entities
+from jaxformer.hf.tokenizer import write_tokenizer
+from jaxformer.tasks.tagging import Passages, Tagged
 from tests.data.samples import write
 from tests.support import WORDS, assert_close, random_tokens, random_variables, small, tiny_config
 
@@ -63,6 +65,33 @@ def test_each_tag_is_at_its_words_first_token_also_in_a_sentence_that_is_too_lon
     batch = examples.batch(np.append(np.arange(len(examples.lengths)), -1), limit)
     assert bytes(batch["inputs"][batch["weights"]].tolist()) == b"#ZNlNY"
     assert batch["targets"][batch["weights"]].tolist() == [0, 1, 2, 0, 3, 4]
+
+
+def test_a_byte_tokenizers_words_begin_at_the_same_tokens_after_an_export(tmp_path):
+    write_tokenizer(jf.load_tokenizer("byte"), tmp_path)
+    assert Passages(["a bc d"], jf.load_tokenizer(tmp_path), 9).first_tokens(0, ["a", "bc", "d"]).tolist() == [0, 2, 5]
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        "O B-A B-B I-B O B-A",
+        "O B-A B-B I-B O I-A",
+        "O S-A B-B E-B O S-A",
+        "O S-B B-A E-A O S-B I-A I-B",
+        "O S-B B-A E-A O S-B M-A M-B",
+        "O A B C O A",
+    ],
+)
+def test_a_tagger_that_gives_its_targets_finds_whole_words_despite_their_punctuation(tags, monkeypatch):
+    words, tags = ["it's", "u.s.", "x-y", "(z)", ".", "a/b"], tags.split()
+    labels, tokenizer, text = sorted(set(tags)), jf.load_tokenizer("byte"), " ".join(words)
+    targets = Tagged([(words, tags[:6])], tokenizer, labels, 40, "test").targets[0]
+    learned = Passages([text], tokenizer, 40), [[labels[target] if target >= 0 else "?" for target in targets]]
+    monkeypatch.setattr("jaxformer.evaluation.entities._token_tags", lambda *_: learned)
+    (line,) = find_entities(mock.Mock(class_names=labels), [text], 1)
+    expected = [(kind, " ".join(words[first:stop])) for kind, first, stop in entities(tags[:6])]
+    assert [(entity["type"], entity["text"]) for entity in json.loads(line)] == expected
 
 
 def test_entities_are_read_as_conlleval_reads_them():
