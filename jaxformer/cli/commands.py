@@ -177,10 +177,13 @@ class Embed(Answers):
 class Eval(ReadsPairs, ReadsRunningText, RunsModel):
     """Score a model on a data set."""
 
-    metric: Literal["perplexity", "lambada", "multiple_choice", "bleu", "accuracy", "spearman", "f1", "preference"]
-    """Perplexity is per token, BLEU from 0 to 100, and the others are fractions."""
+    metric: Literal[
+        "perplexity", "lambada", "multiple_choice", "bleu", "accuracy", "spearman", "f1", "preference", "harness"
+    ]
+    """Perplexity is per token, BLEU from 0 to 100, and the others are fractions. A harness task has its own."""
     data: str
-    """Text, token files, sources to translate, or a table; for multiple_choice also piqa or arc_easy."""
+    """Text, token files, sources to translate, or a table; for multiple_choice also piqa or arc_easy.
+    For harness: a task of lm-evaluation-harness by name or YAML file, and perhaps one score, as in piqa:acc_norm."""
     references: str | None = None
     """The target of each line of --data."""
     reference_model: str | None = None

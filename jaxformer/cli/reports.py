@@ -126,9 +126,13 @@ class Compare:
     """Run folders: finished, stopped or still training."""
     out: str | None = None
     """Also write a page with their curves, such as comparison.html."""
+    metric: str = "valid_loss"
+    """What the verdicts go by: any that the runs log. Its value at the last step counts."""
+    higher_is_better: bool | None = None
+    """For a metric whose name does not tell."""
 
     def run(self) -> None:
         path = None if self.out is None else _page_path(self.out)
         from jaxformer.report.comparison import compare
 
-        compare(self.runs, path)
+        compare(self.runs, path, self.metric, self.higher_is_better)

@@ -1,7 +1,6 @@
 """Scoring and embedding with a model that is in memory, stock or custom."""
 
 import dataclasses
-import importlib.util
 import os
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from jaxformer.config import DataConfig
 from jaxformer.errors import InputError, suggest
 from jaxformer.evaluation import likelihood
 from jaxformer.evaluation.embeddings import embeddings
-from jaxformer.evaluation.metrics import Request, score
+from jaxformer.evaluation.metrics import Request, as_harness_model, score
 from jaxformer.nn.models import GPT
 from jaxformer.storage.loaded import in_memory
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -46,8 +45,8 @@ def evaluate(
 
     Args:
         model: one of ours, with any parts; or any Flax module that gives next-token logits for `model(tokens, train=)`.
-        metric: perplexity, lambada, multiple_choice, bleu, accuracy, spearman, f1 or preference.
-        data: text, token files, sources to translate, or a table.
+        metric: perplexity, lambada, multiple_choice, bleu, accuracy, spearman, f1, preference or harness.
+        data: text, token files, sources to translate, a table, or a task of lm-evaluation-harness.
         references: the target of each line of `data`.
         labels: a classifier's class names, if it comes from neither `jf.load` nor `jf.train`.
         options: the command's other flags, such as `limit`, `window`, `beams` or `text_column`; and `mask_rate`.
@@ -114,12 +113,8 @@ def harness_model(
     seed: int = 0,
 ) -> Any:
     """The model for `lm_eval.simple_evaluate(model=...)`. It needs the `harness` extra. `seed` is for sampling."""
-    if importlib.util.find_spec("lm_eval") is None:
-        raise InputError("jf.harness_model needs lm-evaluation-harness; install jaxformer's `harness` extra.")
-    from jaxformer.evaluation.harness import HarnessModel
-
     request = Request(DataConfig(), batch_size=batch_size, window=window)
-    return HarnessModel(in_memory(model, variables, tokenizer, None), request.window, request.batch_size, seed)
+    return as_harness_model(in_memory(model, variables, tokenizer, None), request, seed)
 
 
 def _require_texts(texts: Any, name: str) -> None:

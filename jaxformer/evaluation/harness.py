@@ -1,4 +1,4 @@
-"""A model of ours as lm-evaluation-harness wants it. Only this file needs the `harness` extra."""
+"""A model of ours as lm-evaluation-harness wants it. It needs the `harness` extra."""
 
 import collections
 import json

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import logging
 import math
 import numbers
@@ -31,6 +32,7 @@ from jaxformer.evaluation.embeddings import embeddings
 from jaxformer.evaluation.inputs import as_in_training, require_pairs
 from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, TokenClassifier
 from jaxformer.ops.compiler import compute_of
+from jaxformer.params import weights
 from jaxformer.storage.loaded import Loaded
 from jaxformer.storage.loading import open_model
 from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
@@ -270,6 +272,12 @@ def preference(loaded: Loaded, request: Request) -> dict[str, Any]:
         reference = open_model(name, precision=compute_of(loaded.model).precision)
         reference.require("the reference", GPT)
         reference.require_tokenizer("reference", loaded.tokenizer, loaded.name)
+        wanted = record.reference_hash if record and not request.reference_model else None
+        if wanted and wanted != weights.digest(reference.variables):
+            raise InputError(
+                f"{name} has changed since {loaded.name} started from it; give an export of what it was, or accept "
+                "it as it is, with --reference-model."
+            )
         gains = own - margins(reference)
     else:
         log.warning(f"{loaded.name} names no reference, so this is how often the chosen reply is the likelier one.")
@@ -281,6 +289,23 @@ def preference(loaded: Loaded, request: Request) -> dict[str, Any]:
         "examples": len(right),
         "reference": name,
     }
+
+
+def harness(loaded: Loaded, request: Request) -> dict[str, Any]:
+    """A task of lm-evaluation-harness, scored by the harness itself."""
+    model = as_harness_model(loaded, request, seed=0)
+    from jaxformer.evaluation.harness_tasks import run_task
+
+    return run_task(model, request.data.path, request.limit)
+
+
+def as_harness_model(loaded: Loaded, request: Request, seed: int) -> Any:
+    """The adapter, or a refusal that names its extra."""
+    if importlib.util.find_spec("lm_eval") is None:
+        raise InputError("lm-evaluation-harness is not installed; install jaxformer's `harness` extra.")
+    from jaxformer.evaluation.harness import HarnessModel
+
+    return HarnessModel(loaded, request.window, request.batch_size, seed)
 
 
 def _stderr(right: np.ndarray) -> float | None:
@@ -297,6 +322,7 @@ METRICS = {
     "spearman": spearman,
     "f1": f1,
     "preference": preference,
+    "harness": harness,
 }
 
 
@@ -304,6 +330,8 @@ def require_known(metric: str, path: str) -> None:
     """Refuse a metric that there is not, or data that it cannot mean."""
     if metric not in METRICS:
         raise InputError(f"there is no metric {metric}; {suggest(metric, METRICS)}")
+    if metric == "harness":  # its tasks have names of their own
+        return
     if path in DATA_SETS:
         files = ", ".join(name for name in FILES if name.startswith(f"{path}/"))
         raise InputError(f"--data={path} does not say which split to score; give one of its files: {files}.")
@@ -315,7 +343,7 @@ def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
     """The `metric`, its `value` and what goes with it."""
     data = request.data
     require_known(metric, data.path)
-    data = data if metric == "multiple_choice" else as_in_training(loaded, data)
+    data = data if metric in ("multiple_choice", "harness") else as_in_training(loaded, data)
     result = METRICS[metric](loaded, dataclasses.replace(request, data=data))
     if any(isinstance(value, float) and math.isnan(value) for value in result.values()):
         raise InputError(f"the {metric} of {loaded.name} is not a number: {inference.why_nan(loaded)}.")

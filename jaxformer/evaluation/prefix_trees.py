@@ -23,7 +23,7 @@ class Branch(NamedTuple):
 Row = list[Branch]
 
 
-class Batch(NamedTuple):
+class Places(NamedTuple):
     """For each place of some rows, its input token, its target, whether that is scored, and its position."""
 
     tokens: np.ndarray
@@ -54,9 +54,9 @@ def pack(texts: Sequence[list[int]], room: int) -> list[Row]:
 
 def lay_out(
     rows: Sequence[Row], width: int, texts: Sequence[list[int]], counts: np.ndarray
-) -> tuple[Batch, dict[int, np.ndarray]]:
+) -> tuple[Places, dict[int, np.ndarray]]:
     """The rows with padding; and for each text, where its last `counts` targets stand in the flattened batch."""
-    batch = Batch(*(np.zeros(len(rows) * width, dtype) for dtype in (np.int32, np.int32, bool, np.int32)))
+    batch = Places(*(np.zeros(len(rows) * width, dtype) for dtype in (np.int32, np.int32, bool, np.int32)))
     scored_at = {}
     for number, row in enumerate(rows):
         path, start = np.arange(0), number * width
@@ -67,7 +67,7 @@ def lay_out(
             path, start = np.concatenate([path[:shared], places]), start + own
             scored_at[index] = path[-counts[index] :].copy()  # a view would keep the whole path in memory
             batch.scored[scored_at[index]] = True
-    return Batch(*(table.reshape(-1, width) for table in batch)), scored_at
+    return Places(*(table.reshape(-1, width) for table in batch)), scored_at
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

@@ -124,7 +124,7 @@ def checked_ids(ids: ArrayLike, mask: Array | None, size: int, name: str = "toke
     if concrete(ids, mask):
         real = np.asarray(ids) if mask is None else np.asarray(ids)[np.asarray(mask)]
         if (outside := real[(real < 0) | (real >= size)]).size:
-            raise InputError(f"{name} holds the id {outside[0]}, outside the model's 0 to {size - 1}.")
+            raise InputError(f"{name} holds {outside[0]}, outside the model's 0 to {size - 1}.")
     return array if mask is None else jnp.where(mask, array, 0)
 
 

@@ -7,25 +7,31 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config.arms import describe
+from jaxformer.errors import InputError, suggest
 from jaxformer.report.charts import Line, chart
 from jaxformer.report.curves import AXES, Run, caveat, differing_fields, read_runs
 from jaxformer.report.pages import render, write_out
 from jaxformer.report.sweep_page import fields_table, group_fields, sweep_page
 from jaxformer.report.tables import ABSENT, Table, duration
-from jaxformer.report.verdicts import Group, Standings
+from jaxformer.report.verdicts import Group, Standings, higher_is_better
 from jaxformer.storage.sweep_folder import SweepFolder
 from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
 
 
-def compare(folders: Sequence[str], out: Path | None) -> None:
-    """Print the tables, and write them with the curves to `out` if that is given."""
+def compare(folders: Sequence[str], out: Path | None, metric: str, higher: bool | None) -> None:
+    """Print the tables, and write them with the curves to `out` if that is given. The verdicts go by `metric`."""
     runs = read_runs(folders)
-    results, warning, standings = _results(runs), caveat(runs), Standings(_groups(runs, folders))
+    logged = dict.fromkeys(name for run in runs for line in run.history for name in line)
+    if metric not in (*logged, "valid_loss"):
+        raise InputError(f"none of the runs has logged {metric}; {suggest(metric, logged)}")
+    standings = Standings(_groups(runs, folders), metric, higher_is_better(metric, higher))
+    results, warning = _results(runs), caveat(runs, metric)
     grouped = len(standings.groups) < len(runs)
+    judged = grouped or metric != "valid_loss"
     fields = group_fields(standings) if grouped else fields_table(runs, [run.name for run in runs])
-    if out is not None and grouped:
+    if out is not None and judged:
         write_out(out, sweep_page("Comparison of runs", standings))
     elif out is not None:
         values = {"results": results, "fields": fields, "caveat": warning, "charts": _charts(runs)}
@@ -36,7 +42,7 @@ def compare(folders: Sequence[str], out: Path | None) -> None:
         fields.print()
     elif len(runs) > 1:
         print(f"\nThe configs are the same{', but for their seeds' * grouped}.")
-    if grouped:
+    if judged:
         print()
         standings.print()
     if warning:

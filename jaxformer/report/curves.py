@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config import flatten
+from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_weights
 from jaxformer.errors import InputError
 from jaxformer.report.tables import ABSENT
@@ -18,6 +19,13 @@ from jaxformer.util.files import read_description, user_path
 
 Point = tuple[float, float]
 AXES = {"step": "step", "tokens": "tokens", "seconds": "seconds of training"}
+LARGE_SAMPLE = 2**20  # tokens. Each tokenizer picks its own windows of the validation text, which matters with fewer.
+_OF_VALIDATION = {
+    *(f"data.{role}_column" for role in ("text", "pair", "label", "target")),
+    *(f"data.{name}" for name in ("mask_rate", "packing", "parse_special", "chat_template")),
+    "train.eval_tokens",
+}
+_OF_TRAINING = {f"train.{name}" for name in ("label_smoothing", "teacher", "teacher_temperature", "teacher_weight")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Run:
     record: Record
     history: list[dict[str, Any]]
     divergence: str | None = None
+    tokenizer_hash: str | None = None
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> "Run":
@@ -36,7 +45,7 @@ class Run:
             raise InputError(f"{folder.path} has no config.json; give a run's folder, such as runs/gpt_small.")
         if "run" not in read_description(folder.path / "config.json") or (record := folder.record()) is None:
             raise InputError(f"{folder.path} is a model, not a run, and has no metrics; give its run's folder.")
-        return cls(name, record, folder.history(), folder.divergence())
+        return cls(name, record, folder.history(), folder.divergence(), folder.tokenizer_hash())
 
     @property
     def step(self) -> int:
@@ -45,8 +54,10 @@ class Run:
 
     @property
     def fields(self) -> dict[str, Any]:
-        """The config's fields by their dotted names, and the parts that the user brought."""
-        return flatten(self.record.config) | {f"custom {part}": text for part, text in self.record.custom.items()}
+        """The config's fields by their dotted names, the parts that the user brought, and where a branch began."""
+        custom = {f"custom {part}": text for part, text in self.record.custom.items()}
+        origin = {"branched at step": self.record.origin["step"]} if self.record.origin else {}
+        return flatten(self.record.config) | custom | origin
 
     def curve(self, metric: str, against: str = "step") -> list[Point]:
         """The finite values of a metric, against one of `AXES`."""
@@ -83,25 +94,38 @@ class Run:
 
 
 def caveat(runs: Sequence[Run], metric: str = "valid_loss") -> str | None:
-    """A loss is per token of one text, cut by one tokenizer. Bits per byte need only the one text."""
-    aspects: dict[str, set[Any]] = {"task": set(), "data": set(), "tokenizer": set(), "train.eval_tokens": set()}
-    for record in (run.record for run in runs):
-        config, data = record.config, record.config.data
-        kind = "lm" if config.task == "distillation" else config.task  # it validates on the labels alone
-        aspects["task"].add((kind, record.custom.get("task", "").partition("(")[0]))
-        weights = () if data.valid_path else tuple(source_weights(data).values())  # they weigh the sources' losses
-        aspects["data"].add((record.data_fingerprint, weights))
-        aspects["train.eval_tokens"].add(config.train.eval_tokens)
-        if config.task not in ("classification", "regression", "token_classification"):
-            aspects["tokenizer"].add(
-                config.init_from or (data.tokenizer, data.tokenizer == "bpe" and data.bpe_vocab_size)
-            )
-    if "/" in metric:  # it names its data
-        del aspects["data"]
-    if metric.partition("/")[0] in ("valid_bits_per_byte", "multiple_choice", "lambada"):
-        del aspects["tokenizer"]
-    differing = " and ".join(name for name, values in aspects.items() if len(values) > 1)
-    return f"the runs differ in their {differing}, so their losses may not be comparable." if differing else None
+    """A warning, if the metric does not measure the same thing in all the runs."""
+    of_runs = [_conditions(run, metric) for run in runs]
+    names = dict.fromkeys(name for conditions in of_runs for name in conditions)
+    differing = " and ".join(name for name in names if len({str(conditions.get(name)) for conditions in of_runs}) > 1)
+    return f"the runs differ in their {differing}, so their {metric} may not be comparable." if differing else None
+
+
+def _conditions(run: Run, metric: str) -> dict[str, Any]:
+    """What the metric depends on, besides the model. A loss is per token of one text, cut by one tokenizer."""
+    record, config, (kind, _, source) = run.record, run.record.config, metric.partition("/")
+    if source and not kind.startswith("valid_"):  # one of train.metrics
+        windows = {"tokenizer": run.tokenizer_hash, "context length": config.model.max_length}
+        examples = {"train.metric_examples": stock(config.train, "metric_examples")}
+        return examples | (windows if kind == "perplexity" else {})
+    if not kind.startswith(("valid_", "train_")):  # such as a time
+        return {}
+    tokens = {"tokenizer": run.tokenizer_hash, "context length": config.sequence_length}
+    task = "lm" if config.task == "distillation" else config.task  # it validates on the labels alone
+    conditions: dict[str, Any] = {"task": (task, record.custom.get("task", "").partition("(")[0])}
+    if not source:
+        weights = (
+            () if config.data.valid_path else tuple(source_weights(config.data).values())
+        )  # of the sources' losses
+        conditions["data"] = record.data_fingerprint, weights
+    if kind == "valid_bits_per_byte" and (config.train.eval_tokens or math.inf) >= LARGE_SAMPLE:
+        del tokens["tokenizer"]
+    if task not in ("classification", "regression", "token_classification"):
+        conditions |= tokens
+    fields = _OF_VALIDATION | (_OF_TRAINING if kind.startswith("train_") or kind == "valid_kl" else set())
+    if task == "preference":  # its loss is relative to the reference
+        fields |= {"init_from", "train.preference_beta"}
+    return conditions | {name: value for name, value in flatten(config).items() if name in fields}
 
 
 def differing_fields(runs: Sequence[Run]) -> dict[str, list[Any]]:

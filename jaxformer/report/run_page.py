@@ -17,7 +17,12 @@ from jaxformer.util.files import write_text
 
 Loads = dict[int, list[list[float]]]  # by step, layer and expert
 MOST_SAMPLES = 20
-_BY_DATA = {"valid_loss": "Validation loss of each source", "epoch": "Epochs of each source", "lambada": "LAMBADA"}
+_BY_DATA = {
+    "valid_loss": "Validation loss of each source",
+    "valid_bits_per_byte": "Bits per byte of each source",
+    "epoch": "Epochs of each source",
+    "lambada": "LAMBADA",
+}
 # metric: (title, whether its axis starts at zero)
 _GAUGES = {
     "learning_rate": ("Learning rate", True),

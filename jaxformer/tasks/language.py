@@ -25,6 +25,7 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 
 # Of packed chats. Attention's work grows with a row's width, so rows are no wider than they must be.
 ROW_MULTIPLE = 128
+_OF_EACH_SOURCE = "loss", "bits_per_byte"
 
 
 class _SeveralSources:
@@ -114,7 +115,7 @@ class WindowTask(FileTask):
         else:
             names = set.intersection(*map(set, each.values()))
             whole = {x: sum(mixture.shares[name] * each[name][x] for name in each) for x in sorted(names)}
-        return whole | {f"loss/{name}": metrics["loss"] for name, metrics in each.items()}
+        return whole | {f"{x}/{name}": each[name][x] for x in _OF_EACH_SOURCE for name in each if x in each[name]}
 
     def _scored(self, score: Score, feed: Feed | None) -> dict[str, float]:
         return score(self.feed_batches(feed) if feed else self.valid_batches())

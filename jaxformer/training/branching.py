@@ -67,7 +67,7 @@ def branch(
         raise InputError(f"{child.path} holds a run that is not this branch; choose a new --workdir.")
     if stored is not None and stored.origin["asked"] == asked:  # whatever has become of the parent
         return train(stored.config, child.path, **options)
-    if (record := parent.record()) is None:
+    if not (parent.path / "config.json").exists() or (record := parent.record()) is None:
         raise InputError(f"{parent.path} holds no run; give a run's folder.")
     if lacking := [part for part in record.own_parts if not options.get(part)]:
         raise InputError(
@@ -110,8 +110,9 @@ def _changed(record: Record, step: int, updates: int, changes: Mapping[str, Any]
     for name, value in flatten(config).items():
         if value != before[name] and name.startswith(_FIXED + _FIXED_TOO) and not name.endswith("dropout"):
             raise InputError(f"a branch keeps its parent's {name}; to change that, start a new run with init_from.")
-    if (config.optimizer.clip_norm is None) != (record.config.optimizer.clip_norm is None):
-        raise InputError("a branch can change optimizer.clip_norm, but not turn it on or off.")
+    for name in "clip_norm", "momentum_warmup":
+        if bool(getattr(config.optimizer, name)) != bool(getattr(record.config.optimizer, name)):
+            raise InputError(f"a branch can change optimizer.{name}, but not turn it on or off.")
     return config
 
 

@@ -35,7 +35,7 @@ from jaxformer.training.programs import Programs
 from jaxformer.training.progress import Progress
 from jaxformer.training.reporting import Reporter, Silent
 from jaxformer.training.result import Sampler, TrainResult, on_one_device, result_of
-from jaxformer.training.scoring import scores
+from jaxformer.training.scoring import require_scorable, scores
 from jaxformer.training.step import State
 from jaxformer.util.console import show_progress
 from jaxformer.util.signals import StopRequest
@@ -155,7 +155,8 @@ class _Loop:
         del begin  # and with it a compiled program
         self.saved_step = self.progress.step
         self.devices = dispatcher_for(experiment, programs, state, self.saved_step)
-        scores(experiment, jax.block_until_ready(state).params, trial=True)
+        jax.block_until_ready(state)
+        require_scorable(experiment, lambda: state.params)
         memory.release_freed()
         _announce(experiment)
 

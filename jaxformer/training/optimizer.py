@@ -94,6 +94,12 @@ def make_optimizer(
     return StockOptimizer(*chain)
 
 
+def further_in_schedule(state: Any, steps: Array) -> Any:
+    """A `StockOptimizer`'s state, with its schedule so many steps on and all else as it was."""
+    *others, place = state
+    return *others, place._replace(count=place.count + steps)
+
+
 def orthogonalise(matrices: Any, compute: Compute) -> Any:
     """Muon's step (Jordan et al., 2024): each matrix with its singular values near √max(1, outputs / inputs).
 

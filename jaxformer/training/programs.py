@@ -5,12 +5,13 @@ import dataclasses
 import hashlib
 import itertools
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxformer.distributed import memory
 from jaxformer.errors import InputError
@@ -74,8 +75,8 @@ class Programs:
 
     def init(self, pool: Executor) -> Future[jax.stages.Compiled]:
         """From the experiment's `example` and a seed to fresh parameters, drawn in their shards. `pool` compiles it."""
-
-        return self._begin("init", pool, self._init, self._experiment.example, self._experiment.steps.dials.seed)
+        example, seed = self._experiment.example, self._experiment.steps.dials.seed
+        return self._begin(("init", shape_of(example)), pool, self._init, example, seed)
 
     def begin_validation(self, pool: Executor) -> None:
         """Let `pool` compile for the first validation batch. A stranger's task is not asked for its batches early."""
@@ -87,13 +88,16 @@ class Programs:
 
     def _begin(self, key: Hashable, pool: Executor, function: Any, *arguments: Any) -> Future[jax.stages.Compiled]:
         def begin() -> Future[jax.stages.Compiled]:
-            return pool.submit(contextvars.copy_context().run, self._built, function.lower(*arguments))
+            return pool.submit(contextvars.copy_context().run, self._compiler(function, *arguments))
 
         return once((key, self._experiment.definition.shape), begin)
 
     def other(self, key: Hashable, function: Any, *arguments: Any) -> jax.stages.Compiled:
-        """A jitted function, compiled. The runs of a sweep that have one shape share it under `key`."""
-        return once((key, self._experiment.definition.shape), lambda: self._built(function.lower(*arguments)))
+        """A jitted function, compiled. The runs of a sweep that have one shape share it under `key`.
+
+        So the key must hold the shape of any batch among the arguments, which may depend on the seed.
+        """
+        return once((key, self._experiment.definition.shape), lambda: self._compiler(function, *arguments)())
 
     def has_train(self, batch: Any) -> bool:
         """Whether `train(batch)` has been compiled."""
@@ -158,12 +162,18 @@ class Programs:
             self._note(choice, "training" if key[0] == "train" else "validation")
         memory.release_freed()
 
-    def _built(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        """Runs of different shapes may still trace the same, as for validation. A callback's text hides its code."""
-        if not reuse.active() or "callback" in (text := lowered.as_text()):
-            return lowered.compile()
-        setting = lowered.in_tree, lowered.out_tree, self._layout.mesh, self._config.deterministic
-        return once((hashlib.sha256(text.encode()).digest(), setting), lowered.compile)
+    def _compiler(self, function: Any, *arguments: Any) -> Callable[[], jax.stages.Compiled]:
+        """Trace now, and compile when called. Runs of different shapes may still trace the same, as for validation."""
+        lowered = (traced := function.trace(*arguments)).lower()
+        # The text hides a callback's code, and the values of the constants that a newer JAX passes as arguments.
+        if not reuse.active() or lowered._lowering.const_args or "callback" in (text := lowered.as_text()):
+            return lowered.compile
+        # The text leaves out the arguments that are not read, and does not say which those are.
+        program = traced.jaxpr
+        read = dce_jaxpr(program.jaxpr, [True] * len(program.out_avals))[1]
+        signature = lowered.in_tree, lowered.out_tree, tuple(program.in_avals), tuple(read)
+        key = hashlib.sha256(text.encode()).digest(), signature, self._layout.mesh, self._config.deterministic
+        return lambda: once(key, lowered.compile)
 
     def _note(self, choice: Choice, purpose: str) -> None:
         if choice.reason == NO_KERNEL:

@@ -42,7 +42,7 @@ class Progress:
             self.skipped_in_a_row += 1
         elif sums["weight"] > 0:
             self.skipped_in_a_row = 0
-            self.updates += round(sums["updates"])
+            self.updates += 1
             self.tokens += sums["tokens"]
             self.window = {name: self.window.get(name, 0.0) + value for name, value in sums.items()}
 

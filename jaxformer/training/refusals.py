@@ -74,7 +74,8 @@ def require_honoured(config: Config, task: Task) -> None:
                 )
     for metric, data in scored_metrics(config.train).values():
         require_known(metric, data)
-        files_at(QUESTION_SETS.get(data, data))
+        if metric != "harness":
+            files_at(QUESTION_SETS.get(data, data))
     require_client(config)
     if stock(config.train, "metric_examples") and not stock(config.train, "metrics"):
         log.warning("train.metric_examples does nothing without train.metrics.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from jaxformer.config import DataConfig
@@ -15,16 +16,21 @@ from jaxformer.storage.loaded import Loaded, Provenance
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.result import on_one_device, plain_model
 from jaxformer.util.console import recorded_messages
+from jaxformer.util.reuse import once
 
 log = logging.getLogger(__name__)
 
-TRIAL_EXAMPLES = 16
+
+def require_scorable(experiment: Experiment, params: Callable[[], Any]) -> None:
+    """Score every example once before training, since any one may be refused. All processes must call."""
+    if scored_metrics(experiment.record.config.train):
+        once(("scorable", experiment.definition.shape), lambda: scores(experiment, params(), trial=True))
 
 
 def scores(experiment: Experiment, params: Any, trial: bool = False) -> dict[str, float]:
-    """Each metric's value. All processes must call. A `trial` takes a few examples, to refuse what cannot be scored.
+    """Each metric's value. All processes must call.
 
-    Later a metric that fails is left out with a warning, since the run is worth more.
+    Outside a `trial`, a metric that fails is left out with a warning, since the run is worth more.
     """
     record, values = experiment.record, {}
     if not (wanted := scored_metrics(record.config.train)):
@@ -35,7 +41,7 @@ def scores(experiment: Experiment, params: Any, trial: bool = False) -> dict[str
         )
     model, variables = plain_model(experiment, for_device=True), {"params": lora.merge(whole)}
     loaded = Loaded("the model", model, variables, experiment.task.tokenizer, Provenance.of_run(record))
-    limit, own = TRIAL_EXAMPLES if trial else stock(record.config.train, "metric_examples"), expand(record.config.data)
+    limit, own = stock(record.config.train, "metric_examples"), expand(record.config.data)
     references = {own.path: own.target_path, own.valid_path: own.valid_target_path}
     for name, (metric, data) in wanted.items():
         try:

@@ -17,7 +17,7 @@ from jaxformer.storage import checkpoint
 from jaxformer.storage.loaded import Loaded
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.experiment import Experiment
-from jaxformer.training.programs import Programs
+from jaxformer.training.programs import Programs, shape_of
 from jaxformer.training.progress import Progress
 from jaxformer.training.step import State
 
@@ -114,8 +114,8 @@ def _carry_over(source: Loaded, experiment: Experiment, programs: Programs) -> A
     def draw(batch: Any, seed: Any) -> dict[str, Any]:
         return {name: x for name, x in weights.flatten(steps.init(batch, seed).params).items() if name in places}
 
-    inputs = experiment.example, steps.dials.seed
-    fresh = programs.other(("draw", *places), jax.jit(draw, out_shardings=places), *inputs)(*inputs) if places else {}
+    inputs, key = (experiment.example, steps.dials.seed), ("draw", *places, shape_of(experiment.example))
+    fresh = programs.other(key, jax.jit(draw, out_shardings=places), *inputs)(*inputs) if places else {}
     if steps.config.train.lora_rank and (idle := [name for name in fresh if not lora.is_adapter(name)]):
         raise InputError(
             f"{source.name} lacks all or part of {idle[0]}, and LoRA would not train it; use train.freeze."

@@ -22,7 +22,7 @@ from jaxformer.params.roles import Inventory
 from jaxformer.params.weights import overlay
 from jaxformer.tasks.base import OnPolicy, Sums
 from jaxformer.training.objective import Objective
-from jaxformer.training.optimizer import StockOptimizer, peak_rates
+from jaxformer.training.optimizer import StockOptimizer, further_in_schedule, peak_rates
 
 
 class State(NamedTuple):
@@ -149,10 +149,11 @@ class Steps:
             return State(optax.apply_updates(part.params, updates), optimizer)
 
         usable = jnp.isfinite(norm) & (sums["weight"] > 0)
-        if isinstance(self.objective.task, OnPolicy):  # where all rewards tie, momentum and decay would still act
-            usable &= norm > 0
-            sums |= {"updates": usable.astype(jnp.float32)}
         part = State(self.trainable(state.params), state.optimizer)
+        if isinstance(self.objective.task, OnPolicy):  # where all rewards tie, momentum and decay would still act
+            tied, usable = usable & (norm == 0), usable & (norm > 0)
+            if isinstance(self.optimizer, StockOptimizer):
+                part = State(part.params, further_in_schedule(part.optimizer, tied))
         if self.device.is_cpu:
             part = jax.lax.cond(usable, apply, lambda part: part, part)
         else:  # a branch would copy the state, and make the host wait for its predicate

@@ -109,6 +109,7 @@ class _Sweep:
         self.left = {trial.name: trial for trial in every if not trial.has_ended()}  # equal arms share their runs
         self.finished_before = len({trial.name for trial in every}) - len(self.left)
         self.steps: dict[str, int] = {}  # of each arm's folder
+        self._data: dict[str, str] = {}  # the hash of each arm's data, under its name
         self._reporting = threading.Lock()
 
     def _trial(self, arm: Arm, seed: int) -> Trial:
@@ -127,13 +128,19 @@ class _Sweep:
             experiment, _ = trials.checked(trial, lanes[0])
             self.steps[place] = experiment.record.config.train.steps
             with trials.naming(arm):
-                self._note_source(arm, experiment)
+                self._note_inputs(arm, experiment)
                 trials.require_metric(experiment, self.metric)
-                self.folder.arms[place] |= trials.costs(experiment)
+                if place in examples or "flops" not in self.folder.arms[place]:
+                    self.folder.arms[place] |= trials.costs(experiment)
+                if place in examples:
+                    trials.require_scorable(experiment)
         self.folder.save()
         return lanes
 
-    def _note_source(self, arm: Arm, experiment: Experiment) -> None:
+    def _note_inputs(self, arm: Arm, experiment: Experiment) -> None:
+        """Refuse data or first weights that the arm's other runs did not have."""
+        if self._data.setdefault(arm.name, experiment.record.data_fingerprint) != experiment.record.data_fingerprint:
+            raise InputError("its data has changed since the sweep began; restore it, and the same command resumes.")
         if (source := experiment.definition.source) is not None:
             digest = weights.digest(source.variables["params"])
             self.folder.note_source(self.places[arm.name], str(arm.config.init_from), digest)
@@ -174,7 +181,7 @@ class _Sweep:
     def _run(self, trial: Trial, lane: Lane) -> None:
         watcher = Watcher(self.stop, functools.partial(self.progress.advance, trial.name))
         with trial.run.locked(), trials.naming(trial.arm):
-            self._note_source(trial.arm, experiment := trial.set_up(lane))
+            self._note_inputs(trial.arm, experiment := trial.set_up(lane))
             try:
                 value = carry_out(experiment, watcher=watcher).metrics.get(self.metric)
                 outcome = f"no {self.metric}" if value is None else f"{self.metric} {value:.4f}"

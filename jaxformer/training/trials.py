@@ -17,7 +17,7 @@ from jaxformer.errors import InputError, OutOfMemory, suggest
 from jaxformer.params import weights
 from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import RunFolder
-from jaxformer.training import start
+from jaxformer.training import scoring, start
 from jaxformer.training.definition import Parts, define
 from jaxformer.training.experiment import Experiment, set_up
 from jaxformer.training.gauges import step_flops
@@ -48,9 +48,14 @@ class Trial:
 
     @property
     def parts(self) -> Parts:
-        """The arm's. A task keeps its run's config, so each run gets a copy."""
+        """The arm's. A task keeps its run's config and data, so each run gets a copy."""
         parts = Parts(**self.arm.parts)
-        return parts._replace(task=copy.copy(parts.task))
+        try:
+            return parts._replace(task=copy.deepcopy(parts.task))
+        except TypeError as error:
+            raise InputError(
+                f"each run needs its own copy of the task, but: {error}. Pass the task's class."
+            ) from error
 
     def set_up(self, lane: Lane) -> Experiment:
         """The run on these devices."""
@@ -130,6 +135,11 @@ def require_metric(experiment: Experiment, metric: str) -> None:
         known += [*means(train, "train_"), *scored_metrics(experiment.record.config.train)]
         if metric not in known:
             raise InputError(f"it does not log {metric}; {suggest(metric, [*known, *_OF_EVERY_RUN])}")
+
+
+def require_scorable(experiment: Experiment) -> None:
+    """Refuse `train.metrics` that cannot be scored. That uses up the weights of `init_from`."""
+    scoring.require_scorable(experiment, lambda: start.compiled(experiment, Programs(experiment))[0]()[0].params)
 
 
 def costs(experiment: Experiment) -> dict[str, int]:

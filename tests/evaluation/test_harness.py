@@ -9,9 +9,12 @@ import pytest
 
 import jaxformer as jf
 from tests.evaluation.test_likelihood import write
+from tests.support import changed, tiny_config
 
 pytestmark = pytest.mark.parity
 GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-70m"
+WORDS = ["one", "two three", "three four", "four", "two"]
+CHOICES = {"doc_to_text": "query", "doc_to_choice": "choices", "doc_to_target": "gold"}
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +44,27 @@ def test_log_likelihood_equals_the_harnesss_at_the_edges(sides):
     assert found == pytest.approx([nats for nats, _ in wanted], abs=1e-3)
 
 
-def test_the_harness_gives_the_same_answers_to_all_three_kinds_of_request(sides, tmp_path, monkeypatch):
+@pytest.fixture
+def task_file(tmp_path, monkeypatch):
+    """Writes a task of the harness that reads the given rows from a local file."""
     import datasets.config
-    import lm_eval
-    from lm_eval.tasks import TaskManager
 
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)  # it would tell a server
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+    def make(name, rows, **fields):
+        files = {"test": str(write(tmp_path / f"{name}.jsonl", rows))}
+        data = {"dataset_path": "json", "dataset_kwargs": {"data_files": files, "cache_dir": str(tmp_path / "cache")}}
+        (path := tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, "test_split": "test"} | data | fields))
+        return path
+
+    return make
+
+
+def test_the_harness_gives_the_same_answers_to_all_three_kinds_of_request(sides, task_file, tmp_path):
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
     rng, words = (
         random.Random(0),
         ["the", "cat", "sat", "on", "a", "warm", "mat", "while", "it", "rained", "in", "Paris"],
@@ -56,9 +73,8 @@ def test_the_harness_gives_the_same_answers_to_all_three_kinds_of_request(sides,
         {"query": " ".join(words[: 2 + n]), "choices": rng.sample(words, 3), "gold": n % 3, "text": " ".join(words * n)}
         for n in range(1, 8)
     ]
-    data = {"data_files": {"test": str(write(tmp_path / "rows.jsonl", rows))}, "cache_dir": str(tmp_path / "cache")}
     kinds = {
-        "multiple_choice": {"doc_to_text": "query", "doc_to_choice": "choices", "doc_to_target": "gold"},
+        "multiple_choice": CHOICES,
         "loglikelihood": {"doc_to_text": "query", "doc_to_target": "{{' ' + choices[0]}}"},
         "loglikelihood_rolling": {"doc_to_text": "", "doc_to_target": "text"},
         "generate_until": {
@@ -68,8 +84,7 @@ def test_the_harness_gives_the_same_answers_to_all_three_kinds_of_request(sides,
         },
     }
     for kind, fields in kinds.items():
-        task = {"task": kind, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test", "output_type": kind}
-        (tmp_path / f"{kind}.yaml").write_text(json.dumps(task | fields))
+        task_file(kind, rows, output_type=kind, **fields)
     manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
     ours, theirs = (
         lm_eval.simple_evaluate(model, tasks=list(kinds), task_manager=manager, bootstrap_iters=0, log_samples=True)
@@ -81,9 +96,60 @@ def test_the_harness_gives_the_same_answers_to_all_three_kinds_of_request(sides,
             assert found == wanted and len({text for (text,) in found}) > 1
         else:
             np.testing.assert_allclose(np.array(found, float), np.array(wanted, float), atol=1e-3, rtol=1e-5)
-    own = jf.evaluate(*sides[0], "multiple_choice", tmp_path / "rows.jsonl")
+    own = jf.evaluate(*sides[0], "multiple_choice", tmp_path / "multiple_choice.jsonl")
     scores = theirs["results"]["multiple_choice"]
     assert (own["value"], own["normalised"]) == (scores["acc,none"], scores["acc_norm,none"])
+
+
+@pytest.mark.slow
+def test_a_task_of_the_harness_is_a_metric_of_eval_of_a_run_and_of_a_sweep(
+    cli, files, task_file, tmp_path, monkeypatch
+):
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    rows = [{"query": word, "choices": ["two", "one", "three four"], "gold": n % 3} for n, word in enumerate(WORDS * 2)]
+    texts = [{"text": "one two three four five.\n" * 8}]
+    task = task_file("rolling", texts, output_type="loglikelihood_rolling", doc_to_text="", doc_to_target="text")
+    metric, config = f"harness/{task}:bits_per_byte", tiny_config("lm", files, train__steps=40, train__eval_every=20)
+    config = changed(config, train__metrics=metric.replace("/", "=", 1))
+    arms = {"still": {"optimizer.learning_rate": 0.0}, "learns": {}}
+    swept = jf.sweep(config, tmp_path / "sweep", arms, seeds=2, metric=metric, higher_is_better=False)
+    assert swept["arms"][1]["difference"] < 0
+    result = jf.train(config, run := tmp_path / "sweep" / "learns" / "seed-0")
+    assert [line["step"] for line in result.history if metric in line] == [20, 40]
+    assert "Harness" in (run / "report.html").read_text()
+
+    shots = task_file(
+        "shots", rows, output_type="loglikelihood", num_fewshot=1, doc_to_text="query", doc_to_target="query"
+    )
+    model, manager = jf.harness_model(*jf.load(run)), TaskManager(include_path=str(tmp_path), include_defaults=False)
+    whole = lm_eval.simple_evaluate(model, tasks=["rolling", "shots"], task_manager=manager, bootstrap_iters=0)
+    wanted = whole["results"]
+    assert result.metrics[metric] == pytest.approx(wanted["rolling"]["bits_per_byte,none"], rel=1e-5)
+    found = json.loads(cli("eval", run, "--metric=harness", f"--data={shots}", "--json")[1])
+    assert (found["score"], found["examples"]) == ("perplexity", len(rows))
+    assert found["value"] == pytest.approx(wanted["shots"]["perplexity,none"], rel=1e-5)
+
+    loaded, state = jf.load(run), random.getstate()
+    assert jf.evaluate(*loaded, "harness", shots, limit=3)["examples"] == 3 and random.getstate() == state
+
+    group = {"group": "both", "task": ["rolling", "shots"]}
+    averaged = {"group": "mean", "task": ["shots"], "aggregate_metric_list": [{"metric": "acc"}]}
+    for each in group, averaged:
+        (tmp_path / f"{each['group']}.yaml").write_text(json.dumps(each))
+    named = TaskManager(include_path=str(tmp_path), include_defaults=False)
+    monkeypatch.setattr("jaxformer.evaluation.harness_tasks._bundled_tasks", lambda: named)
+    assert jf.evaluate(*loaded, "harness", "mean")["value"] == pytest.approx(wanted["shots"]["acc,none"])
+    broken = task_file("broken", rows, doc_to_text="{{absent}}", doc_to_target="query")
+    for data, cause in (
+        (f"{task}:bits", "has no score bits"),
+        (broken, "cannot run .*'absent' is undefined"),
+        ("shot", "neither a file nor a task"),
+        ("both", "no score of its own; give one of its tasks: .*rolling, .*shots"),
+    ):
+        with pytest.raises(jf.InputError, match=cause):
+            jf.evaluate(*loaded, "harness", data)
 
 
 class Float16Logits(jf.GPT):

@@ -12,6 +12,7 @@ import jaxformer as jf
 from jaxformer.data import datasets
 from jaxformer.evaluation import likelihood
 from jaxformer.evaluation.api import in_memory
+from jaxformer.nn.models import MODELS
 from tests.support import changed, compilations, config_file, random_tokens, random_variables, small, tiny_config
 
 QUESTIONS = [
@@ -112,6 +113,8 @@ def test_given_positions_replace_the_counted_ones(gpt):
     ):
         with pytest.raises(jf.InputError, match=cause):
             model.apply(variables, tokens, **options)
+    with pytest.raises(jf.InputError, match="counts its own positions"):
+        MODELS["EncoderDecoderClassifier"](small(num_classes=2)).init(jax.random.key(0), tokens, positions=tokens)
 
 
 def test_many_lengths_compile_few_shapes_and_a_second_call_none(gpt):
@@ -213,6 +216,8 @@ def test_metrics_run_during_training_and_a_sweep_judges_by_them(cli, files, tmp_
     )
     assert code == 0 and json.loads(out)["arms"][1]["values"] == [1, 1], err
     assert json.loads(out)["arms"][1]["difference"] > 0
+    compared = cli("compare", *sorted(tmp_path.glob("s/*/seed-*")), "--metric=lambada/last.txt")[1]
+    assert json.loads(out)["arms"][1]["sentence"] in compared
     run = tmp_path / "s" / json.loads(out)["arms"][1]["runs"][0]
     result = jf.train(config, run)
     assert [line["step"] for line in result.history if "multiple_choice/q.jsonl" in line] == [20, 40]
@@ -223,3 +228,11 @@ def test_metrics_run_during_training_and_a_sweep_judges_by_them(cli, files, tmp_
     with pytest.raises(jf.InputError, match=r"train.metrics has multiple_choice=last.txt, but"):
         jf.train(changed(config, train__metrics="multiple_choice=last.txt"), "bad")
     assert not (tmp_path / "bad").exists()
+
+
+def test_one_late_example_that_cannot_be_scored_refuses_its_arm_before_any_trains(files, tmp_path):
+    path = write(tmp_path / "q.jsonl", [QUESTIONS[0]] * 40 + [QUESTIONS[1]])
+    config = tiny_config("lm", files, train__metrics=f"multiple_choice={path}")
+    with pytest.raises(jf.InputError, match=r"the arm short: train\.metrics has .* but continuation 81 has"):
+        jf.sweep(config, tmp_path / "ab", {"long": {}, "short": {"model.max_length": 4}})
+    assert not (tmp_path / "ab").exists()

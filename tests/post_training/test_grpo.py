@@ -11,6 +11,7 @@ import scipy.special
 
 import jaxformer as jf
 from jaxformer.tasks.grpo import advantages
+from jaxformer.training.optimizer import further_in_schedule, make_optimizer
 from tests.support import assert_same_bits, changed, config_file, finish, losses, start
 
 
@@ -79,6 +80,8 @@ def test_equal_rewards_change_nothing_and_a_reward_may_not_raise(config, base, t
     result = jf.train(config, tmp_path / "tied", task=jf.GRPO(lambda *_: 0.1))
     assert_same_bits(result.variables, jf.load(base)[1])
     assert result.metrics["train_reward"] == pytest.approx(0.1)
+    rates = [line["learning_rate"] for line in result.history if "learning_rate" in line]
+    assert rates[-1] < max(rates) / 2
     assert sum("so nothing is learned" in line for line in messages) == 1
     with pytest.raises(jf.InputError, match=r"jf.GRPO\(reward\)"):
         jf.train(config, tmp_path / "bare", task=letters)
@@ -86,6 +89,13 @@ def test_equal_rewards_change_nothing_and_a_reward_may_not_raise(config, base, t
         jf.train(config, tmp_path / "class", task=jf.GRPO)
     with pytest.raises(jf.RunError, match=r"raised KeyError\('answer'\) on the completion"):
         jf.train(config, tmp_path / "raised", task=jf.GRPO(lambda prompt, completion, record: record["answer"]))
+
+
+def test_a_tie_moves_the_schedule_on_and_nothing_else():
+    optimizer, params = make_optimizer(jf.OptimizerConfig(schedule="linear", warmup=0.5), 8), {"scale": np.ones(2)}
+    state = optimizer.init(params)
+    first, second = (optimizer.update(params, further_in_schedule(state, tied), params)[0] for tied in (False, True))
+    np.testing.assert_allclose(second["scale"], 2 * first["scale"], rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +114,7 @@ def test_settings_that_cannot_work_are_refused(config, tmp_path, options, reason
 
 
 @pytest.mark.devices
+@pytest.mark.slow
 def test_sharding_and_accumulation_give_the_same_run(config, tmp_path):
     script = "import sys, jaxformer as jf; from tests.post_training.test_grpo import letters\n"
     script += "jf.train(jf.load_config(sys.argv[1]), sys.argv[2], task=jf.GRPO(letters, kl_weight=0.1))"

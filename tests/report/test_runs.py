@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxformer.report import write_report
+from jaxformer.report import curves, write_report
 from jaxformer.storage.run_folder import RunFolder
 from tests.report.runs import FIXTURES, MARKUP, cells, drawn, made_up_run
 from tests.support import TASKS, finish, snapshot, start
@@ -91,6 +91,34 @@ def test_compare_shows_best_losses_differences_and_curves(cli, tmp_path):
     np.testing.assert_allclose(drawn(page, "Training loss against tokens")[1], [[3000, 3.5]], rtol=0.002)
 
 
+@pytest.mark.parametrize(
+    ("fields", "metric", "named"),
+    [
+        ({"data__mask_rate": 0.6}, "valid_loss", "data.mask_rate"),
+        ({"data__packing": True}, "valid_loss/a", "data.packing"),
+        ({"train__preference_beta": 0.5, "init_from": "b"}, "valid_loss", "init_from and train.preference_beta"),
+        ({"train__label_smoothing": 0.1}, "train_loss", "train.label_smoothing"),
+        ({"train__eval_tokens": 9}, "tokens_per_second", None),
+        ({"model__max_length": 8}, "valid_bits_per_byte", "context length"),
+        ({"model__max_length": 8}, "perplexity/a", "context length"),
+        ({"model__max_length": 8}, "lambada/a", None),
+        ({"train__metric_examples": 8}, "lambada/a", "train.metric_examples"),
+        ({"data__order": "epochs", "train__batch_size": 2, "train__label_smoothing": 0.1}, "valid_loss", None),
+    ],
+)
+def test_a_caveat_names_what_changes_the_measure(tmp_path, fields, metric, named):
+    first, second = {"task": "preference"}, {"task": "preference"} | fields
+    folders = made_up_run(tmp_path / "a", {}, {}, **first).path, made_up_run(tmp_path / "b", {}, {}, **second).path
+    warning = curves.caveat(curves.read_runs(folders), metric)
+    assert f"their {named}, so" in warning if named else warning is None
+
+
+def test_a_released_runs_tokenizer_is_the_same_when_it_is_saved_today(tmp_path):
+    old, new = RunFolder(FIXTURES / "lm"), RunFolder(tmp_path)
+    new.create(old.record(), old.tokenizer())
+    assert old.tokenizer_hash() == new.tokenizer_hash() != RunFolder(FIXTURES / "translation").tokenizer_hash()
+
+
 def test_compare_needs_no_jax_and_warns_of_unlike_losses(tmp_path):
     arguments = "compare", FIXTURES / "lm", FIXTURES / "translation", f"--out={tmp_path}/page.html"
     script = (
@@ -107,6 +135,7 @@ def test_compare_needs_no_jax_and_warns_of_unlike_losses(tmp_path):
         (["run", "typo"], "typo has no config.json"),
         (["run", FIXTURES / "export"], "is a model, not a run"),
         (["run", "--out=run/config.json"], "exists and is not a page"),
+        (["run", "--metric=train_los"], "did you mean train_loss"),
         (["run", "--out=run"], "exists and is not a page"),
         (["run", "--out=run/config.json/page.html"], "choose another --out"),
     ],

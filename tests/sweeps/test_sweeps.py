@@ -1,7 +1,10 @@
 """Sweeps that train."""
 
+import functools
 import json
+import shutil
 import signal
+import threading
 import time
 
 import numpy as np
@@ -10,6 +13,9 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.params import weights
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.training.experiment import set_up
+from jaxformer.training.transfer import adopt_architecture
 from tests.report.runs import cells
 from tests.support import changed, compilations, config_file, finish, losses, snapshot, start, tiny_config
 
@@ -84,6 +90,58 @@ def test_arms_bring_their_own_parts_and_share_their_first_values(config, tmp_pat
     assert not np.array_equal(first["tokens/embedding"], other_seed["tokens/embedding"])
 
 
+@pytest.mark.parametrize("tuned", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_seeds_whose_first_batches_have_other_widths(files, trained, tmp_path, tuned):
+    config = tiny_config("classification", files, train__steps=1, train__batch_size=2, data__length_buckets=2)
+    config = changed(config, init_from=trained("masked_lm")[1] if tuned else None)
+    widths = (set_up(changed(config, seed=seed), RunFolder(tmp_path)).example["inputs"].shape for seed in range(9))
+    first = next(widths)
+    other = next(seed for seed, width in enumerate(widths, 1) if width != first)
+    values = jf.sweep(changed(config, seed=other - 1), tmp_path / "ab", {"only": {}}, 2)["arms"][0]["values"]
+    assert values[1] == jf.train(changed(config, seed=other), tmp_path / "alone").metrics["valid_loss"]
+
+
+class Reads(jf.LanguageModeling):
+    """Logs the product of a constant and one of two like entries of the batch."""
+
+    def __init__(self, name, constant):
+        self.name, self.constant = name, np.full(300, constant, np.float32)
+
+    def valid_batches(self):
+        for batch in super().valid_batches():
+            ones = np.ones(len(batch["inputs"]), np.float32)
+            yield batch | {"x": ones, "y": 2 * ones}
+
+    def loss(self, model, batch, train):
+        sums = super().loss(model, batch, train)
+        read = (batch[self.name][0] * self.constant).mean() if self.name in batch else 0
+        return sums | {"read": read * sums["weight"]}
+
+
+def test_programs_that_differ_only_in_what_they_read_are_not_shared(config, tmp_path):
+    arms = {"x": {"task": Reads("x", 1)}, "y": {"task": Reads("y", 1)}, "y3": {"task": Reads("y", 3)}}
+    arms["short"] = {"task": Reads("x", 1), "model.max_length": 6}  # its init reads only the seed, as the first's
+    result = jf.sweep(changed(config, train__steps=1, model__positions="rotary"), tmp_path, arms, 1)
+    read = [losses(tmp_path / arm["runs"][0])[-1]["valid_read"] for arm in result["arms"]]
+    assert read == pytest.approx([1, 2, 6, 1]) and "context length" in result["caveat"]
+
+
+def test_mixtures_that_learn_other_vocabularies_compare_in_bits_per_byte(config, files, tmp_path):
+    text, other = files / "text.txt", files / "target.txt"
+    arms = {"one": {"data.mixture": f"{text}=1"}, "two": {"data.mixture": f"{text}=1,{other}=1"}}
+    sweep = functools.partial(jf.sweep, changed(config, train__steps=1), tmp_path, arms, 1)
+    assert "differ in their tokenizer" in sweep(metric=f"valid_loss/{text}")["caveat"]
+    result = sweep(metric=f"valid_bits_per_byte/{text}")
+    assert result["caveat"] is None
+    assert result["arms"][0]["mean"] == losses(tmp_path / "one/seed-3")[-1]["valid_bits_per_byte"]
+
+
+def test_an_architecture_that_init_from_overrules_is_named(config, messages):
+    own = changed(config, model__d_model=64, model__num_layers=2).model
+    assert adopt_architecture(own, config.model) == adopt_architecture(jf.ModelConfig(dropout=0.05), config.model)
+    assert messages == ["model.d_model=64, model.num_layers=2 are not used: the architecture is that of init_from."]
+
+
 def test_no_arm_gets_the_runs_of_another(cli, config, tmp_path):
     config, still = changed(config, train__steps=1), {"optimizer": optax.sgd(0.0)}
     fast, slow = {"optimizer.learning_rate": 0.1}, {"optimizer.learning_rate": 0.001}
@@ -95,6 +153,32 @@ def test_no_arm_gets_the_runs_of_another(cli, config, tmp_path):
     # The two optimisers are stored under the same words.
     table = cells(cli("compare", tmp_path / "still/seed-3", *tmp_path.glob("moving/seed-*"))[1])
     assert [table[name][1] for name in ("still", "moving")] == [f"{arm['mean']:.4f}" for arm in (before[1], moving)]
+
+
+class Editing(jf.LanguageModeling):
+    """Keeps a list, and adds to its file after training."""
+
+    def __init__(self, kept):
+        self.kept = kept
+
+    def setup(self, config, tokenizer):
+        self.kept.append(config.seed)
+        assert len(self.kept) == 1
+        return super().setup(config, tokenizer)
+
+    def sample(self, model, variables):
+        with open(self.config.data.path, "a") as file:
+            file.write("six.\n")
+        return ""
+
+
+def test_runs_share_no_state_of_their_task_and_no_data_that_has_changed(config, files, tmp_path):
+    path = shutil.copy(files / "text.txt", tmp_path)
+    config = changed(config, data__path=path, train__steps=1, train__sample_tokens=1)
+    with pytest.raises(jf.InputError, match="the arm a: its data has changed"):
+        jf.sweep(config, tmp_path / "ab", {"a": {"task": Editing([])}}, seeds=2)
+    with pytest.raises(jf.InputError, match="the arm a: each run needs its own copy"):
+        jf.sweep(config, tmp_path / "other", {"a": {"task": Editing(threading.Lock())}})
 
 
 def test_a_source_that_has_trained_on_is_refused(config, tmp_path):
@@ -155,7 +239,9 @@ def test_it_keeps_out_of_a_run_and_is_no_data(cli, trained, config, files, tmp_p
 
 
 @pytest.mark.devices
-@pytest.mark.parametrize(("dropout", "stop"), [(0.0, signal.SIGTERM), (0.1, signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("dropout", "stop"), [(0.0, signal.SIGTERM), pytest.param(0.1, signal.SIGKILL, marks=pytest.mark.slow)]
+)
 def test_a_stopped_sweep_resumes_and_spreads_over_devices_unless_that_changes_dropout(config, tmp_path, dropout, stop):
     config = changed(config, model__dropout=dropout, train__steps=200)
     path, two = config_file(config, tmp_path / "c.py"), {"JAX_NUM_CPU_DEVICES": "2"}

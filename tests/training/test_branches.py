@@ -8,6 +8,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.storage.checkpoint import saved_steps
+from tests.report.runs import cells
 from tests.support import assert_same_bits, changed, losses, snapshot, tiny_config
 from tests.tasks.test_pretraining import counting
 
@@ -29,6 +30,7 @@ def test_with_no_change_a_branch_repeats_its_parent_and_then_does_without_it(cli
     assert cli(*command)[0] == 0 and snapshot(folder) == before and losses(tmp_path / "b") == losses(folder)
     assert_same_bits(jf.load(tmp_path / "b")[1], result.variables)
     assert_same_bits(jf.branch(tmp_path / "b", 8, tmp_path / "c").variables, result.variables)
+    assert cells(cli("compare", folder, tmp_path / "b", tmp_path / "c")[1])["branched at step"] == ["-", "4", "8"]
     assert "has finished" in cli(*command)[2] and "steps are from parent" in (tmp_path / "b/report.html").read_text()
     shutil.rmtree(folder)
     for step in 8, 12:
@@ -44,6 +46,7 @@ def test_kept_checkpoints_outlast_a_change_of_the_interval(cli, parent, tmp_path
     assert saved_steps(folder / "checkpoints") == [4, 8, 12, 14, 17]
 
 
+@pytest.mark.slow
 def test_examples_go_on_under_another_batch_size_and_a_leak_into_validation_is_named(files, tmp_path, messages):
     jf.train(tiny_config("classification", files, train__steps=4), tmp_path / "a")
     found = jf.branch(tmp_path / "a", 4, tmp_path / "b", {"train.batch_size": 8, "train.epochs": 1}).metrics
@@ -105,9 +108,10 @@ def test_other_tasks_and_optimisers_branch_bit_for_bit(files, tmp_path, task):
     [
         (["--step=5"], "it keeps 4, 8, 12"),
         (["--step=12"], "--cool-down"),
-        (["--step=8", "--config.train.steps=6"], "would end at step 6"),
+        (["--step=8", "--config.train.steps=6"], "would end at step 6, but it begins at step 8"),
         (["--step=8", "--config.model.d_model=64"], "keeps its parent's model.d_model"),
         (["--step=8", "--config.optimizer.name=adamw"], "optimizer.name"),
+        (["--step=8", "--config.optimizer.momentum_warmup=5"], "momentum_warmup, but not turn it on"),
         (["--step=8", "--config.data.path=missing.txt"], "missing.txt"),
         (["--step=8", "--cool-down=0"], "at least 1"),
         (["--step=8", "--cool-down=2", "--config.train.steps=20"], "sets train.steps itself"),
