@@ -7,16 +7,16 @@ def get_config() -> jf.Config:
     return jf.Config(
         model=jf.preset(
             "modern",
-            d_model=192,
+            d_model=160,
             num_heads=4,
             num_layers=4,
             max_length=256,
-            # Seven passes over a megabyte would be learned by heart without dropout and weight decay.
-            residual_dropout=0.1,
-            embedding_dropout=0.1,
+            # Dropout and weight decay, since this is five passes over one megabyte.
+            residual_dropout=0.05,
+            embedding_dropout=0.05,
         ),
-        data=jf.DataConfig(path="tinyshakespeare", tokenizer="char"),
-        train=jf.TrainConfig(steps=1800, batch_size=16, log_every=100, eval_every=600, checkpoint_every=600),
+        data=jf.DataConfig(path="tinyshakespeare", tokenizer="char", order="epochs"),
+        train=jf.TrainConfig(steps=1200, batch_size=16, log_every=100, eval_every=600, checkpoint_every=600),
         optimizer=jf.OptimizerConfig(
             name="muon",
             learning_rate=0.025,

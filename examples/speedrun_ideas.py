@@ -54,7 +54,5 @@ arms = {
     "logit soft cap": {"model": CappedGPT},
     "momentum warm-up": {"optimizer.momentum_warmup": 300},
 }
-config = jf.with_flags(
-    jf.load_config("shakespeare_char"), ["--config.train.sample_tokens=0", "--config.data.order=random", *sys.argv[1:]]
-)
+config = jf.with_flags(jf.load_config("shakespeare_char"), ["--config.train.sample_tokens=0", *sys.argv[1:]])
 result = jf.sweep(config, "runs/speedrun_ideas", arms, seeds=5)

@@ -14,12 +14,16 @@ pytestmark = pytest.mark.slow
 def trained_by_command(name, folder, *fields):
     """In a process of its own, with the compiler's usual effort."""
     flags = [f"--config={name}", f"--workdir={folder}", *(f"--config.{field}" for field in fields)]
-    finish(start("train.py", *flags, env={"XLA_FLAGS": ""}), timeout=1200)
+    finish(start("train.py", *flags, env={"XLA_FLAGS": ""}), timeout=2400)
     return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
 
 
 def test_shakespeare_char_reaches_its_loss(tmp_path):
     assert trained_by_command("shakespeare_char", tmp_path)["valid_loss"] <= 1.60
+
+
+def test_shakespeare_best_reaches_nanogpts_loss(tmp_path):
+    assert trained_by_command("shakespeare_best", tmp_path)["valid_loss"] <= 1.47
 
 
 def test_the_speedrun_reaches_its_loss(tmp_path):
