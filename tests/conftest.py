@@ -9,6 +9,8 @@ from importlib import metadata
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tests run side by side, and PyTorch's idle threads would spin on the others' cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_configure(config):

@@ -208,7 +208,7 @@ def test_a_researchers_parts_compile(long_files, tmp_path, name):
     assert kernels_in(plan.program)
 
 
-@pytest.mark.parametrize("name", ["h100", "t4", "tpu-v5e"])
+@pytest.mark.parametrize("name", ["h100", pytest.param("t4", marks=pytest.mark.slow), "tpu-v5e"])
 @pytest.mark.parametrize("kind", [jf.GPT, jf.EncoderDecoder])
 def test_sampling_and_beam_search_compile(name, kind):
     device = accelerator(name).devices(1)[0]

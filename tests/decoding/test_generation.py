@@ -255,7 +255,7 @@ def test_an_attention_layer_that_ignores_the_cache_is_refused(uses_mask):
         ({"banned_ids": range(11)}, "not all of them"),
         ({"prompts": []}, "empty"),
         ({"prompts": [[1], []]}, "empty"),
-        ({"prompts": [11]}, "the id 11"),
+        ({"prompts": [11]}, "holds 11"),
         ({"model": jf.Encoder(small())}, "does not generate"),
     ],
 )

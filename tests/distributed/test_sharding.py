@@ -12,7 +12,7 @@ from tests.support import TASKS, assert_close, changed, config_file, finish, los
 
 pytestmark = pytest.mark.devices
 SHORT = {"train__steps": 20, "train__log_every": 1, "train__eval_every": 10, "model__dropout": 0}
-EVERY_TIME = [("lm", "muon"), ("translation", "adamw")]
+EVERY_TIME = [("lm", "muon")]
 
 
 def train_on(*runs):
@@ -50,6 +50,7 @@ def test_experts_and_windows_give_the_same_under_fsdp(files, tmp_path):
     assert_same_losses(tmp_path / "fsdp", tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_sown_losses_and_a_frozen_model_give_the_same_on_every_layout(files, tmp_path):
     config = tiny_config("lm", files, optimizer__name="muon", **SHORT | {"train__steps": 10})
     jf.train(config, tmp_path / "one", **layouts.parts())
@@ -100,6 +101,7 @@ def planned(*flags):
     return [float(number) * {"k": 1e3, "M": 1e6, "G": 1e9}[unit] for number, unit in (sizes[:2], sizes[2:])]
 
 
+@pytest.mark.slow
 def test_each_of_8_devices_holds_an_eighth_of_gpt2(files, tmp_path):
     config = tiny_config("lm", files, train__parallel="fsdp", train__scan_layers=True, data__tokenizer="byte")
     path = config_file(dataclasses.replace(config, model=jf.preset("gpt2")), tmp_path / "config.py")

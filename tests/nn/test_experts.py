@@ -82,6 +82,7 @@ def test_lora_vmap_patching_and_cached_decoding_agree_with_the_plain_call():
     assert jnp.isclose(patched, expected, atol=1e-5).all(axis=(0, 2)).tolist() == [True, True, True, False, True]
 
 
+@pytest.mark.slow
 def test_a_run_logs_each_load_whatever_the_accumulation_scan_or_remat(files, tmp_path):
     fields = {"model__num_experts": 3, "model__num_layers": 2, "model__dropout": 0, "optimizer__name": "muon"}
     config = tiny_config("lm", files, train__steps=6, train__log_every=3, train__sample_tokens=3, **fields)

@@ -168,9 +168,9 @@ def test_cached_logits_equal_uncached(switches):
     [
         ({"tokens": np.zeros(13, int)}, "13 tokens are more than model.max_length=12"),
         ({"tokens": np.zeros(3)}, "must be integers"),
-        ({"tokens": np.array([1, 11])}, "the id 11"),
-        ({"tokens": np.array([1, -1])}, "the id -1"),
-        ({"tokens": np.array([1, 2**32 + 1])}, "the id 4294967297"),
+        ({"tokens": np.array([1, 11])}, "tokens holds 11"),
+        ({"tokens": np.array([1, -1])}, "tokens holds -1"),
+        ({"tokens": np.array([1, 2**32 + 1])}, "tokens holds 4294967297"),
         ({"mask": np.ones(3, int)}, "boolean"),
         ({"mask": np.ones((1, 3), bool)}, r"shape \(1, 3\)"),
         ({"attention_mask": np.ones((3, 4), bool)}, "attention_mask has shape"),

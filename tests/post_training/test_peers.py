@@ -84,7 +84,7 @@ def test_the_loss_and_gradient_of_dpo_are_trls(peers, base, config, tmp_path, as
         ("gpt_neox", "lm", "*attention/*"),
         ("bert", "classification", "*attention/*"),
         ("t5", "translation", "*attention/*,*feed_forward/*"),
-        ("bart", "translation", "*attention/*"),
+        pytest.param("bart", "translation", "*attention/*", marks=pytest.mark.slow),
     ],
 )
 def test_our_adapters_load_in_peft_and_come_back(peers, files, tmp_path, cli, preset, task, targets):
@@ -125,11 +125,14 @@ def test_pefts_adapters_load_here(peers, tmp_path, preset, options):
     with pytest.raises(jf.InputError, match="say where that is"):
         jf.load(folder)
     path = folder / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"use_dora": True}))
-    with pytest.raises(jf.InputError, match="use_dora=True"):
-        jf.load(folder, base=base)
+    plain = json.loads(path.read_text())
+    for name, value in ("use_dora", True), ("trainable_token_indices", [1]):
+        path.write_text(json.dumps(plain | {name: value}))
+        with pytest.raises(jf.InputError, match=f"has {name}="):
+            jf.load(folder, base=base)
 
 
+@pytest.mark.slow
 def test_greedy_replies_are_transformers(peers, cli, monkeypatch):
     _, transformers, _ = peers
     name, lines = "HuggingFaceTB/SmolLM2-135M-Instruct", ["My name is Ada.", "Who am I?", "Thanks!"]

@@ -19,7 +19,6 @@ from tests.support import assert_same_bits, changed, config_file, finish, losses
 from tests.training.research import Memorising, memorising_config
 from tests.training.test_signals import wait_for_step
 
-pytestmark = pytest.mark.optimised
 ENDLESS = dict.fromkeys(("train__steps", "train__eval_every", "train__checkpoint_every"), 10**7)
 
 
@@ -91,6 +90,7 @@ def test_resume_takes_the_stored_config_and_the_refusal_of_another_says_so(train
         assert code == 2 and message in err
 
 
+@pytest.mark.optimised
 def test_more_steps_never_raise_the_rate_and_resume_like_any_run(trained, tmp_path, messages):
     config, folder, first = trained("lm")
     longer = changed(config, train__steps=10_000, train__checkpoint_every=20)

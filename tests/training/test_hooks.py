@@ -25,8 +25,6 @@ from tests.support import (
 )
 from tests.training.research import TOKENS, Distilling, Experts, Memorising, memorising_config
 
-pytestmark = pytest.mark.optimised
-
 
 @pytest.mark.parametrize("train", [{}, {"accumulation": 4, "remat": True}])
 def test_sown_losses_are_added_up_over_the_layers_trained_on_and_logged(tmp_path, train):
@@ -64,6 +62,7 @@ def test_a_loss_in_another_collection_is_not_dropped_in_silence_and_one_of_nan_s
         jf.train(memorising_config(), tmp_path / "b", model=sowing("losses", "mine", jnp.nan), task=Memorising())
 
 
+@pytest.mark.optimised
 def test_a_loss_may_call_the_host_and_an_optimiser_may_ask_for_its_value(tmp_path):
     class Calling(Memorising):
         def loss(self, model, batch, train):
@@ -84,6 +83,7 @@ def test_a_loss_may_call_the_host_and_an_optimiser_may_ask_for_its_value(tmp_pat
         jf.train(memorising_config(), tmp_path / "b", task=Memorising(), optimizer=optax.lbfgs())
 
 
+@pytest.mark.optimised
 def test_a_frozen_model_teaches_is_left_out_of_checkpoints_and_may_not_change(files, tmp_path):
     config, task = tiny_config("lm", files, train__steps=40, train__eval_every=20), Distilling()
     result = jf.train(config, tmp_path, task=task)
