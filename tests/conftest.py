@@ -29,7 +29,10 @@ def pytest_configure(config):
         return
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
     if metadata.version("jaxlib").startswith("0.10."):
-        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+        os.environ["XLA_FLAGS"] += (
+            " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+            " --xla_cpu_parallel_codegen_split_count=1"  # the other cores have tests of their own
+        )
 
 
 @pytest.fixture(autouse=True, scope="session")

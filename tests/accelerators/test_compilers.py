@@ -74,7 +74,7 @@ RUNS = {
 }
 # The others have each task, and each switch.
 SLOW_RUNS = {"translation, 4 x pmap", "translation, fsdp", "chats, 4 x fsdp", "lm with experts, pmap"}
-SLOW_RUNS |= {"masked_lm, pmap", "classification, 4 x fsdp"}
+SLOW_RUNS |= {"masked_lm, pmap", "classification, 4 x fsdp", "packed chats, pmap"}
 
 
 @pytest.fixture(scope="session")
@@ -186,7 +186,9 @@ def test_an_encoders_window_is_done_in_blocks_beside_cudnn_in_its_global_layers(
     assert not re.search(r"\[[\d,]*2048,2048\]", plan.program.as_text())
 
 
-@pytest.mark.parametrize(("task", "count", "fields"), [("lm", 1, MUON), ("classification", 4, FSDP)])
+@pytest.mark.parametrize(
+    ("task", "count", "fields"), [("lm", 1, MUON), pytest.param("classification", 4, FSDP, marks=pytest.mark.slow)]
+)
 def test_a_t4_gets_float32_and_no_kernel(long_files, tmp_path, task, count, fields):
     plan = plan_for("t4", count, run_config(task, long_files, tmp_path, **fields))
     assert plan.fits and "bf16" not in plan.program.as_text() and not kernels_in(plan.program)

@@ -12,7 +12,6 @@ from tests.support import assert_close, assert_same_bits, random_variables, smal
 from tests.training.research import TOKENS, ScoresCapped
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("task", "metric", "names"),
     [

@@ -171,7 +171,7 @@ def test_a_kernel_that_fails_or_is_wrong_is_dropped_with_the_reason(choose, monk
     assert "without the cudnn kernel" in messages[-1] and reason in messages[-1]
 
 
-@pytest.mark.optimised
+@pytest.mark.slow
 def test_a_run_with_the_kernel_has_the_same_batches_and_logs_each_path_once(choose, files, tmp_path, messages):
     fields = {
         "train__steps": 14,

@@ -29,7 +29,10 @@ def test_the_interval_is_scipys_and_widens_with_more_arms():
         assert paired_interval(list(second - first), comparisons)[:2] == pytest.approx(wanted)
 
 
-@pytest.mark.parametrize(("arms", "seeds", "skewed"), [(2, 2, False), (2, 5, True), (4, 3, False), (8, 5, True)])
+@pytest.mark.parametrize(
+    ("arms", "seeds", "skewed"),
+    [(2, 2, False), (2, 5, True), (4, 3, False), pytest.param(8, 5, True, marks=pytest.mark.slow)],
+)
 def test_with_no_true_difference_at_most_one_sweep_in_twenty_claims_one(arms, seeds, skewed):
     rng, sweeps, claims = np.random.default_rng(arms + seeds), 2000, 0
     for _ in range(sweeps):

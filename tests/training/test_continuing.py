@@ -113,7 +113,7 @@ def test_more_steps_never_raise_the_rate_and_resume_like_any_run(trained, tmp_pa
     assert any("will not rise again" in line for line in messages)
 
 
-@pytest.mark.parametrize("task", ["lm", "classification"])
+@pytest.mark.parametrize("task", ["lm", pytest.param("classification", marks=pytest.mark.slow)])
 def test_init_from_replays_no_batches_of_its_sources_and_resumes_with_its_own(files, tmp_path, task):
     """With weights that stand still, a loss tells its batch."""
     (tmp_path / "text.txt").write_text((files / "source.txt").read_text())
