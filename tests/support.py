@@ -26,6 +26,10 @@ def small(**changes):
     )
 
 
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
 def random_tokens(*shape, vocab=11, seed=0):
     return np.random.default_rng(seed).integers(vocab, size=shape).astype(np.int32)
 

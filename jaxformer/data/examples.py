@@ -26,10 +26,7 @@ def _in_memory(name: str, data: DataConfig) -> Reader:
 
 def read_table(name: str, columns: Columns, data: DataConfig) -> Rows:
     """The cells of `columns` in each table at `name`."""
-    rows = _in_memory(name, data).tables_only().read(columns)
-    if not (table := [tuple(map(str.strip, row)) for row in rows]):
-        raise InputError(f"{name} has no rows.")
-    return table
+    return [tuple(map(str.strip, row)) for row in _in_memory(name, data).tables_only().rows(columns)]
 
 
 def read_inputs(name: str, columns: Columns, data: DataConfig) -> Rows:

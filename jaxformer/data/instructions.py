@@ -97,9 +97,7 @@ def holds_instructions(data: DataConfig) -> bool:
 
 def read_instructions(name: str, data: DataConfig) -> list[Instruction]:
     """Every record that has a reply."""
-    if not (rows := list(Reader(name, data).tables_only().read(_instructions))):
-        raise InputError(f"{name} holds no records.")
-    return rows
+    return Reader(name, data).tables_only().rows(_instructions)
 
 
 def _instructions(source: Source) -> Iterator[Instruction | Skipped]:

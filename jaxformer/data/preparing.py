@@ -181,7 +181,8 @@ _worker_tokenizer = functools.cache(load_tokenizer)
 
 def _make_part(path: Path, data: DataConfig, part: Path, threads: int) -> None:
     """Write a file's ids to `part`; then their checksum, the documents' ends and the reading's log to its .npz."""
-    tokenizer, skipped, ends, count, fault = _worker_tokenizer(part.parent / "tokenizer"), [], [], 0, None
+    tokenizer = _worker_tokenizer(part.parent / "tokenizer")
+    skipped, ends, count, checksum, fault = [], [], 0, 0, None
 
     def stream() -> Iterator[str | None]:
         nonlocal fault
@@ -197,7 +198,8 @@ def _make_part(path: Path, data: DataConfig, part: Path, threads: int) -> None:
 
     with recorded_messages() as messages, part.open("wb") as file:
         for ids, own_ends in encode_documents(stream(), tokenizer, data.parse_special, threads):
-            file.write(ids.astype(id_type(tokenizer)).data)
+            file.write(content := ids.astype(id_type(tokenizer)).data)
+            checksum = zlib.crc32(content, checksum)
             ends.append(count + np.array(own_ends, np.int64))
             count += len(ids)
         file.flush()
@@ -205,7 +207,7 @@ def _make_part(path: Path, data: DataConfig, part: Path, threads: int) -> None:
     account = json.dumps({"skipped": skipped, "messages": messages, "fault": fault})
     with staged(part.with_suffix(".npz")) as draft, draft.open("wb") as file:
         said = np.frombuffer(account.encode(), np.uint8)
-        np.savez(file, ends=np.concatenate(ends), account=said, crc32=_checksum(part))
+        np.savez(file, ends=np.concatenate(ends), account=said, crc32=checksum)
         file.flush()
         os.fsync(file.fileno())
 

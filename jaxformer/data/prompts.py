@@ -35,18 +35,12 @@ class Prompt(NamedTuple):
 
 def read_prompts(name: str, data: DataConfig) -> list[Prompt]:
     """Every record that has a prompt. A reply that ends its messages is no part of that."""
-    return _read(name, data, _prompts)
+    return Reader(name, data).tables_only().rows(_prompts)
 
 
 def read_preferences(name: str, data: DataConfig) -> list[tuple[Instruction, Instruction]]:
     """(chosen, rejected) for every record whose two replies differ."""
-    return _read(name, data, _preferences)
-
-
-def _read(name: str, data: DataConfig, items_of: Any) -> list[Any]:
-    if not (rows := list(Reader(name, data).tables_only().read(items_of))):
-        raise InputError(f"{name} holds no records.")
-    return rows
+    return Reader(name, data).tables_only().rows(_preferences)
 
 
 def _records(source: Source, needed: Iterable[set[str]], in_words: str) -> Iterator[tuple[int, Any, dict[str, Any]]]:

@@ -25,9 +25,7 @@ class Question(NamedTuple):
 
 def read_questions(data: DataConfig) -> list[Question]:
     """Those at `data.path`. A named set gets the prompt that lm-evaluation-harness gives it."""
-    questions = list(Reader(QUESTION_SETS.get(data.path, data.path), data).tables_only().read(_questions))
-    if not questions:
-        raise InputError(f"{data.path} holds no questions.")
+    questions = Reader(QUESTION_SETS.get(data.path, data.path), data).tables_only().rows(_questions)
     if data.path not in QUESTION_SETS:
         return questions
     return [question._replace(query=question.query.removesuffix("\n") + "\nAnswer:") for question in questions]

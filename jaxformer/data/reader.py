@@ -68,6 +68,12 @@ class Reader:
             self._skipped = {source: f"{source.path} is not a table." for source in others} | self._skipped
         return self
 
+    def rows(self, items_of: Callable[[Source], Iterator[Item | Skipped]]) -> list[Item]:
+        """All of `read` at once. There has to be something."""
+        if not (rows := list(self.read(items_of))):
+            raise InputError(f"{self.name} has no rows.")
+        return rows
+
     def read(self, items_of: Callable[[Source], Iterator[Item | Skipped]]) -> Iterator[Item]:
         """What `items_of` gives for each file in turn."""
         return (item for item in self.read_all(items_of) if not isinstance(item, Skipped))

@@ -24,9 +24,7 @@ _ENTITY_TAG = re.compile(r"[OBI]|[BIMESLU][-_].+")
 
 def read_tagged(name: str, data: DataConfig) -> list[Sentence]:
     """The (words, tags) of every sentence."""
-    if not (sentences := list(Reader(name, data).read(_sentences))):
-        raise InputError(f"{name} holds no sentences.")
-    return sentences
+    return Reader(name, data).rows(_sentences)
 
 
 def _sentences(source: Source) -> Iterator[Sentence | Skipped]:

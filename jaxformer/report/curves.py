@@ -36,7 +36,7 @@ class Run:
     record: Record
     history: list[dict[str, Any]]
     divergence: str | None = None
-    tokenizer_hash: str | None = None
+    folder: RunFolder | None = None
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> "Run":
@@ -45,7 +45,12 @@ class Run:
             raise InputError(f"{folder.path} has no config.json; give a run's folder, such as runs/gpt_small.")
         if "run" not in read_description(folder.path / "config.json") or (record := folder.record()) is None:
             raise InputError(f"{folder.path} is a model, not a run, and has no metrics; give its run's folder.")
-        return cls(name, record, folder.history(), folder.divergence(), folder.tokenizer_hash())
+        return cls(name, record, folder.history(), folder.divergence(), folder)
+
+    @functools.cached_property
+    def tokenizer_hash(self) -> str | None:
+        """Equal for runs that have the same tokenizer."""
+        return self.folder.tokenizer_hash() if self.folder else None
 
     @property
     def step(self) -> int:
@@ -114,10 +119,8 @@ def _conditions(run: Run, metric: str) -> dict[str, Any]:
     task = "lm" if config.task == "distillation" else config.task  # it validates on the labels alone
     conditions: dict[str, Any] = {"task": (task, record.custom.get("task", "").partition("(")[0])}
     if not source:
-        weights = (
-            () if config.data.valid_path else tuple(source_weights(config.data).values())
-        )  # of the sources' losses
-        conditions["data"] = record.data_fingerprint, weights
+        loss_weights = () if config.data.valid_path else tuple(source_weights(config.data).values())
+        conditions["data"] = record.data_fingerprint, loss_weights
     if kind == "valid_bits_per_byte" and (config.train.eval_tokens or math.inf) >= LARGE_SAMPLE:
         del tokens["tokenizer"]
     if task not in ("classification", "regression", "token_classification"):

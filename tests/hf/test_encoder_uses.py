@@ -12,8 +12,7 @@ from jaxformer.evaluation.entities import entity_scores, tag_words
 from jaxformer.hf.checkpoints import write_model
 from jaxformer.hf.hub import ModelFiles
 from jaxformer.storage.loading import open_model
-from tests.hf.test_sentence_embeddings import edit_json
-from tests.support import assert_close, random_tokens, random_variables, tiny_config
+from tests.support import assert_close, edit_json, random_tokens, random_variables, tiny_config
 
 pytestmark = pytest.mark.parity
 MINILM, NER = "sentence-transformers/all-MiniLM-L6-v2", "dslim/bert-base-NER"

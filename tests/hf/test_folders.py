@@ -13,7 +13,7 @@ import jaxformer as jf
 from jaxformer.hf.checkpoints import write_model
 from jaxformer.nn.models import parameter_shapes
 from jaxformer.params import weights
-from tests.support import assert_same_bits, finish, random_tokens, random_variables, start
+from tests.support import assert_same_bits, edit_json, finish, random_tokens, random_variables, start
 
 SIZES = {"vocab_size": 20, "d_model": 8, "num_heads": 2, "num_layers": 2, "max_length": 12}
 
@@ -28,7 +28,7 @@ def written(folder, preset="gpt2", kind=jf.GPT, **changes):
 
 def rewrite(folder, tensors=lambda tensors: tensors, **options):
     weights.write_file(folder / "model.safetensors", tensors(weights.read_file(folder / "model.safetensors")))
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | options))
+    edit_json(folder / "config.json", **options)
 
 
 @pytest.mark.parametrize(

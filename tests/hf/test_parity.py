@@ -15,7 +15,7 @@ from jaxformer.hf.checkpoints import write_model
 from jaxformer.params import weights
 from jaxformer.storage.abstract import open_abstract
 from jaxformer.storage.loading import open_model
-from tests.support import ROOT, assert_same_bits, finish, random_tokens, start, tiny_config
+from tests.support import ROOT, assert_same_bits, edit_json, finish, random_tokens, start, tiny_config
 
 pytestmark = pytest.mark.parity
 GPT2, SMOL, MINILM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "sentence-transformers/all-MiniLM-L6-v2"
@@ -203,7 +203,7 @@ def test_tiny_models_agree_in_outputs_and_gradients_both_ways(name, tmp_path, cl
 
 def saved_with(name, folder, **options):
     tiny_reference(name).save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | options))
+    edit_json(folder / "config.json", **options)
     return folder
 
 

@@ -10,14 +10,10 @@ from jaxformer.nn.models import EncoderDecoderClassifier
 from jaxformer.params import weights
 from jaxformer.storage.loading import open_model
 from jaxformer.training.transfer import adopt_architecture, as_siamese, with_usual_pooler
-from tests.support import assert_close, random_tokens, random_variables, tiny_config
+from tests.support import assert_close, edit_json, random_tokens, random_variables, tiny_config
 
 SIZES = {"vocab_size": 257, "d_model": 8, "num_heads": 2, "num_layers": 1, "d_ff": 8, "max_length": 16}
 GENERAL, TEXT = "config_sentence_transformers.json", "sentence_bert_config.json"
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
 
 
 def export(folder, kind, preset="bert", **fields):

@@ -1,6 +1,5 @@
 """What keeps a run from being lost: damaged checkpoints, failed saves, locks, non-finite steps and lack of memory."""
 
-import json
 import shutil
 
 import jax
@@ -17,6 +16,7 @@ from tests.support import (
     assert_same_bits,
     changed,
     config_file,
+    edit_json,
     finish,
     losses,
     snapshot,
@@ -108,7 +108,7 @@ def test_a_tokenizer_that_changed_under_its_name_is_refused(trained, files, tmp_
 
 def test_a_newer_format_is_refused_by_name(trained, tmp_path):
     path = shutil.copytree(trained("lm")[1], tmp_path / "run") / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    edit_json(path, format_version=2)
     with pytest.raises(jf.InputError, match="format_version 2"):
         jf.load(path.parent)
 
