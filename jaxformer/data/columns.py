@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxformer.data import first_release
-from jaxformer.data.grids import OVERFLOW, Record, column_key, is_delimited
+from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, is_delimited
 from jaxformer.data.labels import label_key
 from jaxformer.data.reader import Skipped
 from jaxformer.data.reading import Unreadable
@@ -237,14 +237,6 @@ def _respelt(record: dict[str, Any], columns: list[str]) -> dict[str, Any]:
 
 def _counts_rows(cells: list[str]) -> bool:
     return len(cells) > 3 and all(cell.strip().isdigit() for cell in cells) and len(set(cells)) == len(cells)
-
-
-def count_words(text: str) -> float:
-    """Roughly, and in scripts without spaces too. A date or a list has none."""
-    letters = "".join(filter(str.isalpha, text))
-    spaced = sum(any(map(str.isalpha, word)) for word in text.split())
-    is_other = text.startswith(("[", "{")) or 2 * sum(map(str.isdigit, text)) > len(letters)
-    return 0 if is_other else max(spaced, sum(letter >= "\u0e00" for letter in letters) / 2)
 
 
 def _is_prose(name: str, cells: list[str]) -> bool:

@@ -31,6 +31,14 @@ def column_key(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
 
 
+def count_words(text: str) -> float:
+    """Roughly, and in scripts without spaces too. A date or a list has none."""
+    letters = "".join(filter(str.isalpha, text))
+    spaced = sum(any(map(str.isalpha, word)) for word in text.split())
+    is_other = text.startswith(("[", "{")) or 2 * sum(map(str.isdigit, text)) > len(letters)
+    return 0 if is_other else max(spaced, sum(letter >= "\u0e00" for letter in letters) / 2)
+
+
 def delimited_rows(source: Source, is_header: HeaderTest) -> list[Row]:
     """The rows of a text file that are not empty."""
     lines = list(source.text.lines())

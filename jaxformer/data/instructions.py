@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from jaxformer.config import DataConfig
 from jaxformer.config.checks import stock
 from jaxformer.data import first_release
-from jaxformer.data.columns import as_text, count_words, with_input
+from jaxformer.data.columns import as_text, with_input
 from jaxformer.data.datasets import DATA_SETS, STDLIB
-from jaxformer.data.grids import OVERFLOW, column_key
+from jaxformer.data.grids import OVERFLOW, column_key, count_words
 from jaxformer.data.reader import Reader, Skipped
 from jaxformer.data.reading import Unreadable
 from jaxformer.data.records import records

@@ -5,7 +5,15 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxformer.data.grids import HeaderTest, Record, column_key, delimited_rows, grid_records, workbook_rows
+from jaxformer.data.grids import (
+    HeaderTest,
+    Record,
+    column_key,
+    count_words,
+    delimited_rows,
+    grid_records,
+    workbook_rows,
+)
 from jaxformer.data.reading import require_small, unpacked
 from jaxformer.data.sources import ARROW, JSON, WORKBOOKS, Source
 from jaxformer.errors import InputError
@@ -107,11 +115,26 @@ def _is_turn(item: dict[str, Any]) -> bool:
     return not {"role", "from"}.isdisjoint(item) and not {"content", "value", "tool_calls"}.isdisjoint(item)
 
 
+def _numbered_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those of an object of columns, or of records by number, as pandas writes them. Of any other, there are none."""
+    parts = [{str(n): x for n, x in enumerate(part)} if isinstance(part, list) else part for part in table.values()]
+    if not all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        return []
+    # Without a sentence it may be a list of files, or the words and tags of one record.
+    if not any(isinstance(cell, str) and count_words(cell) >= 3 for part in parts for cell in part.values()):
+        return []
+    if all(map(str.isdigit, parts[0])):
+        return [{name: column[row] for name, column in zip(table, parts, strict=True)} for row in parts[0]]
+    return parts if all(map(str.isdigit, table)) else []
+
+
 def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
-    """The records of a file that is one value: a list of them, an object around such a list, or a single one."""
+    """The records of a file that is one value: a list, an object around a list, a table as an object, or one record."""
     if not isinstance(value, dict):
         items = value if isinstance(value, list) and not is_chat(value) else [value]
         return [{"text": item} if isinstance(item, str) else item for item in items]
+    if rows := _numbered_rows(value):
+        return rows
     lists = [name for name, item in value.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
     lists = [name for name in lists if name not in ("tools", "functions") and not _is_turn(value[name][0])]
     own = [name for name in value if column_key(name) in (column_key(source.data.text_column or "text"), *_OWN_FIELDS)]

@@ -234,9 +234,33 @@ def test_json_lines_are_known_under_other_names_or_pointed_out(tmp_path, message
     assert sum("looks like JSON Lines" in message for message in messages) == 1
 
 
-@pytest.mark.parametrize("value", [TEXTS, {"prompt": "Say:", "examples": RECORDS}, {"conversations": RECORDS}])
+@pytest.mark.parametrize(
+    "value",
+    [
+        TEXTS,
+        {"data": TEXTS},
+        dict(enumerate(RECORDS)),
+        {"prompt": "Say:", "examples": RECORDS},
+        {"conversations": RECORDS},
+    ],
+)
 def test_other_shapes_of_json_give_their_records(tmp_path, value):
     assert documents(write(tmp_path / "a.json", json.dumps(value))) == TEXTS
+
+
+@pytest.mark.parametrize("rows", [None, range(6), [9, 2, 40, 0, 7, 1]], ids=["lists", "pandas", "shuffled"])
+def test_json_by_columns_gives_its_rows_in_the_files_order(tmp_path, rows):
+    table = {"label": list("ababab"), "text": TEXTS}
+    table = {name: dict(zip(rows, cells, strict=True)) if rows else cells for name, cells in table.items()}
+    path = write(tmp_path / "a.json", json.dumps(table))
+    assert documents(path) == TEXTS
+    assert read_table(str(path), Columns("text", "label"), DATA) == list(zip(TEXTS, "ababab", strict=True))
+
+
+@pytest.mark.parametrize("value", [{"files": ["a.jsonl", "b.jsonl"]}, {"text": TEXTS, "label": [0, 1]}])
+def test_lists_of_names_or_of_unequal_lengths_are_no_columns(tmp_path, value):
+    with pytest.raises(jf.InputError, match=r"holds a list|no obvious"):
+        documents(write(tmp_path / "a.json", json.dumps(value)))
 
 
 def test_an_empty_row_keeps_its_place_among_inputs(tmp_path):
