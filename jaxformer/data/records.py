@@ -118,12 +118,12 @@ def _is_turn(item: dict[str, Any]) -> bool:
 def _numbered_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
     """Those of an object of columns, or of records by number, as pandas writes them. Of any other, there are none."""
     parts = [{str(n): x for n, x in enumerate(part)} if isinstance(part, list) else part for part in table.values()]
-    if not all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+    if not all(isinstance(part, dict) for part in parts):
         return []
     # Without a sentence it may be a list of files, or the words and tags of one record.
     if not any(isinstance(cell, str) and count_words(cell) >= 3 for part in parts for cell in part.values()):
         return []
-    if all(map(str.isdigit, parts[0])):
+    if all(map(str.isdigit, parts[0])) and all(part.keys() == parts[0].keys() for part in parts):
         return [{name: column[row] for name, column in zip(table, parts, strict=True)} for row in parts[0]]
     return parts if all(map(str.isdigit, table)) else []
 

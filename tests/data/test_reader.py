@@ -239,7 +239,7 @@ def test_json_lines_are_known_under_other_names_or_pointed_out(tmp_path, message
     [
         TEXTS,
         {"data": TEXTS},
-        dict(enumerate(RECORDS)),
+        dict(enumerate([*RECORDS[:5], {"text": TEXTS[5]}])),
         {"prompt": "Say:", "examples": RECORDS},
         {"conversations": RECORDS},
     ],
