@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 ACCOUNT = "log.json"
-READING = 2  # Raise it when a file comes to be read as other text, so that tokens of the old reading are not reused.
+READING = 3  # Raise it when a file comes to be read as other text, so that tokens of the old reading are not reused.
 
 
 class _Account(logging.Handler):

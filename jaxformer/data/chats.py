@@ -204,7 +204,7 @@ def _left_out(render: Render, messages: list[Message]) -> list[str]:
 
     marked = [dict(message) for message in messages]
     for message in marked:
-        for field in filter(message.get, ("content", "reasoning_content", "thinking")):
+        for field in filter(message.get, ("content", "reasoning", "reasoning_content", "thinking")):
             message[field] = mark(f"the {field} of some {message['role']} turns")
         if calls := message.get("tool_calls"):
             named = (call["function"] | {"name": mark("some tool calls")} for call in calls)

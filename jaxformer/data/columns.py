@@ -10,17 +10,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxformer.data import first_release
-from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, is_delimited
+from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, is_delimited, is_sentence
 from jaxformer.data.labels import label_key
 from jaxformer.data.reader import Skipped
 from jaxformer.data.reading import Unreadable
-from jaxformer.data.records import records
+from jaxformer.data.records import TEXT_NAMES, records
 from jaxformer.data.sources import Source
 from jaxformer.errors import InputError
 
 Values = dict[str, list[str]]  # the filled cells of each column, in the first rows
 _USUAL_NAMES = {
-    "text": ("text", "sentence", "content", "review", "document", "body"),
+    "text": TEXT_NAMES,
     "label": ("label", "labels", "class", "category", "sentiment", "target"),
     "target": ("target", "tgt", "completion", "response", "output", "translation", "reference"),
 }
@@ -29,6 +29,7 @@ _SOURCE_NAMES = ("source", "src", "input", "prompt")
 _SCORE_NAMES = ("score", "similarity", "similarity_score", "relatedness_score", "rating", "label", "labels", "target")
 _ROW_NUMBERS = ("id", "idx", "index", "row", "no", "#", "unnamed:_0")
 _PLACEHOLDER = re.compile(r"no_\w+|none|null|nan|n/?a|[\W_0]+", re.IGNORECASE)
+_QUERIES = ("question", "query")
 # In the order that models are trained on.
 _USUAL_PAIRS = (
     *(
@@ -38,7 +39,7 @@ _USUAL_PAIRS = (
     ),
     *(("text", "text_pair"), ("premise", "hypothesis"), ("text", "hypothesis"), ("claim", "evidence")),
     ("#1_string", "#2_string"),
-    *itertools.product(("question", "query"), ("sentence", "passage", "text", "document", "context", "answer")),
+    *itertools.product(_QUERIES, ("sentence", "passage", "text", "document", "context", "answer")),
 )
 
 
@@ -66,7 +67,12 @@ class Columns:
             raise InputError(f"{source.path} and the tables before it are not all of pairs; set data.pair_column.")
         self.found, alpaca_input = found, self._alpaca_input(source, found, values)
         columns = [*found.values(), *alpaca_input]
+        judged = {name for name, cells in values.items() if cells}
         for number, record in itertools.chain(sample, rows):
+            if not (record.keys() <= judged or source.data.text_column):
+                late = [name for name, cell in record.items() if name not in judged and is_sentence(cell)]
+                judged.update(late)
+                _warn_of_unread(source, columns, late)
             by_key = record if all(column in record for column in columns) else _respelt(record, columns)
             cells = [as_text(by_key.get(column), source, number, column) for column in columns]
             if alpaca_input:
@@ -86,6 +92,11 @@ class Columns:
         if source.is_table or source.json_ending:
             return source.is_table
         return is_delimited(source, lambda cells: self._is_header(source, cells))
+
+    def has_tabbed_header(self, source: Source) -> bool:
+        """Whether a text's first line is that of a TSV: of these columns, or of instructions."""
+        cells = next(source.text.chunks())[:1000].partition("\n")[0].split("\t")
+        return len(cells) > 1 and (self._is_header(source, cells) or "instruction" in map(column_key, cells))
 
     def _names(self, source: Source) -> dict[str, tuple[str, ...]]:
         """What each column that must be there may be called."""
@@ -152,12 +163,17 @@ class Columns:
             other_way = ", or to '' for none" * (role == "pair")
             source.warn(f"taking column {name} as the {role}. Set data.{role}_column if that is wrong{other_way}.")
         found |= guesses
-        unused = [name for name in prose if name not in [*found.values(), *self._alpaca_input(source, found, values)]]
+        unused = [name for name in values if name in candidates and _may_be_input(name, values[name])]
         if self._translating and set(values.get("history", ())) - {"[]"}:  # Alpaca's earlier turns
             unused.append("history")
-        if unused:
-            source.warn(f"reading {', '.join(found.values())}, and not the text in {', '.join(unused)}.")
+        read = [*found.values(), *filter(values.__contains__, self._alpaca_input(source, found, values))]
+        _warn_of_unread(source, read, unused)
         return {role: found[role] for role in self.roles if role in found}
+
+
+def _warn_of_unread(source: Source, read: list[str], texts: list[str]) -> None:
+    if unread := [name for name in texts if column_key(name) not in map(column_key, read)]:
+        source.warn(f"reading {', '.join(read)}, and not the text in {', '.join(unread)}.")
 
 
 def _warn_of_other_labels(source: Source, label: str, spare: list[str], values: Values) -> None:
@@ -243,6 +259,13 @@ def _is_prose(name: str, cells: list[str]) -> bool:
     """Whether a column holds texts, as opposed to names, numbers, lists or a label's description."""
     varied = len(set(cells)) > min(len(cells) / 4, 50)
     return "label" not in column_key(name) and varied and statistics.median(map(count_words, cells[:100])) >= 3
+
+
+def _may_be_input(name: str, cells: list[str]) -> bool:
+    """Whether a column holds prose, or else what the other half of a pair can be: a few topics, or short queries."""
+    if len(set(cells)) == 1 or "label" in column_key(name):
+        return _is_prose(name, cells)
+    return column_key(name) in _QUERIES or statistics.median(map(count_words, cells[:100])) >= 3
 
 
 def _fit(guesses: dict[str, str], values: Values, scores: bool) -> bool:

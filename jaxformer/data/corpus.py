@@ -26,9 +26,15 @@ def held_out(index: int, count: int) -> bool:
 
 def documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
     """Each document as its chunks."""
-    if source.is_table:
-        yield from Columns("text")(source)
+    columns, data = Columns("text"), source.data
+    is_described = data.text_column or data.delimiter or data.header
+    if source.is_table or (is_described and columns.finds_table(source)):
+        yield from columns(source)
     elif any(chunk.strip() for chunk in source.text.chunks()):
+        if is_described:
+            source.warn("it is no table with such columns, so it is read whole, as text.")
+        elif columns.has_tabbed_header(source):
+            source.warn("it begins like a table, but is read whole, as text. Name it .tsv to read its rows.")
         yield source.running_text().chunks()
 
 

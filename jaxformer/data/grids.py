@@ -39,6 +39,11 @@ def count_words(text: str) -> float:
     return 0 if is_other else max(spaced, sum(letter >= "\u0e00" for letter in letters) / 2)
 
 
+def is_sentence(cell: Any) -> bool:
+    """As opposed to a name, a number or a list."""
+    return isinstance(cell, str) and count_words(cell) >= 3
+
+
 def delimited_rows(source: Source, is_header: HeaderTest) -> list[Row]:
     """The rows of a text file that are not empty."""
     lines = list(source.text.lines())
@@ -75,19 +80,19 @@ def workbook_rows(source: Source, is_header: HeaderTest) -> list[Row]:
         raise InputError(f"{source.path} is an Excel workbook; install jaxformer's `excel` extra.") from None
     with unpacked(source.path) as file:
         content = io.BytesIO(file.read())
-    sheets = {}
+    sheets, hidden = dict[str, list[Row]](), dict[str, list[Row]]()
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions
             for sheet in openpyxl.load_workbook(content, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # some programs store wrong ones
                 rows = [(n, list(map(_cell_text, cells))) for n, cells in enumerate(sheet.rows, 1)]
-                if sheet.sheet_state == "visible" and (rows := [row for row in rows if any(map(_filled, row[1]))]):
-                    sheets[sheet.title] = rows
+                if rows := [row for row in rows if any(map(_filled, row[1]))]:
+                    (sheets if sheet.sheet_state == "visible" else hidden)[sheet.title] = rows
     except Exception as error:  # those of zipfile, of the XML parser and of openpyxl
         raise InputError(f"cannot read {source.path} as an Excel workbook: {error!r}") from error
     headed = [name for name, rows in sheets.items() if any(is_header(cells) for _, cells in rows[:20])]
     chosen = next(iter(headed or sheets), "")
-    if others := [name for name in sheets if name != chosen]:
+    if others := [name for name in sheets | hidden if name != chosen]:
         source.warn(f"reading the sheet {chosen}, and not {', '.join(others)}. Save each as a file to read them all.")
     return sheets.get(chosen, [])
 

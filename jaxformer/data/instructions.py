@@ -26,6 +26,7 @@ _USUAL_FIELDS = {*_FIELDS, *_FIELDS.values(), "prompt", "instruction", "history"
 _ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_call": "assistant"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bard", "bing"), "assistant")
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
+_ARGUMENTS = ("arguments", "args", "parameters", "input")  # OpenAI's, LangChain's, Llama's and Anthropic's
 _UNREAD = "the text in {} is not read."
 
 
@@ -258,8 +259,8 @@ def _message(turn: Any, where: str) -> Message:
         calls += parsed if isinstance(parsed, list) else [parsed]
     if isinstance(content, list):
         content = "".join(_part_text(part, where) for part in content)
-    elif content is None:
-        content = message.get("refusal", "" if calls else None)
+    elif content in (None, ""):
+        content = message.get("refusal", "" if calls else content)
     if not (isinstance(role, str) and isinstance(content, str)):
         raise InputError(f"{where}, has a message without the texts role and content (or from and value).")
     role = usual_role(role)
@@ -276,10 +277,11 @@ def _part_text(part: Any, where: str) -> str:
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    if isinstance(call, dict) and call.get("type") == "custom":
+        raise InputError(f"{where}, calls a tool of the type custom; chat templates show only calls of functions.")
     call = {"function": call} if isinstance(call, dict) and "function" not in call else call
     function = call["function"] if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise InputError(f"{where}, has a tool call without a function's name.")
-    return (
-        {"type": "function"} | call | {"function": function | {"arguments": from_json(function.get("arguments", {}))}}
-    )
+    arguments: Any = next((function[name] for name in _ARGUMENTS if name in function), {})
+    return {"type": "function"} | call | {"function": function | {"arguments": from_json(arguments)}}

@@ -8,14 +8,14 @@ from typing import NamedTuple, TypeVar
 from jaxformer.config import DataConfig
 from jaxformer.data import first_release
 from jaxformer.data.reading import Unreadable, unpacked_size
-from jaxformer.data.sources import TABLES, Source, files_at, splits_of, without_validation
+from jaxformer.data.sources import TABLES, Source, files_at, in_models, splits_of, without_validation
 from jaxformer.errors import InputError
 from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
-_SCRIPTS = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".log")
+_SCRIPTS = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".log", ".out")
 
 
 class Skipped(NamedTuple):
@@ -46,6 +46,9 @@ class Reader:
         notes = [source for source in self.sources if source.is_note]
         if (len(notes) < len(files) or user_path(name).is_dir()) and not first_release.active():
             self._skipped = {source: f"{source.path} is a note on the data." for source in notes}
+        if not first_release.active():
+            models = in_models(files)
+            self._skipped |= {x: f"{x.path} is part of a model." for x in self.sources if x.path in models}
         self.of_tables = _mostly_tables(self.kept)
         if self.of_tables and not first_release.active():
             scripts = [source for source in self.kept if source.ending in _SCRIPTS]

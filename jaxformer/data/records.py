@@ -9,9 +9,9 @@ from jaxformer.data.grids import (
     HeaderTest,
     Record,
     column_key,
-    count_words,
     delimited_rows,
     grid_records,
+    is_sentence,
     workbook_rows,
 )
 from jaxformer.data.reading import require_small, unpacked
@@ -20,8 +20,9 @@ from jaxformer.errors import InputError
 
 ChatTest = Callable[[Any], bool]
 _DECODER = json.JSONDecoder(strict=False)
+TEXT_NAMES = ("text", "sentence", "content", "review", "document", "body")
 # An object with one of these is a record itself, whatever lists it holds.
-_OWN_FIELDS = {"text", "messages", "conversations", "conversation", "completion", "output", "response"}
+_OWN_FIELDS = {*TEXT_NAMES, "messages", "conversations", "conversation", "completion", "output", "response"}
 
 
 def records(
@@ -121,7 +122,7 @@ def _numbered_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
     if not all(isinstance(part, dict) for part in parts):
         return []
     # Without a sentence it may be a list of files, or the words and tags of one record.
-    if not any(isinstance(cell, str) and count_words(cell) >= 3 for part in parts for cell in part.values()):
+    if not any(is_sentence(cell) for part in parts for cell in part.values()):
         return []
     if all(map(str.isdigit, parts[0])) and all(part.keys() == parts[0].keys() for part in parts):
         return [{name: column[row] for name, column in zip(table, parts, strict=True)} for row in parts[0]]
@@ -140,9 +141,12 @@ def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
     own = [name for name in value if column_key(name) in (column_key(source.data.text_column or "text"), *_OWN_FIELDS)]
     own = [name for name in own if name not in lists]
     if own or not lists:
-        for name in lists:
+        texts = [name for name, item in value.items() if isinstance(item, list) and any(map(is_sentence, item))]
+        for name in lists + [name for name in texts if own and name not in own]:
             source.warn(f"taking it for one record, since it has {own[0]}; the list in {name} is not read.")
         return [value]
     if len(lists) > 1:
         raise InputError(f"{source.path} holds several lists of records, {', '.join(lists)}; save each as a file.")
+    if beside := [name for name, item in value.items() if is_sentence(item)]:
+        source.warn(f"reading the records in {lists[0]}, and not the text in {', '.join(beside)}.")
     return value[lists[0]]

@@ -27,11 +27,12 @@ TABLES = (*JSON, *ARROW, *WORKBOOKS, ".csv", ".tsv")
 # Formats that can pass for text, or for which there is better advice than to name an encoding.
 _NOT_TEXT = {
     "a spreadsheet of a kind that is not read; save it as .xlsx or CSV": (".xls", ".xlsb", ".ods", ".numbers"),
-    "an archive; unpack it": (".tar", ".tgz", ".zip", ".7z", ".rar"),
+    "an archive; unpack it": (".tar", ".tgz", ".tbz2", ".txz", ".tzst", ".zip", ".7z", ".rar"),
     "a document; convert it to text": (".pdf", ".doc", ".docx", ".odt", ".epub"),
     "binary": (".bin", ".npy", ".npz", ".pkl", ".pickle", ".pt", ".safetensors", ".pyc", ".sqlite", ".db"),
 }
 _SPLIT = re.compile(r"(?<![a-z])(train|test|dev|eval|val|valid|validation)(?![a-z])")
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors")
 _NOTE = r"(README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|DATASHEET)"
 _NOTES = re.compile(
     rf"{_NOTE}(\.(md|txt|rst|cff))?|README[-_.].*\.md|(md5|sha\d*)sums(\.txt)?"
@@ -64,12 +65,13 @@ class Source:
 
     @functools.cached_property
     def json_ending(self) -> str | None:
-        """.jsonl if its first line is a JSON object, and .json if it opens a list of them."""
+        """.jsonl if its first line is a JSON object, and .json if it opens a list of them, or an indented one."""
         with contextlib.suppress(InputError, ValueError, RecursionError):
             start = next(self.text.chunks())
-            if re.match(r'\s*\[\s*\{\s*"', start):
+            if re.match(r'\s*(\[\s*\{\s*"|\{ *\n\s*"[^"\n]*" *:)', start):
                 return ".json"
-            if re.match(r' *\{ *"', start) and isinstance(json.loads(next(self.text.lines()), strict=False), dict):
+            if re.match(r'\s*\{ *"', start):
+                json.loads(next(filter(str.strip, self.text.lines())), strict=False)
                 return ".jsonl"
         return None
 
@@ -125,6 +127,13 @@ def without_validation(files: list[Path], valid: list[Path]) -> tuple[list[Path]
         return files, "all of it is validation data too, so validation scores what was trained on."
     names = ", ".join(map(str, sorted(shared)[:5])) + ", ..." * (len(shared) > 5)
     return [file for file in files if file not in shared], f"leaving the validation data out of training: {names}."
+
+
+def in_models(files: list[Path]) -> set[Path]:
+    """Those in a folder with a model's weights, such as an export, unless all are."""
+    folders = {file.parent for file in files if _WEIGHTS.fullmatch(file.name)}
+    found = {file for file in files if not folders.isdisjoint(file.parents)} if folders else set()
+    return found if len(found) < len(files) else set()
 
 
 def splits_of(files: list[Path]) -> list[str | None]:

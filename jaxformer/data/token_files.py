@@ -14,6 +14,7 @@ from jaxformer.config import DataConfig
 from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_configs
 from jaxformer.data import datasets, first_release
+from jaxformer.data.reader import Reader
 from jaxformer.data.reading import SAMPLE, digest
 from jaxformer.data.shards import HEADER, Shard, Shards, by_split, partner, read_header, token_files
 from jaxformer.data.sources import files_at, without_validation
@@ -75,9 +76,8 @@ def open_splits(data: DataConfig, required: Tokenizer | None) -> TokenData:
     tokenizer = required or tokenizer or load_tokenizer(data.tokenizer)
     train = _open_all(train_files, tokenizer)
     log.info(f"{data.path}: token files for training: {len(train_files):,}; for validation: {len(valid_files):,}.")
-    known = {*train_files, *valid_files, folder / "meta.pkl", folder / "val.bin"}
-    if not _description(folder) and (others := [file for file in files_at(data.path) if file not in known]):
-        log.warning(f"{data.path}: leaving out {len(others):,} other files: {', '.join(map(str, others[:5]))}.")
+    if not _description(folder):
+        _report_others(data.path, {*train_files, *valid_files, folder / "meta.pkl", folder / "val.bin"})
     if valid_files:
         return TokenData(train, _open_all(valid_files, tokenizer), tokenizer)
     cut = len(train) * 9 // 10
@@ -85,8 +85,18 @@ def open_splits(data: DataConfig, required: Tokenizer | None) -> TokenData:
 
 
 def open_validation(name: str, tokenizer: Tokenizer) -> Any:
-    """The ids to score: those of the validation files at `name`, or else of all."""
-    return _open_all(_validation_files(name), tokenizer)
+    """The ids to score: those of the validation files at `name`, or else of the test files, or else of all."""
+    train, valid = by_split(files := token_files(name))
+    scored = valid or [file for file in files if file not in train] or train
+    log.info(f"{name}: token files to score: {len(scored):,}, beginning with {scored[0].name}.")
+    if not _description(folder := scored[0].parent):
+        _report_others(name, {*scored, folder / "meta.pkl"})
+    return _open_all(scored, tokenizer)
+
+
+def _report_others(name: str, known: set[Path]) -> None:
+    if others := [file for file in files_at(name) if file not in known]:
+        log.warning(f"{name}: leaving out {len(others):,} other files: {', '.join(map(str, others[:5]))}.")
 
 
 def open_written(folder: Path, tokenizer: Tokenizer) -> TokenData:
@@ -110,7 +120,7 @@ def data_digest(data: DataConfig) -> str:
         if (name := getattr(data, field)) is None:
             continue
         if not is_token_path(name):
-            files += files_at(name)
+            files += [source.path for source in Reader(name, data, quiet=True).kept]
             continue
         train, valid = _split_files(DataConfig(path=name))
         # A run that began with a folder as its valid_path holds the hash of that folder's train.bin.

@@ -10,7 +10,7 @@ from jaxformer.data.chats import chat_prompt
 from jaxformer.data.instructions import Message
 from jaxformer.decoding.sessions import Session
 from jaxformer.errors import InputError
-from jaxformer.evaluation.inference import require_finite, until_stop
+from jaxformer.evaluation.inference import require_finite, until_stop, warn_of_other_rules
 from jaxformer.evaluation.likelihood import context_window
 from jaxformer.nn.models import GPT
 from jaxformer.storage.loaded import Loaded
@@ -43,6 +43,7 @@ class Conversation:
         self.turns: list[Message] = []
         self._prompt([{"role": "user", "content": ""}])  # refuses a missing template before anything compiles
         require_finite(loaded)
+        warn_of_other_rules(loaded, "repetition_penalty")
         window = min(context_window(loaded.model, window), window or USUAL_WINDOW)
         options |= loaded.tokenizer.vocabulary_rules(loaded.model.config.vocab_size)
         self._session = Session(loaded.model, loaded.variables, window, jax.random.key(seed), **options)

@@ -47,6 +47,15 @@ def require_finite(loaded: Loaded) -> None:
             raise InputError(f"{loaded.name} has weights that are not finite, in {name}; use an earlier checkpoint.")
 
 
+def warn_of_other_rules(loaded: Loaded, *followed: str) -> None:
+    """Name the model's own rules for decoding that are not among the `followed` ones."""
+    if others := [name for name in loaded.tokenizer.greedy_rules if name not in followed]:
+        log.warning(
+            f"the generation_config.json of {loaded.name} sets {', '.join(others)}, which Transformers applies and "
+            "this command does not, so the text may differ."
+        )
+
+
 def continue_text(
     loaded: Loaded,
     prompt: str | Sequence[Message],
@@ -63,6 +72,7 @@ def continue_text(
     if len(ids) > model.config.max_length:
         log.warning(f"the prompt has {len(ids):,} tokens; the model sees the last {model.config.max_length:,}.")
     require_finite(loaded)
+    warn_of_other_rules(loaded, *["repetition_penalty"] * (options.get("repetition_penalty", 1) != 1))
     options |= tokenizer.vocabulary_rules(model.config.vocab_size)
     if beams is None:
         new = decoding.stream(model, loaded.variables, ids, key=jax.random.key(seed), **options)
@@ -100,6 +110,7 @@ def translate(
     """One translation for each line."""
     loaded.require("translation", EncoderDecoder)
     require_finite(loaded)
+    warn_of_other_rules(loaded, "forced_bos_token_id", "no_repeat_ngram_size", "min_length", "min_new_tokens")
     limit = max_new_tokens or loaded.model.config.max_length
     outputs, unfinished = translation.translate(
         loaded.model, loaded.variables, loaded.tokenizer, lines, batch_size, show=True, max_new_tokens=limit, **options

@@ -21,6 +21,13 @@ from jaxformer.tokenization.tokenizers import END, MASK, NEAR, Joined, Tokenizer
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+# The rules of generation_config.json that change greedy text, each with the value that does not.
+_NEUTRAL_RULES = {
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale"), 1),
+}
 
 
 class HubTokenizer(Tokenizer):
@@ -96,6 +103,10 @@ class HubTokenizer(Tokenizer):
         # Their min_length counts the decoder's start token.
         rules["min_new_tokens"] = options.get("min_new_tokens") or max((options.get("min_length") or 0) - 1, 0)
         return {name: value for name, value in rules.items() if value is not None}
+
+    @property
+    def greedy_rules(self) -> list[str]:
+        return [name for name, idle in _NEUTRAL_RULES.items() if self.generation.get(name) not in (None, [], idle)]
 
     @property
     def repetition_penalty(self) -> float:

@@ -163,6 +163,11 @@ class Tokenizer(abc.ABC):
         return self.special_tokens.get(END)
 
     @property
+    def greedy_rules(self) -> list[str]:
+        """The options of the model's generation_config.json that change its greedy text in Transformers."""
+        return []
+
+    @property
     def repetition_penalty(self) -> float:
         """The model's own penalty on repeated tokens. 1 is none."""
         return 1.0

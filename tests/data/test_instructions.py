@@ -68,6 +68,14 @@ WITH_TOOL = '<s>[look]user:a</s>assistant:«look{"at": 1}</s>»tool:c</s>assista
             {"system": "s", "messages": [{"role": "system", "content": ""}, *chat(*"ab")]},
             "<s>system:s</s>user:a</s>assistant:«b</s>»",
         ),
+        ({"messages": [ASK, {"role": "assistant", "content": "", "refusal": "b"}]}, "<s>user:a</s>assistant:«b</s>»"),
+        *(
+            (
+                {"messages": [ASK, {"role": "assistant", "tool_calls": [call]}, *ANSWER], "tools": [CALL]},
+                WITH_TOOL,
+            )
+            for call in ({"name": "look", name: {"at": 1}} for name in ("args", "parameters", "input"))
+        ),
         ({"prompt": "2+2=", "completion": "4"}, "<s> 2+2=«4</s>»"),
         (
             {
@@ -145,8 +153,9 @@ def test_what_a_template_leaves_out_is_named(tmp_path, messages, shown, part):
 
     assert left_out(turns, shown + calls) == [part] * bool(part)
     assert "some tool calls" in left_out(turns, shown + "{{ m.tool_calls[0].function.name if m.tool_calls }}")
-    thinks = [ASK, {"role": "assistant", "content": "b", "reasoning_content": "c"}]
-    assert left_out(thinks, shown) == ["the reasoning_content of some assistant turns"]
+    for field in "reasoning", "reasoning_content":
+        thinks = [ASK, {"role": "assistant", "content": "b", field: "c"}]
+        assert left_out(thinks, shown) == [f"the {field} of some assistant turns"]
 
 
 def test_a_prompt_says_that_it_takes_no_template_and_under_one_it_keeps_its_system(tmp_path, messages):
@@ -227,6 +236,7 @@ def test_replies_are_found_under_any_template(tmp_path, template, expected):
         ({"messages": chat(*"abcd")}, "{{ messages[-1].content }}", "line 1: the chat template .* rewrites earlier"),
         ({"prompt": "a", "completion": "b", "tools": [CALL]}, TEMPLATE, "has tools, which only a chat template"),
         ({"instruction": "a", "output": "b", "tools": [CALL]}, None, "has tools, which only a chat template"),
+        ({"messages": [ASK, {"role": "assistant", "tool_calls": [{"type": "custom"}]}]}, TEMPLATE, "the type custom"),
         ({"messages": chat("a")}, TEMPLATE, "only rows without a prompt or a reply"),
     ],
 )

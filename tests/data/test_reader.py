@@ -1,5 +1,6 @@
 """A file means the same alone, in a folder, in a glob and compressed, and nothing is dropped without a word."""
 
+import bz2
 import contextlib
 import io
 import itertools
@@ -97,12 +98,13 @@ def tar():
     ("name", "content", "reason"),
     [
         ("a.tar.gz", tar(), "an archive"),
+        ("a.tbz2", bz2.compress(tar()), "an archive"),
         ("a.pdf", b"%PDF-1.5\n" * 50, "a document"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "save it as .xlsx"),
         ("blob", np.random.default_rng(0).bytes(3000), "not text in a known encoding"),
         ("manifest.json", '{"name": "ships", "rows": 6}', "no obvious text column"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_is_not_data_is_refused_alone_and_reported_among_data(tmp_path, messages, name, content, reason):
     write(tmp_path / "README.md", "# Ships\n")
@@ -145,13 +147,15 @@ def test_a_folder_of_notes_alone_is_refused_and_a_glob_reads_them(tmp_path):
     ("name", "content"),
     [
         ("spaced", "".join(json.dumps(record).replace("{", "{ ") + "\n" for record in RECORDS)),
+        ("blank-first", "\r\n" + jsonl(RECORDS)),
+        ("wrapped", json.dumps({"data": RECORDS}, indent=2)),
         ("listed", json.dumps(RECORDS, indent=1)),
         ("c4-train.00000-of-00002.gz", jsonl(RECORDS)),
         ("again.jsonl.1", jsonl(RECORDS)),
         ("mails.json", json.dumps({"data": [record | {"from": "Ada"} for record in RECORDS]})),
         ("windows.csv", '"id","text"\r\r\n' + "".join(f'"{n}","{text}"\r\r\n' for n, text in enumerate(TEXTS))),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_records_are_found_under_odd_names_keys_and_line_ends(tmp_path, name, content):
     assert documents(write(tmp_path / name, content)) == TEXTS
@@ -370,3 +374,31 @@ def test_a_pipe_is_read_like_a_file_without_an_ending(spell):
 def test_running_text_names_a_column_of_sentences_that_it_does_not_read(tmp_path, messages):
     path = write(tmp_path / "a.jsonl", jsonl({"content": x, "response": x * 2, "url": "a.org"} for x in TEXTS))
     assert documents(path) == TEXTS and messages[0].endswith("not the text in response.")
+
+
+@pytest.mark.parametrize("name", ["body", "content", "document", "text"])
+@pytest.mark.parametrize("comments", [RECORDS, TEXTS], ids=["records", "texts"])
+def test_a_document_is_not_replaced_by_a_list_inside_it(tmp_path, messages, name, comments):
+    record = json.dumps({name: "The tide is out.", "comments": comments})
+    assert documents(write(tmp_path / "a.json", record)) == ["The tide is out."]
+    assert "the list in comments is not read" in messages[0]
+
+
+def test_a_sentence_beside_a_wrapped_list_is_reported(tmp_path, messages):
+    value = {"version": "v 2", "article": "The tide is out.", "comments": RECORDS}
+    assert documents(write(tmp_path / "a.json", json.dumps(value))) == TEXTS
+    assert messages[0].endswith("reading the records in comments, and not the text in article.")
+
+
+@pytest.mark.parametrize("fields", [{"text_column": "text"}, {"delimiter": "tab"}, {"header": True}])
+def test_running_text_is_read_from_a_table_that_the_config_describes(tmp_path, messages, fields):
+    content = "id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(TEXTS))
+    assert documents(path := write(tmp_path / "a.txt", content)) == [content] and "begins like a table" in messages[0]
+    assert documents(path, **fields) == TEXTS
+    assert documents(write(path, "Just words.\n"), **fields) == ["Just words.\n"] and "no table" in messages[-2]
+
+
+def test_an_export_among_the_data_is_skipped_and_reported(tmp_path, messages):
+    for name in "export/model.safetensors", "export/tokenizer/vocabulary.tiktoken", "a.txt":
+        write(tmp_path / name, name)
+    assert documents(tmp_path) == ["a.txt"] and "vocabulary.tiktoken is part of a model" in messages[-1]

@@ -5,6 +5,7 @@ import json
 import random
 
 import numpy as np
+import openpyxl
 import pyarrow.parquet
 import pytest
 
@@ -260,3 +261,28 @@ def test_a_doubtful_label_column_is_reported(tmp_path, messages):
 def test_a_workbook_gives_neither_escapes_nor_errors(tmp_path, messages):
     content = workbook([{"text": "one_x000D_\ntwo", "label": label} for label in ("a", "#N/A", "#DIV/0!")])
     assert read(tmp_path, content, "a.xlsx") == [("one\ntwo", "a")] and "skipped 2 rows" in messages[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("topic", ["Ships are too slow", "Trains are too fast"] * 510),
+        ("query", [f"rope {number}" for number in range(1020)]),
+        ("reply", [None] * 1010 + ["It came in late."] * 10),
+    ],
+    ids=["few topics", "short queries", "late"],
+)
+def test_a_second_text_that_is_not_read_is_named(tmp_path, messages, name, cells):
+    rows = [(f"Ship {number} is in.", cell, number % 2) for number, cell in enumerate(cells)]
+    assert len(read(tmp_path, written([("review", name, "label"), *rows]))[0]) == 2
+    assert messages[0].endswith(f"reading review, label, and not the text in {name}.")
+
+
+def test_a_hidden_sheet_is_named_and_not_read(tmp_path, messages):
+    book = openpyxl.load_workbook(io.BytesIO(workbook([{"text": "shown", "label": "a"}])))
+    (sheet := book.create_sheet("Old", 0)).sheet_state = "hidden"
+    for row in ["text", "label"], ["hidden", "b"]:
+        sheet.append(row)
+    book.active = 1
+    book.save(file := io.BytesIO())
+    assert read(tmp_path, file.getvalue(), "a.xlsx") == [("shown", "a")] and "Old" in messages[0]

@@ -10,7 +10,7 @@ import pytest
 import jaxformer as jf
 from jaxformer.data import cache, first_release, reading, sources, tokenizing
 from jaxformer.data.preparing import prepare
-from jaxformer.data.token_files import data_digest
+from jaxformer.data.token_files import data_digest, open_validation
 from jaxformer.data.tokenizing import load_tokens
 from jaxformer.tokenization.pieces import PieceTokenizer
 from jaxformer.tokenization.tokenizers import END
@@ -286,3 +286,22 @@ def test_a_tiktoken_file_with_an_impossible_id_is_refused(tmp_path, first):
     lines = b"".join(b"%s %d\n" % (base64.b64encode(bytes([byte])), first + byte) for byte in range(256))
     with pytest.raises(jf.InputError, match=f"the id {first} is not"):
         jf.load_tokenizer(str(write(tmp_path / "a.tiktoken", lines)))
+
+
+@pytest.mark.parametrize(("splits", "scored"), [("train val test", 1), ("train test", 1), ("train", 0)])
+def test_scoring_takes_held_out_shards_and_names_the_rest(tmp_path, messages, splits, scored):
+    for token, split in enumerate(splits.split()):
+        write(tmp_path / f"x_{split}_0.bin", np.full(2, token, "<u2").tobytes())
+    write(tmp_path / "more.txt", "text")
+    assert open_validation(str(tmp_path), jf.load_tokenizer("byte")).tolist() == [scored] * 2
+    assert f"leaving out {len(splits.split())} other files" in messages[-1] and "more.txt" in messages[-1]
+
+
+def test_the_datas_hash_leaves_out_what_is_skipped_by_name(tmp_path):
+    write(tmp_path / "a.jsonl", '{"text": "a"}\n' * 99)
+    before = data_digest(data := jf.DataConfig(path=tmp_path))
+    for name in "README.md", "train.log", "nohup.out", "export/model.safetensors", "export/config.json":
+        write(tmp_path / name, "more")
+        assert data_digest(data) == before
+    write(tmp_path / "b.txt", "more")
+    assert data_digest(data) != before

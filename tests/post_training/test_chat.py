@@ -13,7 +13,7 @@ from jaxformer.decoding.sessions import Session
 from jaxformer.evaluation.conversation import Conversation
 from jaxformer.evaluation.inference import until_stop
 from jaxformer.storage.loading import open_model
-from tests.support import changed, compilations, random_tokens, random_variables, small
+from tests.support import changed, compilations, edit_json, random_tokens, random_variables, small
 
 GREEDY = "--temperature=0", "--max-new-tokens=6"
 
@@ -66,6 +66,15 @@ def test_a_chat_has_the_models_own_repetition_penalty_unless_one_is_given(talker
     monkeypatch.setattr("sys.stdin", io.StringIO())
     assert cli("chat", model)[0] == cli("chat", model, "--repetition-penalty=1")[0] == 0
     assert [options["repetition_penalty"] for options in given] == [1.5, 1]
+
+
+def test_the_models_rules_that_a_command_does_not_follow_are_named(talker, cli, tmp_path, monkeypatch):
+    shutil.copytree(talker, model := tmp_path / "model")
+    edit_json(model / "generation_config.json", suppress_tokens=[5], repetition_penalty=1.5, min_length=0, top_k=3)
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    assert "sets suppress_tokens, repetition_penalty, which" in cli("generate", model, *GREEDY)[2]
+    assert "sets suppress_tokens, which" in cli("chat", model, "--window=48", *GREEDY)[2]
+    assert "generation_config" not in cli("generate", talker, *GREEDY)[2]
 
 
 def test_ctrl_c_stops_a_reply_and_keeps_the_conversation(talker, cli, monkeypatch):
