@@ -21,6 +21,7 @@ from jaxformer.tokenization.tokenizers import END, MASK, NEAR, Joined, Tokenizer
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+_LONG_WORD = 50_000  # characters
 # The rules of generation_config.json that change greedy text, each with the value that does not.
 _NEUTRAL_RULES = {
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
@@ -196,12 +197,17 @@ class HubTokenizer(Tokenizer):
 
     def _last_cut(self, chunk: str, apart: bool = True) -> int | None:
         """Some tokenizers mark the start of a text, so a cut is used only if it changes nothing around it."""
-        cut = super()._last_cut(chunk[:-NEAR])
-        if cut is None:
-            return None
+        if (cut := super()._last_cut(chunk[:-NEAR])) is not None:
+            return cut if self._is_harmless(chunk, cut, apart) else None
+        # Within one endless word. Digits and runs of one character are grouped from their start, however far that is.
+        places = range(len(chunk) - NEAR, len(chunk) - 2 * NEAR, -1) if len(chunk) > _LONG_WORD else ()
+        cuts = (cut for cut in places if chunk[cut - 1 : cut + 1].isalpha() and chunk[cut - 1] != chunk[cut])
+        return next((cut for cut in cuts if self._is_harmless(chunk, cut, apart)), None)
+
+    def _is_harmless(self, chunk: str, cut: int, apart: bool) -> bool:
         before, after = chunk[max(cut - NEAR, 0) : cut], chunk[cut : cut + NEAR]
         rest = self.encode(after) if apart else self.encode_after(before, after).tolist()
-        return cut if self.encode(before) + rest == self.encode(before + after) else None
+        return self.encode(before) + rest == self.encode(before + after)
 
     def with_special(self, token: str) -> "HubTokenizer":
         if token in self.special_tokens:

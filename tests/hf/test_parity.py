@@ -11,6 +11,7 @@ import pytest
 import jaxformer as jf
 from jaxformer.data.chats import chat_prompt, encode_instruction
 from jaxformer.data.instructions import Instruction
+from jaxformer.data.tokenizing import encode_stream
 from jaxformer.hf.checkpoints import write_model
 from jaxformer.params import weights
 from jaxformer.storage.abstract import open_abstract
@@ -313,6 +314,14 @@ def test_hub_tokenizers_give_transformers_ids(name):
     assert len(chunks) > 9 and [token for chunk in chunks for token in tokenizer.encode(chunk)] == tokenizer.encode(
         whole
     )
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL, BERT, T5])
+def test_text_without_spaces_or_punctuation_is_cut_where_no_token_changes(name):
+    tokenizer, rng = jf.load_tokenizer(name), np.random.default_rng(0)
+    chunks = ["".join(rng.choice(list("今天气很好我们一起去公园散步"), 60_000)) for _ in range(4)]
+    assert max(map(len, tokenizer.rechunk(chunks, apart=False))) < 130_000
+    assert np.concatenate(list(encode_stream(chunks, tokenizer))).tolist() == tokenizer.encode("".join(chunks))
 
 
 @pytest.mark.parametrize(("name", "files"), [(GPT2, ["vocab.json", "merges.txt"]), (BERT, ["vocab.txt"])])
