@@ -67,11 +67,10 @@ class Columns:
             raise InputError(f"{source.path} and the tables before it are not all of pairs; set data.pair_column.")
         self.found, alpaca_input = found, self._alpaca_input(source, found, values)
         columns = [*found.values(), *alpaca_input]
-        judged = {name for name, cells in values.items() if cells}
+        judged, late = {name for name, cells in values.items() if cells}, list[str]()
         for number, record in itertools.chain(sample, rows):
-            if not (record.keys() <= judged or source.data.text_column):
+            if not (late or record.keys() <= judged or source.data.text_column):
                 late = [name for name, cell in record.items() if name not in judged and is_sentence(cell)]
-                judged.update(late)
                 _warn_of_unread(source, columns, late)
             by_key = record if all(column in record for column in columns) else _respelt(record, columns)
             cells = [as_text(by_key.get(column), source, number, column) for column in columns]
@@ -93,10 +92,11 @@ class Columns:
             return source.is_table
         return is_delimited(source, lambda cells: self._is_header(source, cells))
 
-    def has_tabbed_header(self, source: Source) -> bool:
-        """Whether a text's first line is that of a TSV: of these columns, or of instructions."""
-        cells = next(source.text.chunks())[:1000].partition("\n")[0].split("\t")
-        return len(cells) > 1 and (self._is_header(source, cells) or "instruction" in map(column_key, cells))
+    def begins_with_header(self, source: Source) -> bool:
+        """Whether a text's first line names several columns: these, or those of instructions."""
+        cells = re.split(r"[\t,;|]", next(source.text.chunks())[:1000].partition("\n")[0].replace('"', ""))
+        is_names = len(cells) > 1 and all(len(cell.split()) <= 2 for cell in cells)
+        return is_names and (self._is_header(source, cells) or "instruction" in map(column_key, cells))
 
     def _names(self, source: Source) -> dict[str, tuple[str, ...]]:
         """What each column that must be there may be called."""

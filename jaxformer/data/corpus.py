@@ -27,14 +27,18 @@ def held_out(index: int, count: int) -> bool:
 def documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
     """Each document as its chunks."""
     columns, data = Columns("text"), source.data
-    is_described = data.text_column or data.delimiter or data.header
-    if source.is_table or (is_described and columns.finds_table(source)):
+    if source.is_table:
         yield from columns(source)
     elif any(chunk.strip() for chunk in source.text.chunks()):
-        if is_described:
-            source.warn("it is no table with such columns, so it is read whole, as text.")
-        elif columns.has_tabbed_header(source):
-            source.warn("it begins like a table, but is read whole, as text. Name it .tsv to read its rows.")
+        is_described = data.text_column or data.delimiter or data.header
+        may_be_table = columns.begins_with_header(source) or (data.text_column or "").isdigit()
+        if is_described and may_be_table and columns.finds_table(source):
+            yield from columns(source)
+            return
+        if may_be_table:
+            source.warn("it may be a table, but is read whole, as text. Name it .csv or .tsv to read its rows.")
+        elif is_described:
+            source.warn("it does not begin with the table's header, so it is read whole, as text.")
         yield source.running_text().chunks()
 
 

@@ -3,6 +3,7 @@
 import collections
 import logging
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from jaxformer.config import DataConfig
@@ -58,6 +59,11 @@ class Reader:
     def kept(self) -> list[Source]:
         """The files that have not been skipped."""
         return [source for source in self.sources if source not in self._skipped]
+
+    @property
+    def skipped_files(self) -> set[Path]:
+        """Before any reading, those that are no data by their names."""
+        return {source.path for source in self._skipped}
 
     def tables_only(self) -> "Reader":
         """Leave out the files that are not tables by their ending. A single file is taken for one."""

@@ -22,7 +22,8 @@ ChatTest = Callable[[Any], bool]
 _DECODER = json.JSONDecoder(strict=False)
 TEXT_NAMES = ("text", "sentence", "content", "review", "document", "body")
 # An object with one of these is a record itself, whatever lists it holds.
-_OWN_FIELDS = {*TEXT_NAMES, "messages", "conversations", "conversation", "completion", "output", "response"}
+_OWN_FIELDS = {"text", "messages", "conversations", "conversation", "completion", "output", "response"}
+_TEXT_COLUMNS = (*TEXT_NAMES, "data", "texts", "sentence1", "premise", "question", "prompt", "instruction", "target")
 
 
 def records(
@@ -116,17 +117,18 @@ def _is_turn(item: dict[str, Any]) -> bool:
     return not {"role", "from"}.isdisjoint(item) and not {"content", "value", "tool_calls"}.isdisjoint(item)
 
 
-def _numbered_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
+def _numbered_rows(table: dict[str, Any], text_column: str) -> list[dict[str, Any]]:
     """Those of an object of columns, or of records by number, as pandas writes them. Of any other, there are none."""
     parts = [{str(n): x for n, x in enumerate(part)} if isinstance(part, list) else part for part in table.values()]
-    if not all(isinstance(part, dict) for part in parts):
-        return []
-    # Without a sentence it may be a list of files, or the words and tags of one record.
-    if not any(is_sentence(cell) for part in parts for cell in part.values()):
+    if not parts or not all(isinstance(part, dict) for part in parts):
         return []
     if all(map(str.isdigit, parts[0])) and all(part.keys() == parts[0].keys() for part in parts):
-        return [{name: column[row] for name, column in zip(table, parts, strict=True)} for row in parts[0]]
-    return parts if all(map(str.isdigit, table)) else []
+        rows = [{name: column[row] for name, column in zip(table, parts, strict=True)} for row in parts[0]]
+    else:
+        rows = parts if all(map(str.isdigit, table)) else []
+    # Anything else may be settings, such as the names of labels, or the words and tags of one record.
+    texts = (cell for row in rows for name, cell in row.items() if column_key(name) in (text_column, *_TEXT_COLUMNS))
+    return rows if any(map(is_sentence, texts)) else []
 
 
 def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
@@ -134,12 +136,13 @@ def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
     if not isinstance(value, dict):
         items = value if isinstance(value, list) and not is_chat(value) else [value]
         return [{"text": item} if isinstance(item, str) else item for item in items]
-    if rows := _numbered_rows(value):
+    text_column = column_key(source.data.text_column or "text")
+    if rows := _numbered_rows(value, text_column):
         return rows
     lists = [name for name, item in value.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
     lists = [name for name in lists if name not in ("tools", "functions") and not _is_turn(value[name][0])]
-    own = [name for name in value if column_key(name) in (column_key(source.data.text_column or "text"), *_OWN_FIELDS)]
-    own = [name for name in own if name not in lists]
+    own = [name for name in value if column_key(name) in (text_column, *_OWN_FIELDS) and name not in lists]
+    own += [name for name, item in value.items() if column_key(name) in TEXT_NAMES and is_sentence(item)]
     if own or not lists:
         texts = [name for name, item in value.items() if isinstance(item, list) and any(map(is_sentence, item))]
         for name in lists + [name for name in texts if own and name not in own]:

@@ -130,10 +130,10 @@ def without_validation(files: list[Path], valid: list[Path]) -> tuple[list[Path]
 
 
 def in_models(files: list[Path]) -> set[Path]:
-    """Those in a folder with a model's weights, such as an export, unless all are."""
+    """Those in a folder with a model's weights, such as an export, unless there is no other data."""
     folders = {file.parent for file in files if _WEIGHTS.fullmatch(file.name)}
     found = {file for file in files if not folders.isdisjoint(file.parents)} if folders else set()
-    return found if len(found) < len(files) else set()
+    return found if any(file not in found and not _is_note(file) for file in files) else set()
 
 
 def splits_of(files: list[Path]) -> list[str | None]:

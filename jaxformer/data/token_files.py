@@ -17,7 +17,7 @@ from jaxformer.data import datasets, first_release
 from jaxformer.data.reader import Reader
 from jaxformer.data.reading import SAMPLE, digest
 from jaxformer.data.shards import HEADER, Shard, Shards, by_split, partner, read_header, token_files
-from jaxformer.data.sources import files_at, without_validation
+from jaxformer.data.sources import files_at, splits_of, without_validation
 from jaxformer.data.vocabularies import LEARNED, character_tokenizer, load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -86,8 +86,9 @@ def open_splits(data: DataConfig, required: Tokenizer | None) -> TokenData:
 
 def open_validation(name: str, tokenizer: Tokenizer) -> Any:
     """The ids to score: those of the validation files at `name`, or else of the test files, or else of all."""
-    train, valid = by_split(files := token_files(name))
-    scored = valid or [file for file in files if file not in train] or train
+    named = list(zip(files := token_files(name), splits_of(files), strict=True))
+    valid, test = ([file for file, own in named if own == split] for split in ("validation", "test"))
+    scored = valid or test or files
     log.info(f"{name}: token files to score: {len(scored):,}, beginning with {scored[0].name}.")
     if not _description(folder := scored[0].parent):
         _report_others(name, {*scored, folder / "meta.pkl"})
@@ -120,7 +121,9 @@ def data_digest(data: DataConfig) -> str:
         if (name := getattr(data, field)) is None:
             continue
         if not is_token_path(name):
-            files += [source.path for source in Reader(name, data, quiet=True).kept]
+            # Validation files inside the training data count in both, so that a move between the splits shows.
+            skipped = Reader(name, data, quiet=True).skipped_files
+            files += [file for file in files_at(name) if file not in skipped]
             continue
         train, valid = _split_files(DataConfig(path=name))
         # A run that began with a folder as its valid_path holds the hash of that folder's train.bin.

@@ -199,9 +199,10 @@ class HubTokenizer(Tokenizer):
         """Some tokenizers mark the start of a text, so a cut is used only if it changes nothing around it."""
         if (cut := super()._last_cut(chunk[:-NEAR])) is not None:
             return cut if self._is_harmless(chunk, cut, apart) else None
-        # Within one endless word. Digits and runs of one character are grouped from their start, however far that is.
+        # Within one endless word. Digits and repeats are grouped from their start, however far that is.
         places = range(len(chunk) - NEAR, len(chunk) - 2 * NEAR, -1) if len(chunk) > _LONG_WORD else ()
-        cuts = (cut for cut in places if chunk[cut - 1 : cut + 1].isalpha() and chunk[cut - 1] != chunk[cut])
+        cuts = (cut for cut in places if chunk[cut - 1 : cut + 1].isalpha())
+        cuts = (cut for cut in cuts if chunk[cut - 20 : cut] not in chunk[cut - NEAR : cut - 1])
         return next((cut for cut in cuts if self._is_harmless(chunk, cut, apart)), None)
 
     def _is_harmless(self, chunk: str, cut: int, apart: bool) -> bool:

@@ -385,7 +385,7 @@ def test_a_document_is_not_replaced_by_a_list_inside_it(tmp_path, messages, name
 
 
 def test_a_sentence_beside_a_wrapped_list_is_reported(tmp_path, messages):
-    value = {"version": "v 2", "article": "The tide is out.", "comments": RECORDS}
+    value = {"document": "tides.pdf", "article": "The tide is out.", "comments": RECORDS}
     assert documents(write(tmp_path / "a.json", json.dumps(value))) == TEXTS
     assert messages[0].endswith("reading the records in comments, and not the text in article.")
 
@@ -393,12 +393,37 @@ def test_a_sentence_beside_a_wrapped_list_is_reported(tmp_path, messages):
 @pytest.mark.parametrize("fields", [{"text_column": "text"}, {"delimiter": "tab"}, {"header": True}])
 def test_running_text_is_read_from_a_table_that_the_config_describes(tmp_path, messages, fields):
     content = "id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(TEXTS))
-    assert documents(path := write(tmp_path / "a.txt", content)) == [content] and "begins like a table" in messages[0]
+    assert documents(path := write(tmp_path / "a.txt", content)) == [content] and "may be a table" in messages[0]
     assert documents(path, **fields) == TEXTS
-    assert documents(write(path, "Just words.\n"), **fields) == ["Just words.\n"] and "no table" in messages[-2]
+    for prose in "We study image, text, and audio models.\n" * 9, "TEXT\nOne, two.\nThree, four.\n":
+        assert documents(write(path, prose), **fields) == [prose] and "does not begin with" in messages[-2]
 
 
 def test_an_export_among_the_data_is_skipped_and_reported(tmp_path, messages):
     for name in "export/model.safetensors", "export/tokenizer/vocabulary.tiktoken", "a.txt":
         write(tmp_path / name, name)
     assert documents(tmp_path) == ["a.txt"] and "vocabulary.tiktoken is part of a model" in messages[-1]
+    (tmp_path / "a.txt").rename(tmp_path / "README.md")
+    (tmp_path / "export/model.safetensors").write_bytes(bytes(8))
+    assert documents(tmp_path) == ["export/tokenizer/vocabulary.tiktoken"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"labels": ["not a complaint", "is a complaint"], "descriptions": ["all is well", "all is wrong"]},
+        {"id2label": {"0": "World", "1": "Science and Technology"}},
+        {"sources": ["Project Gutenberg English books", "the English Wikipedia"]},
+        {"0": {"name": "World", "about": "news of the world"}, "1": {"name": "Sport", "about": "news of games"}},
+    ],
+)
+def test_settings_with_sentences_are_no_table(tmp_path, messages, settings):
+    write(tmp_path / "part.jsonl", jsonl(record | {"label": 1} for record in RECORDS))
+    write(tmp_path / "about.json", json.dumps(settings))
+    assert documents(tmp_path) == TEXTS and "skipped 1 file" in messages[-1]
+    assert len(read_table(str(tmp_path), Columns("text", "pair", "label"), DATA)) == len(TEXTS)
+
+
+def test_fields_that_differ_in_every_record_get_few_warnings(tmp_path, messages):
+    records = ({"text": "a", "comments": {f"c{number}": "what a nice post"}} for number in range(1100))
+    assert len(documents(write(tmp_path / "a.jsonl", jsonl(records)))) == 1100 and len(messages) <= 3

@@ -288,10 +288,12 @@ def test_a_tiktoken_file_with_an_impossible_id_is_refused(tmp_path, first):
         jf.load_tokenizer(str(write(tmp_path / "a.tiktoken", lines)))
 
 
-@pytest.mark.parametrize(("splits", "scored"), [("train val test", 1), ("train test", 1), ("train", 0)])
+@pytest.mark.parametrize(
+    ("splits", "scored"), [("train val test", 1), ("train test", 1), ("val test", 0), ("train", 0)]
+)
 def test_scoring_takes_held_out_shards_and_names_the_rest(tmp_path, messages, splits, scored):
     for token, split in enumerate(splits.split()):
-        write(tmp_path / f"x_{split}_0.bin", np.full(2, token, "<u2").tobytes())
+        shard(tmp_path / f"x_{split}_0.bin", [token] * 2)
     write(tmp_path / "more.txt", "text")
     assert open_validation(str(tmp_path), jf.load_tokenizer("byte")).tolist() == [scored] * 2
     assert f"leaving out {len(splits.split())} other files" in messages[-1] and "more.txt" in messages[-1]
@@ -304,4 +306,12 @@ def test_the_datas_hash_leaves_out_what_is_skipped_by_name(tmp_path):
         write(tmp_path / name, "more")
         assert data_digest(data) == before
     write(tmp_path / "b.txt", "more")
+    assert data_digest(data) != before
+
+
+def test_the_datas_hash_changes_when_a_file_moves_to_validation(tmp_path):
+    for name in "a.txt", "b.txt", "val/c.txt":
+        write(tmp_path / name, name)
+    before = data_digest(data := jf.DataConfig(path=tmp_path, valid_path=tmp_path / "val"))
+    (tmp_path / "b.txt").rename(tmp_path / "val/b.txt")
     assert data_digest(data) != before

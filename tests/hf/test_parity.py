@@ -322,6 +322,7 @@ def test_text_without_spaces_or_punctuation_is_cut_where_no_token_changes(name):
     chunks = ["".join(rng.choice(list("今天气很好我们一起去公园散步"), 60_000)) for _ in range(4)]
     assert max(map(len, tokenizer.rechunk(chunks, apart=False))) < 130_000
     assert np.concatenate(list(encode_stream(chunks, tokenizer))).tolist() == tokenizer.encode("".join(chunks))
+    assert len(list(tokenizer.rechunk(["ha" * 30_000] * 3, apart=False))) == 1
 
 
 @pytest.mark.parametrize(("name", "files"), [(GPT2, ["vocab.json", "merges.txt"]), (BERT, ["vocab.txt"])])
