@@ -132,7 +132,8 @@ def _score(loaded: Loaded, task: Task, batches: Iterable[Batch]) -> dict[str, An
         total, count = total + float(result["loss"]), count + int(result["weight"])
     if not count:
         raise InputError("the data has nothing to predict.")
-    return {"value": float(np.exp(total / count)), "loss": total / count, "tokens": count}
+    with np.errstate(over="ignore"):  # `score` refuses that
+        return {"value": float(np.exp(total / count)), "loss": total / count, "tokens": count}
 
 
 def bleu(loaded: Loaded, request: Request) -> dict[str, Any]:
@@ -347,4 +348,7 @@ def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
     result = METRICS[metric](loaded, dataclasses.replace(request, data=data))
     if any(isinstance(value, float) and math.isnan(value) for value in result.values()):
         raise InputError(f"the {metric} of {loaded.name} is not a number: {inference.why_nan(loaded)}.")
+    if result["value"] == math.inf:  # which JSON cannot even spell
+        loss = f", at a loss of {result['loss']:.4g}" if "loss" in result else ""
+        raise InputError(f"the {metric} of {loaded.name} is infinite{loss}; if training diverged, use an earlier step.")
     return {"metric": metric} | result

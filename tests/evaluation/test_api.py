@@ -56,6 +56,15 @@ def test_a_custom_model_is_scored_through_its_own_call(tmp_path):
     assert np.log(found["perplexity"]) == pytest.approx(2 * np.log(np.exp(9) + 256) - 9, rel=1e-4)
 
 
+@pytest.mark.parametrize(("logit", "message"), [(1000.0, "infinite, at a loss of 1000;"), (np.nan, "not a number")])
+def test_a_score_that_is_not_finite_is_no_success(tmp_path, logit, message):
+    (text := tmp_path / "text.txt").write_text("abcabcab")
+    variables = {"params": {"Embed_0": {"embedding": np.zeros((257, 257), np.float32)}}}
+    variables["params"]["Embed_0"]["embedding"][:, 0] = logit
+    with pytest.raises(jf.InputError, match=message):
+        jf.evaluate(Bigram(), variables, jf.load_tokenizer("byte"), "perplexity", text, window=4)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
