@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from jaxformer.config import DataConfig
 from jaxformer.data import first_release
 from jaxformer.data.reading import Unreadable, unpacked_size
-from jaxformer.data.sources import TABLES, Source, files_at, in_models, splits_of, without_validation
+from jaxformer.data.sources import TABLES, Source, files_at, in_models, passed_over, splits_of, without_validation
 from jaxformer.errors import InputError
 from jaxformer.util.files import user_path
 
@@ -36,7 +36,8 @@ class Reader:
     def __init__(self, name: str, data: DataConfig, running_text: bool = False, quiet: bool = False) -> None:
         is_training = name in (data.path, data.target_path) and data.valid_path != data.path
         apart = (data.valid_path, data.valid_target_path) if is_training else ()
-        files, self._overlap = without_validation(files_at(name), [file for x in apart if x for file in files_at(x)])
+        self._listed = files_at(name)
+        files, self._overlap = without_validation(self._listed, [file for x in apart if x for file in files_at(x)])
         self.name, warned = name, set[str]()
         self._alone, self._reported, self._running_text = len(files) == 1, False, running_text
         self._skipped: dict[Source, str] = {}
@@ -137,6 +138,9 @@ class Reader:
         """Say which files were left out, and whether those that were `read` are of several splits."""
         if self._overlap:
             log.warning(f"{self.name}: {self._overlap}")
+        if unlisted := passed_over(self.name, self._listed):
+            names = ", ".join(map(str, unlisted[:5])) + f" and {len(unlisted) - 5:,} more" * (len(unlisted) > 5)
+            log.info(f"{self.name}: leaving out what is hidden, empty, only a link or jaxformer's output: {names}.")
         if reasons := list(self._skipped.values()):
             more = f" And {len(reasons) - 5:,} more." if len(reasons) > 5 else ""
             log.warning(f"{self.name}: skipped {_some(len(reasons), 'file')}. {' '.join(reasons[:5])}{more}")

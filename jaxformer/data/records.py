@@ -117,6 +117,15 @@ def _is_turn(item: dict[str, Any]) -> bool:
     return not {"role", "from"}.isdisjoint(item) and not {"content", "value", "tool_calls"}.isdisjoint(item)
 
 
+def _split_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those of names in `columns` and cells in `data`, as pandas can write them. Of any other, there are none."""
+    names, rows = table.get("columns"), table.get("data")
+    if not (isinstance(names, list) and isinstance(rows, list) and len(set(map(str, names))) == len(names)):
+        return []
+    whole = all(isinstance(row, list) and len(row) == len(names) for row in rows)
+    return [dict(zip(map(str, names), row, strict=True)) for row in rows] if whole else []
+
+
 def _numbered_rows(table: dict[str, Any], text_column: str) -> list[dict[str, Any]]:
     """Those of an object of columns, or of records by number, as pandas writes them. Of any other, there are none."""
     parts = [{str(n): x for n, x in enumerate(part)} if isinstance(part, list) else part for part in table.values()]
@@ -137,7 +146,7 @@ def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
         items = value if isinstance(value, list) and not is_chat(value) else [value]
         return [{"text": item} if isinstance(item, str) else item for item in items]
     text_column = column_key(source.data.text_column or "text")
-    if rows := _numbered_rows(value, text_column):
+    if rows := _split_rows(value) or _numbered_rows(value, text_column):
         return rows
     lists = [name for name, item in value.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
     lists = [name for name in lists if name not in ("tools", "functions") and not _is_turn(value[name][0])]

@@ -118,6 +118,15 @@ def files_at(name: str) -> list[Path]:
     return _without_prepared(kept, root)
 
 
+def passed_over(name: str, files: list[Path]) -> list[Path]:
+    """The files and subfolders of the folder `name` that gave none of its `files`."""
+    if name == STDLIB or is_glob(name) or not (root := locate(name)).is_dir():
+        return []
+    below = {folder for parent in {file.parent for file in files} for folder in (parent, *parent.parents)}
+    folders = {folder for folder in below if folder.is_relative_to(root)}
+    return sorted({entry for folder in folders for entry in folder.iterdir()} - folders - set(files))
+
+
 def without_validation(files: list[Path], valid: list[Path]) -> tuple[list[Path], str]:
     """The training files that are not among the `valid` ones, unless all are; and what to say of it, if anything."""
     held = set() if first_release.active() else {file.resolve() for file in valid}

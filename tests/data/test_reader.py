@@ -8,6 +8,7 @@ import json
 import os
 import random
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -178,6 +179,19 @@ def test_a_glob_leaves_runs_out_and_a_name_with_brackets_is_a_name(tmp_path):
         documents(tmp_path / "*.jsonl")
 
 
+@pytest.mark.parametrize("relative", [False, True])
+def test_the_log_names_what_a_folder_holds_beside_its_data(tmp_path, messages, monkeypatch, relative):
+    monkeypatch.chdir(tmp_path)
+    root = Path() if relative else tmp_path
+    write(root / "sub/a.txt", "data")
+    assert documents(root) == ["data"] and not any("leaving out" in line for line in messages)
+    write(root / ".git/HEAD", "a branch")
+    write(root / "sub/.b.txt", "hidden")
+    write(root / "run/config.json", '{"format_version": 1, "run": {}}')
+    assert documents(root) == ["data"]
+    assert messages[-1].endswith(f"output: {root / '.git'}, {root / 'run'}, {root / 'sub/.b.txt'}.")
+
+
 def test_splits_are_not_mixed_without_a_word(tmp_path, messages):
     for split in "train", "test":
         write(tmp_path / f"shards/{split}-00000.jsonl", jsonl(RECORDS))
@@ -246,6 +260,7 @@ def test_json_lines_are_known_under_other_names_or_pointed_out(tmp_path, message
         dict(enumerate([*RECORDS[:5], {"text": TEXTS[5]}])),
         {"prompt": "Say:", "examples": RECORDS},
         {"conversations": RECORDS},
+        {"columns": ["id", "text"], "index": list(range(6)), "data": list(enumerate(TEXTS))},
     ],
 )
 def test_other_shapes_of_json_give_their_records(tmp_path, value):
