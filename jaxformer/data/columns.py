@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxformer.data import first_release
-from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, is_delimited, is_sentence
+from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, has_header, is_delimited, is_sentence
 from jaxformer.data.labels import label_key
 from jaxformer.data.reader import Skipped
 from jaxformer.data.reading import Unreadable
@@ -67,11 +67,11 @@ class Columns:
             raise InputError(f"{source.path} and the tables before it are not all of pairs; set data.pair_column.")
         self.found, alpaca_input = found, self._alpaca_input(source, found, values)
         columns = [*found.values(), *alpaca_input]
-        judged, late = {name for name, cells in values.items() if cells}, list[str]()
+        judged, late = {name for name, cells in values.items() if cells}, dict[str, None]()
         for number, record in itertools.chain(sample, rows):
-            if not (late or record.keys() <= judged or source.data.text_column):
-                late = [name for name, cell in record.items() if name not in judged and is_sentence(cell)]
-                _warn_of_unread(source, columns, late)
+            if not (record.keys() <= judged or source.data.text_column):
+                late |= dict.fromkeys(name for name, cell in record.items() if name not in judged and is_sentence(cell))
+                judged.update(late.keys() & record.keys())
             by_key = record if all(column in record for column in columns) else _respelt(record, columns)
             cells = [as_text(by_key.get(column), source, number, column) for column in columns]
             if alpaca_input:
@@ -82,6 +82,7 @@ class Columns:
                 yield Skipped(number, f"without {' or '.join(found.values())}")
             else:
                 yield tuple(cells)
+        _warn_of_unread(source, columns, list(late))
 
     def finds_table(self, source: Source) -> bool:
         """Whether a file that might hold a text on each line holds records, by its ending or else by its start."""
@@ -93,10 +94,8 @@ class Columns:
         return is_delimited(source, lambda cells: self._is_header(source, cells))
 
     def begins_with_header(self, source: Source) -> bool:
-        """Whether a text's first line names several columns: these, or those of instructions."""
-        cells = re.split(r"[\t,;|]", next(source.text.chunks())[:1000].partition("\n")[0].replace('"', ""))
-        is_names = len(cells) > 1 and all(len(cell.split()) <= 2 for cell in cells)
-        return is_names and (self._is_header(source, cells) or "instruction" in map(column_key, cells))
+        """Whether a text begins as a table of several columns: these, or those of instructions."""
+        return has_header(source, lambda row: self._is_header(source, row) or "instruction" in map(column_key, row))
 
     def _names(self, source: Source) -> dict[str, tuple[str, ...]]:
         """What each column that must be there may be called."""
@@ -173,7 +172,8 @@ class Columns:
 
 def _warn_of_unread(source: Source, read: list[str], texts: list[str]) -> None:
     if unread := [name for name in texts if column_key(name) not in map(column_key, read)]:
-        source.warn(f"reading {', '.join(read)}, and not the text in {', '.join(unread)}.")
+        more = f" and {len(unread) - 20:,} more" * (len(unread) > 20)
+        source.warn(f"reading {', '.join(read)}, and not the text in {', '.join(unread[:20])}{more}.")
 
 
 def _warn_of_other_labels(source: Source, label: str, spare: list[str], values: Values) -> None:
@@ -207,10 +207,11 @@ def _guess(
     is_settings &= not (len(spare) == 1 and _is_prose(spare[0], values[spare[0]]))
     if len(spare) == len(missing) and not any(chosen.values()) and _fit(guesses, values, scores) and not is_settings:
         return guesses
-    role = next((role for role in missing if chosen[role]), missing[-1])
+    role = next((role for role in missing if chosen[role]), missing[0 if is_settings else -1])
+    names = dict.fromkeys(re.sub(r"\.\d+$", "", name) for name in values)  # pandas numbers the cells of a column
     problem = f"has no column {chosen[role]}" if chosen[role] else f"has no obvious {role} column"
     raise (Unreadable if is_settings else InputError)(
-        f"{source.path} {problem}; it has {', '.join(list(values)[:20])}. Set data.{role}_column to one of them."
+        f"{source.path} {problem}; it has {', '.join(list(names)[:20])}. Set data.{role}_column to one of them."
     )
 
 

@@ -38,7 +38,7 @@ def documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
         if may_be_table:
             source.warn("it may be a table, but is read whole, as text. Name it .csv or .tsv to read its rows.")
         elif is_described:
-            source.warn("it does not begin with the table's header, so it is read whole, as text.")
+            source.warn("it does not begin with a header of such columns, so it is read whole, as text.")
         yield source.running_text().chunks()
 
 

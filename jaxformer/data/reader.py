@@ -140,7 +140,8 @@ class Reader:
             log.warning(f"{self.name}: {self._overlap}")
         if unlisted := passed_over(self.name, self._listed):
             names = ", ".join(map(str, unlisted[:5])) + f" and {len(unlisted) - 5:,} more" * (len(unlisted) > 5)
-            log.info(f"{self.name}: leaving out what is hidden, empty, only a link or jaxformer's output: {names}.")
+            why = "hidden, written by jaxformer, linked twice or without a regular file"
+            log.info(f"{self.name}: leaving out what is {why}: {names}.")
         if reasons := list(self._skipped.values()):
             more = f" And {len(reasons) - 5:,} more." if len(reasons) > 5 else ""
             log.warning(f"{self.name}: skipped {_some(len(reasons), 'file')}. {' '.join(reasons[:5])}{more}")

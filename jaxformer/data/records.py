@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,9 +22,13 @@ from jaxformer.errors import InputError
 ChatTest = Callable[[Any], bool]
 _DECODER = json.JSONDecoder(strict=False)
 TEXT_NAMES = ("text", "sentence", "content", "review", "document", "body")
-# An object with one of these is a record itself, whatever lists it holds.
-_OWN_FIELDS = {"text", "messages", "conversations", "conversation", "completion", "output", "response"}
-_TEXT_COLUMNS = (*TEXT_NAMES, "data", "texts", "sentence1", "premise", "question", "prompt", "instruction", "target")
+# An object with one of these is a record itself, whatever lists it holds. A `document` may be the name of their source.
+_OWN_FIELDS = {*TEXT_NAMES, "messages", "conversations", "conversation", "completion", "output", "response"}
+_OWN_FIELDS -= {"document"}
+_TEXT_COLUMNS = re.compile(
+    rf"({'|'.join(TEXT_NAMES)}|data|texts|premise|claim|question|query|prompt|instruction|input|source|src|target)"
+    r"(_?1|_a)?"
+)
 
 
 def records(
@@ -117,16 +122,7 @@ def _is_turn(item: dict[str, Any]) -> bool:
     return not {"role", "from"}.isdisjoint(item) and not {"content", "value", "tool_calls"}.isdisjoint(item)
 
 
-def _split_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those of names in `columns` and cells in `data`, as pandas can write them. Of any other, there are none."""
-    names, rows = table.get("columns"), table.get("data")
-    if not (isinstance(names, list) and isinstance(rows, list) and len(set(map(str, names))) == len(names)):
-        return []
-    whole = all(isinstance(row, list) and len(row) == len(names) for row in rows)
-    return [dict(zip(map(str, names), row, strict=True)) for row in rows] if whole else []
-
-
-def _numbered_rows(table: dict[str, Any], text_column: str) -> list[dict[str, Any]]:
+def _numbered_rows(table: dict[str, Any], text_column: str, is_chat: ChatTest) -> list[dict[str, Any]]:
     """Those of an object of columns, or of records by number, as pandas writes them. Of any other, there are none."""
     parts = [{str(n): x for n, x in enumerate(part)} if isinstance(part, list) else part for part in table.values()]
     if not parts or not all(isinstance(part, dict) for part in parts):
@@ -136,8 +132,9 @@ def _numbered_rows(table: dict[str, Any], text_column: str) -> list[dict[str, An
     else:
         rows = parts if all(map(str.isdigit, table)) else []
     # Anything else may be settings, such as the names of labels, or the words and tags of one record.
-    texts = (cell for row in rows for name, cell in row.items() if column_key(name) in (text_column, *_TEXT_COLUMNS))
-    return rows if any(map(is_sentence, texts)) else []
+    cells = [(column_key(name), cell) for row in rows[:1000] for name, cell in row.items()]
+    texts = (cell for key, cell in cells if key == text_column or _TEXT_COLUMNS.fullmatch(key))
+    return rows if any(map(is_sentence, texts)) or any(is_chat(cell) for _, cell in cells) else []
 
 
 def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
@@ -146,12 +143,12 @@ def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
         items = value if isinstance(value, list) and not is_chat(value) else [value]
         return [{"text": item} if isinstance(item, str) else item for item in items]
     text_column = column_key(source.data.text_column or "text")
-    if rows := _split_rows(value) or _numbered_rows(value, text_column):
+    if rows := _numbered_rows(value, text_column, is_chat):
         return rows
     lists = [name for name, item in value.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
     lists = [name for name in lists if name not in ("tools", "functions") and not _is_turn(value[name][0])]
     own = [name for name in value if column_key(name) in (text_column, *_OWN_FIELDS) and name not in lists]
-    own += [name for name, item in value.items() if column_key(name) in TEXT_NAMES and is_sentence(item)]
+    own += [name for name, item in value.items() if column_key(name) == "document" and is_sentence(item)]
     if own or not lists:
         texts = [name for name, item in value.items() if isinstance(item, list) and any(map(is_sentence, item))]
         for name in lists + [name for name in texts if own and name not in own]:
@@ -159,6 +156,7 @@ def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
         return [value]
     if len(lists) > 1:
         raise InputError(f"{source.path} holds several lists of records, {', '.join(lists)}; save each as a file.")
-    if beside := [name for name, item in value.items() if is_sentence(item)]:
+    beside = [name for name, item in value.items() if is_sentence(item) or column_key(name) in TEXT_NAMES]
+    if beside := [name for name in beside if name not in lists]:
         source.warn(f"reading the records in {lists[0]}, and not the text in {', '.join(beside)}.")
     return value[lists[0]]

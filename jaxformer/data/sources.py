@@ -111,7 +111,7 @@ def files_at(name: str) -> list[Path]:
         path = locate(name)
         return _without_prepared(_walk(path), path) if path.is_dir() else [path]
     found = [Path(match) for match in glob.glob(os.path.expanduser(name), recursive=True)]
-    files = {file for path in found for file in (_walk(path) if path.is_dir() else [path])}
+    files = {file for path in _existing(found, name) for file in (_walk(path) if path.is_dir() else [path])}
     root = Path(os.path.expanduser(re.split(r"[*?\[]", name)[0] + "_")).parent
     if not (kept := _outside(_belongs_to_a_run, sorted(files, key=lambda file: file.parts), root)):
         raise InputError(f"{name} matches no file.")
@@ -119,12 +119,13 @@ def files_at(name: str) -> list[Path]:
 
 
 def passed_over(name: str, files: list[Path]) -> list[Path]:
-    """The files and subfolders of the folder `name` that gave none of its `files`."""
+    """The files and subfolders of the folder `name` that gave none of its `files`, the hidden ones last."""
     if name == STDLIB or is_glob(name) or not (root := locate(name)).is_dir():
         return []
     below = {folder for parent in {file.parent for file in files} for folder in (parent, *parent.parents)}
     folders = {folder for folder in below if folder.is_relative_to(root)}
-    return sorted({entry for folder in folders for entry in folder.iterdir()} - folders - set(files))
+    others = {entry for folder in folders for entry in folder.iterdir()} - folders - set(files)
+    return sorted(filter(Path.exists, others), key=lambda entry: (entry.name.startswith("."), entry))
 
 
 def without_validation(files: list[Path], valid: list[Path]) -> tuple[list[Path], str]:
@@ -174,9 +175,14 @@ def _walk(root: Path, left_out: set[str] | frozenset[str] = frozenset()) -> list
         seen.add(place)
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in left_out)
         files += [folder / name for name in names if not name.startswith(".")]
-    if not first_release.active() and (broken := next((file for file in files if not file.exists()), None)):
-        log.warning(f"{root}: leaving out links that lead nowhere, such as {broken}.")
-    return sorted((file for file in files if file.is_file()), key=lambda file: file.parts)
+    return sorted((file for file in _existing(files, root) if file.is_file()), key=lambda file: file.parts)
+
+
+def _existing(paths: list[Path], name: object) -> list[Path]:
+    broken = {path for path in paths if not path.exists()}
+    if broken and not first_release.active():
+        log.warning(f"{name}: leaving out links that lead nowhere, such as {min(broken)}.")
+    return [path for path in paths if path not in broken]
 
 
 def _is_note(path: Path) -> bool:
@@ -210,8 +216,10 @@ def _keys(path: Path) -> set[str]:
 
 def _belongs_to_a_run(folder: Path) -> bool:
     """Whether it is the folder of a run or a sweep, or a place for checkpoints. Each changes while a run trains."""
-    for mark in () if first_release.runs_are_data() else ("config.json", "owner.json", "sweep.json"):
-        keys = _keys(folder / mark)
-        if {"format_version", "run"} <= keys or keys in ({"id", "run"}, {"format_version", "arms"}):
-            return True
-    return False
+    if first_release.runs_are_data():
+        return False
+    return (
+        {"format_version", "run"} <= _keys(folder / "config.json")
+        or _keys(folder / "owner.json") == {"id", "run"}
+        or _keys(folder / "sweep.json") == {"format_version", "arms"}
+    )

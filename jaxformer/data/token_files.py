@@ -4,7 +4,9 @@ import dataclasses
 import hashlib
 import logging
 import pickle
+import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -115,23 +117,39 @@ def data_digest(data: DataConfig) -> str:
         _require_apart(data)
         apart = [dataclasses.replace(data, path=data.valid_path, mixture=None)] if data.valid_path else []
         return hashlib.sha256("".join(map(data_digest, [*source_configs(data).values(), *apart])).encode()).hexdigest()
+    files = [file for split in _files_by_split(data) for file in split]
+    if pipe := next((file for file in files if not file.is_file()), None):
+        raise InputError(f"{pipe} is not a regular file; training reads its data more than once.")
+    return digest(files, _samples([file for file in files if file.suffix == ".bin"]))
+
+
+def data_fingerprint(data: DataConfig) -> str:
+    """`data_digest`, and the number of files in each split: the hash alone misses a move across their boundary."""
+    if first_release.active() or stock(data, "mixture") is not None:
+        return data_digest(data)
+    return f"{data_digest(data)}(files:{','.join(str(len(split)) for split in _files_by_split(data) if split)})"
+
+
+def without_counts(fingerprint: str) -> str:
+    """As a run holds it that was stored without the numbers of its files."""
+    return re.sub(r"\(files:[\d,]*\)", "", fingerprint)
+
+
+def _files_by_split(data: DataConfig) -> Iterator[list[Path]]:
     data = datasets.expand(data)
-    files: list[Path] = []
     for field in datasets.PATH_FIELDS:
         if (name := getattr(data, field)) is None:
             continue
         if not is_token_path(name):
             # Validation files inside the training data count in both, so that a move between the splits shows.
             skipped = Reader(name, data, quiet=True).skipped_files
-            files += [file for file in files_at(name) if file not in skipped]
+            yield [file for file in files_at(name) if file not in skipped]
             continue
         train, valid = _split_files(DataConfig(path=name))
         # A run that began with a folder as its valid_path holds the hash of that folder's train.bin.
-        files += train if data.valid_path else train + valid
-        files += valid if field == "valid_path" and not first_release.active() else []
-    if pipe := next((file for file in files if not file.is_file()), None):
-        raise InputError(f"{pipe} is not a regular file; training reads its data more than once.")
-    return digest(files, _samples([file for file in files if file.suffix == ".bin"]))
+        yield train
+        if not data.valid_path or (field == "valid_path" and not first_release.active()):
+            yield valid
 
 
 def _require_apart(data: DataConfig) -> None:

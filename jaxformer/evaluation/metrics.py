@@ -132,8 +132,12 @@ def _score(loaded: Loaded, task: Task, batches: Iterable[Batch]) -> dict[str, An
         total, count = total + float(result["loss"]), count + int(result["weight"])
     if not count:
         raise InputError("the data has nothing to predict.")
-    with np.errstate(over="ignore"):  # `score` refuses that
-        return {"value": float(np.exp(total / count)), "loss": total / count, "tokens": count}
+    return {"value": _perplexity(total / count), "loss": total / count, "tokens": count}
+
+
+def _perplexity(loss: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(loss))
 
 
 def bleu(loaded: Loaded, request: Request) -> dict[str, Any]:
@@ -229,7 +233,7 @@ def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
     pairs = list(zip(contexts, encoded, strict=True))
     nats, right = likelihood.score_pairs(loaded, pairs, request.window, request.batch_size)
     counts = {"correct": int(right.sum()), "examples": len(right)}
-    return {"value": float(right.mean()), **counts, "perplexity": float(np.exp(-nats.mean())), "stderr": _stderr(right)}
+    return {"value": float(right.mean()), **counts, "perplexity": _perplexity(-nats.mean()), "stderr": _stderr(right)}
 
 
 def multiple_choice(loaded: Loaded, request: Request) -> dict[str, Any]:
@@ -348,7 +352,7 @@ def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
     result = METRICS[metric](loaded, dataclasses.replace(request, data=data))
     if any(isinstance(value, float) and math.isnan(value) for value in result.values()):
         raise InputError(f"the {metric} of {loaded.name} is not a number: {inference.why_nan(loaded)}.")
-    if result["value"] == math.inf:  # which JSON cannot even spell
+    if result["value"] == math.inf:
         loss = f", at a loss of {result['loss']:.4g}" if "loss" in result else ""
         raise InputError(f"the {metric} of {loaded.name} is infinite{loss}; if training diverged, use an earlier step.")
     return {"metric": metric} | result

@@ -12,6 +12,7 @@ from typing import Any
 from jaxformer.config import flatten
 from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_weights
+from jaxformer.data.token_files import without_counts
 from jaxformer.errors import InputError
 from jaxformer.report.tables import ABSENT
 from jaxformer.storage.run_folder import Record, RunFolder
@@ -120,7 +121,7 @@ def _conditions(run: Run, metric: str) -> dict[str, Any]:
     conditions: dict[str, Any] = {"task": (task, record.custom.get("task", "").partition("(")[0])}
     if not source:
         loss_weights = () if config.data.valid_path else tuple(source_weights(config.data).values())
-        conditions["data"] = record.data_fingerprint, loss_weights
+        conditions["data"] = without_counts(record.data_fingerprint), loss_weights
     if kind == "valid_bits_per_byte" and (config.train.eval_tokens or math.inf) >= LARGE_SAMPLE:
         del tokens["tokenizer"]
     if task not in ("classification", "regression", "token_classification"):

@@ -44,7 +44,7 @@ class Record:
         config: with the model as it was built.
         model_class: the name of the model's class.
         custom: a description of each part that the user brought: `model`, `task`, `optimizer` or a frozen model.
-        data_fingerprint: a hash of the data's content.
+        data_fingerprint: a hash of the data's content. The number of files in each split may follow it.
         labels: a classifier's class names.
         revision: of the trainer's handling of data and custom parts when the run began; see `training/migrations.py`.
         roles: the parameters' roles, where `training/migrations.py` cannot tell them from their names and shapes.

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from jaxformer.config import Config, ModelConfig, derived
 from jaxformer.data.orders import Place
-from jaxformer.data.token_files import data_digest
+from jaxformer.data.token_files import data_fingerprint
 from jaxformer.errors import InputError
 from jaxformer.nn.models import GPT, Transformer
 from jaxformer.tasks.logits import predict
@@ -159,7 +159,7 @@ class FileTask(Task):
     columns: Mapping[str, str] = {}
 
     def fingerprint(self, config: Config) -> str:
-        return data_digest(config.data)
+        return data_fingerprint(config.data)
 
     def epochs_at_step(self, step: int) -> dict[str, float]:
         return super().epochs_at_step(self.data_place.batches_until(step, self.config.train.batch_size))

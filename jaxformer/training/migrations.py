@@ -15,6 +15,7 @@ from typing import Any
 
 from jaxformer.config import Config
 from jaxformer.data import first_release
+from jaxformer.data.token_files import without_counts
 from jaxformer.nn.parts import Role
 from jaxformer.params import weights
 from jaxformer.params.roles import Inventory
@@ -78,7 +79,10 @@ def reading_as_before(
 ) -> tuple[str, Callable[[], AbstractContextManager]]:
     """The data's fingerprint, and what makes the context to read the data in."""
     if stored is None or stored.revision >= 2:
-        return task.fingerprint(config), nullcontext
+        fingerprint = task.fingerprint(config)
+        if stored and stored.data_fingerprint == without_counts(fingerprint):
+            fingerprint = stored.data_fingerprint
+        return fingerprint, nullcontext
     with first_release.reading():
         fingerprint = task.fingerprint(config)
     with_runs = functools.partial(first_release.reading, with_runs=True)

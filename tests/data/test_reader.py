@@ -189,7 +189,7 @@ def test_the_log_names_what_a_folder_holds_beside_its_data(tmp_path, messages, m
     write(root / "sub/.b.txt", "hidden")
     write(root / "run/config.json", '{"format_version": 1, "run": {}}')
     assert documents(root) == ["data"]
-    assert messages[-1].endswith(f"output: {root / '.git'}, {root / 'run'}, {root / 'sub/.b.txt'}.")
+    assert messages[-1].endswith(f"file: {root / 'run'}, {root / '.git'}, {root / 'sub/.b.txt'}.")
 
 
 def test_splits_are_not_mixed_without_a_word(tmp_path, messages):
@@ -260,7 +260,6 @@ def test_json_lines_are_known_under_other_names_or_pointed_out(tmp_path, message
         dict(enumerate([*RECORDS[:5], {"text": TEXTS[5]}])),
         {"prompt": "Say:", "examples": RECORDS},
         {"conversations": RECORDS},
-        {"columns": ["id", "text"], "index": list(range(6)), "data": list(enumerate(TEXTS))},
     ],
 )
 def test_other_shapes_of_json_give_their_records(tmp_path, value):
@@ -394,15 +393,16 @@ def test_running_text_names_a_column_of_sentences_that_it_does_not_read(tmp_path
 @pytest.mark.parametrize("name", ["body", "content", "document", "text"])
 @pytest.mark.parametrize("comments", [RECORDS, TEXTS], ids=["records", "texts"])
 def test_a_document_is_not_replaced_by_a_list_inside_it(tmp_path, messages, name, comments):
-    record = json.dumps({name: "The tide is out.", "comments": comments})
-    assert documents(write(tmp_path / "a.json", record)) == ["The tide is out."]
-    assert "the list in comments is not read" in messages[0]
+    for text in ["The tide is out."] + ["Sale today", "潮水退了"] * (name != "document"):
+        messages.clear()
+        assert documents(write(tmp_path / "a.json", json.dumps({name: text, "comments": comments}))) == [text]
+        assert "the list in comments is not read" in messages[0]
 
 
 def test_a_sentence_beside_a_wrapped_list_is_reported(tmp_path, messages):
     value = {"document": "tides.pdf", "article": "The tide is out.", "comments": RECORDS}
     assert documents(write(tmp_path / "a.json", json.dumps(value))) == TEXTS
-    assert messages[0].endswith("reading the records in comments, and not the text in article.")
+    assert messages[0].endswith("reading the records in comments, and not the text in document, article.")
 
 
 @pytest.mark.parametrize("fields", [{"text_column": "text"}, {"delimiter": "tab"}, {"header": True}])
@@ -427,6 +427,7 @@ def test_an_export_among_the_data_is_skipped_and_reported(tmp_path, messages):
     "settings",
     [
         {"labels": ["not a complaint", "is a complaint"], "descriptions": ["all is well", "all is wrong"]},
+        {"columns": ["split", "rows"], "data": [["train", 30], ["test", 4]]},
         {"id2label": {"0": "World", "1": "Science and Technology"}},
         {"sources": ["Project Gutenberg English books", "the English Wikipedia"]},
         {"0": {"name": "World", "about": "news of the world"}, "1": {"name": "Sport", "about": "news of games"}},
@@ -442,3 +443,47 @@ def test_settings_with_sentences_are_no_table(tmp_path, messages, settings):
 def test_fields_that_differ_in_every_record_get_few_warnings(tmp_path, messages):
     records = ({"text": "a", "comments": {f"c{number}": "what a nice post"}} for number in range(1100))
     assert len(documents(write(tmp_path / "a.jsonl", jsonl(records)))) == 1100 and len(messages) <= 3
+
+
+def test_each_column_that_turns_up_late_is_named(tmp_path, messages):
+    late = [{"Text": "a b c d"}, {"text": "a", "note": "a note on it"}, {"text": "a", "article": "the main article"}]
+    assert len(documents(write(tmp_path / "a.jsonl", jsonl([{"text": "a"}] * 1100 + late)))) == 1103
+    assert messages[0].endswith("reading text, and not the text in note, article.")
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "fields"),
+    [
+        ("id\ttext\tdate of review\n", "1\t{}\t2020\n", {"text_column": "text"}),
+        ("id:text\n", "1:{}\n", {"delimiter": ":"}),
+        ("id,body of review\n", "1,{}\n", {"text_column": "body of review"}),
+        ("id\ttweet\n", "{0:.6}\t{0}\n", {"delimiter": "tab", "header": True}),
+        ("id\ttext\r", "1\t{}\r", {"text_column": "text"}),
+        ("\nA title\nid;text\n", "1;{}\n", {"text_column": "text"}),
+    ],
+)
+def test_a_described_table_may_have_any_header(tmp_path, header, row, fields):
+    assert documents(write(tmp_path / "a.txt", header + "".join(map(row.format, TEXTS))), **fields) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "names", [("question1", "question2"), ("text_a", "text_b"), ("src", "tgt"), ("input", "output")]
+)
+def test_json_by_columns_knows_the_names_of_pairs(tmp_path, names):
+    path = write(tmp_path / "a.json", json.dumps({name: dict(enumerate(TEXTS)) for name in names}))
+    columns = Columns("text", "target" if names[0] in ("src", "input") else "pair")
+    assert read_table(str(path), columns, DATA) == list(zip(TEXTS, TEXTS, strict=True))
+
+
+def test_json_by_columns_of_other_names_asks_for_the_text_column(tmp_path):
+    path = write(tmp_path / "a.json", json.dumps({"tweet": dict(enumerate(TEXTS)), "mood": dict(enumerate("ababab"))}))
+    with pytest.raises(jf.InputError, match=r"it has tweet, mood\. Set data\.text_column"):
+        read_table(str(path), Columns("text", "label"), DATA)
+    assert documents(path, text_column="tweet") == TEXTS
+
+
+@pytest.mark.parametrize("pattern", ["", "*.txt"])
+def test_a_link_that_leads_nowhere_is_reported(tmp_path, messages, pattern):
+    write(tmp_path / "a.txt", "data")
+    (tmp_path / "b.txt").symlink_to("gone")
+    assert documents(tmp_path / pattern) == ["data"] and sum("b.txt" in line for line in messages) == 1

@@ -145,6 +145,25 @@ def test_run_folders_and_their_checkpoints_inside_the_data_folder_are_not_data(f
         jf.train(config, tmp_path)
 
 
+def test_a_file_that_moves_between_splits_is_noticed_and_a_bare_hash_resumes(files, tmp_path):
+    for name in "train/a.txt", "train/b.txt", "valid/c.txt":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(files / "text.txt", tmp_path / name)
+    config = tiny_config(
+        "lm", files, data__path=tmp_path / "train", data__valid_path=tmp_path / "valid", train__steps=2
+    )
+    jf.train(config, tmp_path / "run")
+    longer = changed(config, train__steps=4)
+    (tmp_path / "train/b.txt").rename(tmp_path / "valid/b.txt")
+    with pytest.raises(jf.InputError, match="content differs"):
+        jf.train(longer, tmp_path / "run")
+    (tmp_path / "valid/b.txt").rename(tmp_path / "train/b.txt")
+    stored = tmp_path / "run/config.json"
+    assert "(files:2,1)" in stored.read_text()
+    stored.write_text(stored.read_text().replace("(files:2,1)", ""))
+    assert jf.train(longer, tmp_path / "run").metrics["step"] == 4
+
+
 def test_a_run_that_began_with_another_runs_files_in_its_data_goes_on_so(files, trained, tmp_path, messages):
     (data := tmp_path / "data/earlier").mkdir(parents=True)
     shutil.copy(trained("lm")[1] / "config.json", data)
