@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxformer.data import first_release
-from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, has_header, is_delimited, is_sentence
+from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, first_names, is_delimited, is_sentence
 from jaxformer.data.labels import label_key
 from jaxformer.data.reader import Skipped
 from jaxformer.data.reading import Unreadable
@@ -94,8 +94,9 @@ class Columns:
         return is_delimited(source, lambda cells: self._is_header(source, cells))
 
     def begins_with_header(self, source: Source) -> bool:
-        """Whether a text begins as a table of several columns: these, or those of instructions."""
-        return has_header(source, lambda row: self._is_header(source, row) or "instruction" in map(column_key, row))
+        """Whether a text's first line names several columns: these, or those of instructions."""
+        names = first_names(source)
+        return bool(names) and (self._is_header(source, names) or "instruction" in map(column_key, names))
 
     def _names(self, source: Source) -> dict[str, tuple[str, ...]]:
         """What each column that must be there may be called."""

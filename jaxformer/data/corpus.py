@@ -35,10 +35,8 @@ def documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
         if is_described and may_be_table and columns.finds_table(source):
             yield from columns(source)
             return
-        if may_be_table:
-            source.warn("it may be a table, but is read whole, as text. Name it .csv or .tsv to read its rows.")
-        elif is_described:
-            source.warn("it does not begin with a header of such columns, so it is read whole, as text.")
+        if may_be_table or is_described:
+            source.warn("it is read whole, as text. If it is a table, name it .csv or .tsv to read its rows.")
         yield source.running_text().chunks()
 
 

@@ -72,22 +72,14 @@ def is_delimited(source: Source, is_header: HeaderTest) -> bool:
     return False
 
 
-def has_header(source: Source, is_header: HeaderTest) -> bool:
-    """Whether a text has a header of several names, above rows as wide. Unlike `is_delimited`, it may be any prose."""
-    data = source.data
-    start = next(source.text.chunks())[: 1 << 16].lstrip("\r\n")
-    lines = re.split(r"\r?\n|\r", start, maxsplit=200)[:200]
-    for delimiter in [_chosen_delimiter(data.delimiter)] if data.delimiter else _DELIMITERS:
-        for place, line in enumerate(lines[: 20 if data.text_column else 1]):
-            names = line.replace('"', "").split(delimiter)
-            if len(names) > 1 and ((named := is_header(names)) or (data.header and data.delimiter)):
-                rows = [cells for _, cells in _split(lines[place:], delimiter, strict=False) if cells]
-                alike = [len(cells) == len(rows[0]) for cells in rows[1:]]
-                # Sentences have commas too, so among those a header's names are short, or the one that was asked for.
-                plain = delimiter == "\t" or all(len(x.split()) <= 2 or x == data.text_column for x in names)
-                if plain and (2 * sum(alike) >= len(alike) > 0 if named else all(alike[:-1] or [False])):
-                    return True
-    return False
+def first_names(source: Source) -> list[str]:
+    """The cells of a text's first line that is not empty, if they could be a header. Sentences have commas too."""
+    data, start = source.data, next(source.text.chunks())[:1000].lstrip("\r\n")
+    line = re.split(r"[\r\n]", start, maxsplit=1)[0].replace('"', "")
+    cells = line.split(_chosen_delimiter(data.delimiter)) if data.delimiter else re.split(r"[\t,;|]", line)
+    short = all(len(cell.split()) <= 2 or column_key(cell) == column_key(data.text_column or "") for cell in cells)
+    is_header = short or line.count("\t") == len(cells) - 1 or (data.header and data.delimiter)
+    return cells if len(cells) > 1 and is_header else []
 
 
 def workbook_rows(source: Source, is_header: HeaderTest) -> list[Row]:

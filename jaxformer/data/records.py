@@ -22,12 +22,11 @@ from jaxformer.errors import InputError
 ChatTest = Callable[[Any], bool]
 _DECODER = json.JSONDecoder(strict=False)
 TEXT_NAMES = ("text", "sentence", "content", "review", "document", "body")
-# An object with one of these is a record itself, whatever lists it holds. A `document` may be the name of their source.
-_OWN_FIELDS = {*TEXT_NAMES, "messages", "conversations", "conversation", "completion", "output", "response"}
-_OWN_FIELDS -= {"document"}
+# An object with one of these is a record itself, whatever lists it holds.
+_OWN_FIELDS = {"text", "messages", "conversations", "conversation", "completion", "output", "response"}
+# Not source, input or query, which settings have too.
 _TEXT_COLUMNS = re.compile(
-    rf"({'|'.join(TEXT_NAMES)}|data|texts|premise|claim|question|query|prompt|instruction|input|source|src|target)"
-    r"(_?1|_a)?"
+    rf"({'|'.join(TEXT_NAMES)}|data|texts|premise|question|prompt|instruction|target|tgt)(_?1|_a)?"
 )
 
 
@@ -137,6 +136,13 @@ def _numbered_rows(table: dict[str, Any], text_column: str, is_chat: ChatTest) -
     return rows if any(map(is_sentence, texts)) or any(is_chat(cell) for _, cell in cells) else []
 
 
+def _is_own_text(name: str, item: Any, lists: list[str]) -> bool:
+    """Whether a field is its object's text. Less than a sentence may instead name the `data`, or their `document`."""
+    if column_key(name) not in TEXT_NAMES or not (item and isinstance(item, str | list | dict)):
+        return False
+    return is_sentence(item) or not ("data" in lists or column_key(name) == "document")
+
+
 def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
     """The records of a file that is one value: a list, an object around a list, a table as an object, or one record."""
     if not isinstance(value, dict):
@@ -148,7 +154,8 @@ def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
     lists = [name for name, item in value.items() if item and isinstance(item, list) and isinstance(item[0], dict)]
     lists = [name for name in lists if name not in ("tools", "functions") and not _is_turn(value[name][0])]
     own = [name for name in value if column_key(name) in (text_column, *_OWN_FIELDS) and name not in lists]
-    own += [name for name, item in value.items() if column_key(name) == "document" and is_sentence(item)]
+    if not source.data.text_column:
+        own += [name for name, item in value.items() if name not in lists and _is_own_text(name, item, lists)]
     if own or not lists:
         texts = [name for name, item in value.items() if isinstance(item, list) and any(map(is_sentence, item))]
         for name in lists + [name for name in texts if own and name not in own]:
@@ -156,7 +163,7 @@ def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
         return [value]
     if len(lists) > 1:
         raise InputError(f"{source.path} holds several lists of records, {', '.join(lists)}; save each as a file.")
-    beside = [name for name, item in value.items() if is_sentence(item) or column_key(name) in TEXT_NAMES]
+    beside = [name for name, item in value.items() if is_sentence(item) or (item and column_key(name) in TEXT_NAMES)]
     if beside := [name for name in beside if name not in lists]:
         source.warn(f"reading the records in {lists[0]}, and not the text in {', '.join(beside)}.")
     return value[lists[0]]

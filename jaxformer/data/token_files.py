@@ -117,7 +117,11 @@ def data_digest(data: DataConfig) -> str:
         _require_apart(data)
         apart = [dataclasses.replace(data, path=data.valid_path, mixture=None)] if data.valid_path else []
         return hashlib.sha256("".join(map(data_digest, [*source_configs(data).values(), *apart])).encode()).hexdigest()
-    files = [file for split in _files_by_split(data) for file in split]
+    return _digest(list(_files_by_split(data)))
+
+
+def _digest(splits: list[list[Path]]) -> str:
+    files = [file for split in splits for file in split]
     if pipe := next((file for file in files if not file.is_file()), None):
         raise InputError(f"{pipe} is not a regular file; training reads its data more than once.")
     return digest(files, _samples([file for file in files if file.suffix == ".bin"]))
@@ -125,9 +129,12 @@ def data_digest(data: DataConfig) -> str:
 
 def data_fingerprint(data: DataConfig) -> str:
     """`data_digest`, and the number of files in each split: the hash alone misses a move across their boundary."""
-    if first_release.active() or stock(data, "mixture") is not None:
+    if first_release.active():
         return data_digest(data)
-    return f"{data_digest(data)}(files:{','.join(str(len(split)) for split in _files_by_split(data) if split)})"
+    is_mixture = stock(data, "mixture") is not None
+    splits = [x for part in (source_configs(data).values() if is_mixture else [data]) for x in _files_by_split(part)]
+    counts = ",".join(str(len(split)) for split in splits if split)
+    return f"{data_digest(data) if is_mixture else _digest(splits)}(files:{counts})"
 
 
 def without_counts(fingerprint: str) -> str:

@@ -260,6 +260,8 @@ def test_json_lines_are_known_under_other_names_or_pointed_out(tmp_path, message
         dict(enumerate([*RECORDS[:5], {"text": TEXTS[5]}])),
         {"prompt": "Say:", "examples": RECORDS},
         {"conversations": RECORDS},
+        {"content": "Movie reviews", "data": RECORDS},
+        {"review": True, "body": None, "items": RECORDS},
     ],
 )
 def test_other_shapes_of_json_give_their_records(tmp_path, value):
@@ -408,10 +410,17 @@ def test_a_sentence_beside_a_wrapped_list_is_reported(tmp_path, messages):
 @pytest.mark.parametrize("fields", [{"text_column": "text"}, {"delimiter": "tab"}, {"header": True}])
 def test_running_text_is_read_from_a_table_that_the_config_describes(tmp_path, messages, fields):
     content = "id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(TEXTS))
-    assert documents(path := write(tmp_path / "a.txt", content)) == [content] and "may be a table" in messages[0]
+    assert documents(path := write(tmp_path / "a.txt", content)) == [content] and "If it is a table" in messages[0]
     assert documents(path, **fields) == TEXTS
-    for prose in "We study image, text, and audio models.\n" * 9, "TEXT\nOne, two.\nThree, four.\n":
-        assert documents(write(path, prose), **fields) == [prose] and "does not begin with" in messages[-2]
+    blog = "---\ntags: nlp, text, corpora\n---\nFirst, fetch it, slowly.\nThen, as usual, clean it.\n"
+    for prose in "We study image, text, and audio models.\n" * 9, "TEXT\nOne, two.\nThree, four.\n", blog:
+        assert documents(write(path, prose), **fields) == [prose] and "read whole, as text" in messages[-2]
+
+
+def test_prose_stays_prose_beside_a_described_table(tmp_path):
+    write(tmp_path / "a.csv", "id,text\n1,One line.\n")
+    write(tmp_path / "b.txt", poem := "Low tide, high wind\nOld ships, new ropes\n" * 3)
+    assert documents(tmp_path, header=True, delimiter="comma") == ["One line.", poem]
 
 
 def test_an_export_among_the_data_is_skipped_and_reported(tmp_path, messages):
@@ -428,6 +437,7 @@ def test_an_export_among_the_data_is_skipped_and_reported(tmp_path, messages):
     [
         {"labels": ["not a complaint", "is a complaint"], "descriptions": ["all is well", "all is wrong"]},
         {"columns": ["split", "rows"], "data": [["train", 30], ["test", 4]]},
+        {"source": ["Project Gutenberg English books", "the English Wikipedia"], "weight": [0.3, 0.7]},
         {"id2label": {"0": "World", "1": "Science and Technology"}},
         {"sources": ["Project Gutenberg English books", "the English Wikipedia"]},
         {"0": {"name": "World", "about": "news of the world"}, "1": {"name": "Sport", "about": "news of games"}},
@@ -456,22 +466,22 @@ def test_each_column_that_turns_up_late_is_named(tmp_path, messages):
     [
         ("id\ttext\tdate of review\n", "1\t{}\t2020\n", {"text_column": "text"}),
         ("id:text\n", "1:{}\n", {"delimiter": ":"}),
-        ("id,body of review\n", "1,{}\n", {"text_column": "body of review"}),
-        ("id\ttweet\n", "{0:.6}\t{0}\n", {"delimiter": "tab", "header": True}),
+        ("id,body of review\n", "1,{}\n", {"text_column": "Body of Review"}),
+        ("id\ttweet\n", "{0:.6}\t{0}\n", {"text_column": "tweet"}),
         ("id\ttext\r", "1\t{}\r", {"text_column": "text"}),
-        ("\nA title\nid;text\n", "1;{}\n", {"text_column": "text"}),
+        ("\nid;text\n", "1;{}\n", {"text_column": "text"}),
+        ("id,text,date of review\n", "1,{},2020\n", {"delimiter": "comma", "header": True}),
+        ("text\tlabel\tnote\n", "{}\t1\n", {"text_column": "text"}),
     ],
 )
 def test_a_described_table_may_have_any_header(tmp_path, header, row, fields):
     assert documents(write(tmp_path / "a.txt", header + "".join(map(row.format, TEXTS))), **fields) == TEXTS
 
 
-@pytest.mark.parametrize(
-    "names", [("question1", "question2"), ("text_a", "text_b"), ("src", "tgt"), ("input", "output")]
-)
+@pytest.mark.parametrize("names", [("question1", "question2"), ("text_a", "text_b"), ("src", "tgt")])
 def test_json_by_columns_knows_the_names_of_pairs(tmp_path, names):
     path = write(tmp_path / "a.json", json.dumps({name: dict(enumerate(TEXTS)) for name in names}))
-    columns = Columns("text", "target" if names[0] in ("src", "input") else "pair")
+    columns = Columns("text", "target" if names[0] == "src" else "pair")
     assert read_table(str(path), columns, DATA) == list(zip(TEXTS, TEXTS, strict=True))
 
 

@@ -10,7 +10,7 @@ import pytest
 import jaxformer as jf
 from jaxformer.data import cache, first_release, reading, sources, tokenizing
 from jaxformer.data.preparing import prepare
-from jaxformer.data.token_files import data_digest, open_validation
+from jaxformer.data.token_files import data_digest, data_fingerprint, open_validation
 from jaxformer.data.tokenizing import load_tokens
 from jaxformer.tokenization.pieces import PieceTokenizer
 from jaxformer.tokenization.tokenizers import END
@@ -315,3 +315,12 @@ def test_the_datas_hash_changes_when_a_file_moves_to_validation(tmp_path):
     before = data_digest(data := jf.DataConfig(path=tmp_path, valid_path=tmp_path / "val"))
     (tmp_path / "b.txt").rename(tmp_path / "val/b.txt")
     assert data_digest(data) != before
+
+
+@pytest.mark.parametrize("field", ["path", "mixture"])
+def test_the_fingerprint_changes_when_a_shard_is_renamed_to_validation(tmp_path, field):
+    for token, name in enumerate(["x_train_0", "x_train_1", "x_val_1"]):
+        shard(tmp_path / f"{name}.bin", [token] * 2)
+    before = data_fingerprint(data := jf.DataConfig(**{field: str(tmp_path) + "=1" * (field == "mixture")}))
+    (tmp_path / "x_train_1.bin").rename(tmp_path / "x_val_0.bin")
+    assert data_fingerprint(data) != before
