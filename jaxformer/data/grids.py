@@ -76,7 +76,7 @@ def first_names(source: Source) -> list[str]:
     """The cells of a text's first line that is not empty, if they could be a header. Sentences have commas too."""
     data, start = source.data, next(source.text.chunks())[:1000].lstrip("\r\n")
     line = re.split(r"[\r\n]", start, maxsplit=1)[0].replace('"', "")
-    cells = line.split(_chosen_delimiter(data.delimiter)) if data.delimiter else re.split(r"[\t,;|]", line)
+    cells = line.split(data.delimiter) if len(data.delimiter or "") == 1 else re.split(r"[\t,;|]", line)
     short = all(len(cell.split()) <= 2 or column_key(cell) == column_key(data.text_column or "") for cell in cells)
     is_header = short or line.count("\t") == len(cells) - 1 or (data.header and data.delimiter)
     return cells if len(cells) > 1 and is_header else []

@@ -421,6 +421,7 @@ def test_prose_stays_prose_beside_a_described_table(tmp_path):
     write(tmp_path / "a.csv", "id,text\n1,One line.\n")
     write(tmp_path / "b.txt", poem := "Low tide, high wind\nOld ships, new ropes\n" * 3)
     assert documents(tmp_path, header=True, delimiter="comma") == ["One line.", poem]
+    assert documents(tmp_path / "b.txt", delimiter="::") == [poem]  # no table needs it
 
 
 def test_an_export_among_the_data_is_skipped_and_reported(tmp_path, messages):
