@@ -12,7 +12,7 @@ from typing import Any
 from jaxformer.data import first_release
 from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, first_names, is_delimited, is_sentence
 from jaxformer.data.labels import label_key
-from jaxformer.data.reader import Skipped
+from jaxformer.data.reader import Skipped, abridged
 from jaxformer.data.reading import Unreadable
 from jaxformer.data.records import TEXT_NAMES, records
 from jaxformer.data.sources import Source
@@ -67,11 +67,12 @@ class Columns:
             raise InputError(f"{source.path} and the tables before it are not all of pairs; set data.pair_column.")
         self.found, alpaca_input = found, self._alpaca_input(source, found, values)
         columns = [*found.values(), *alpaca_input]
-        judged, late = {name for name, cells in values.items() if cells}, dict[str, None]()
+        judged, late = {name for name, cells in values.items() if cells}, list[str]()
         for number, record in itertools.chain(sample, rows):
             if not (record.keys() <= judged or source.data.text_column):
-                late |= dict.fromkeys(name for name, cell in record.items() if name not in judged and is_sentence(cell))
-                judged.update(late.keys() & record.keys())
+                new = [name for name, cell in record.items() if name not in judged and is_sentence(cell)]
+                judged.update(new)
+                late += new
             by_key = record if all(column in record for column in columns) else _respelt(record, columns)
             cells = [as_text(by_key.get(column), source, number, column) for column in columns]
             if alpaca_input:
@@ -82,7 +83,7 @@ class Columns:
                 yield Skipped(number, f"without {' or '.join(found.values())}")
             else:
                 yield tuple(cells)
-        _warn_of_unread(source, columns, list(late))
+        _warn_of_unread(source, columns, late)
 
     def finds_table(self, source: Source) -> bool:
         """Whether a file that might hold a text on each line holds records, by its ending or else by its start."""
@@ -173,8 +174,7 @@ class Columns:
 
 def _warn_of_unread(source: Source, read: list[str], texts: list[str]) -> None:
     if unread := [name for name in texts if column_key(name) not in map(column_key, read)]:
-        more = f" and {len(unread) - 20:,} more" * (len(unread) > 20)
-        source.warn(f"reading {', '.join(read)}, and not the text in {', '.join(unread[:20])}{more}.")
+        source.warn(f"reading {', '.join(read)}, and not the text in {abridged(unread, 20)}.")
 
 
 def _warn_of_other_labels(source: Source, label: str, spare: list[str], values: Values) -> None:

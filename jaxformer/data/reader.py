@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -62,9 +62,10 @@ class Reader:
         return [source for source in self.sources if source not in self._skipped]
 
     @property
-    def skipped_files(self) -> set[Path]:
-        """Before any reading, those that are no data by their names."""
-        return {source.path for source in self._skipped}
+    def data_files(self) -> list[Path]:
+        """Before any reading, all but those that are no data by their names. Validation files among them count."""
+        skipped = {source.path for source in self._skipped}
+        return [file for file in self._listed if file not in skipped]
 
     def tables_only(self) -> "Reader":
         """Leave out the files that are not tables by their ending. A single file is taken for one."""
@@ -139,9 +140,8 @@ class Reader:
         if self._overlap:
             log.warning(f"{self.name}: {self._overlap}")
         if unlisted := passed_over(self.name, self._listed):
-            names = ", ".join(map(str, unlisted[:5])) + f" and {len(unlisted) - 5:,} more" * (len(unlisted) > 5)
             why = "hidden, written by jaxformer, linked twice or without a regular file"
-            log.info(f"{self.name}: leaving out what is {why}: {names}.")
+            log.info(f"{self.name}: leaving out what is {why}: {abridged(unlisted, 5)}.")
         if reasons := list(self._skipped.values()):
             more = f" And {len(reasons) - 5:,} more." if len(reasons) > 5 else ""
             log.warning(f"{self.name}: skipped {_some(len(reasons), 'file')}. {' '.join(reasons[:5])}{more}")
@@ -166,6 +166,11 @@ def _mostly_tables(sources: list[Source]) -> bool:
     for source in sources:
         size[source.is_table] += unpacked_size(source.path) if mixed else source.path.stat().st_size
     return size[True] > size[False]
+
+
+def abridged(names: Sequence[object], most: int) -> str:
+    """The first of them for the log, and how many others there are."""
+    return ", ".join(map(str, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def _some(count: int, noun: str) -> str:

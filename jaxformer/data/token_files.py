@@ -149,8 +149,7 @@ def _files_by_split(data: DataConfig) -> Iterator[list[Path]]:
             continue
         if not is_token_path(name):
             # Validation files inside the training data count in both, so that a move between the splits shows.
-            skipped = Reader(name, data, quiet=True).skipped_files
-            yield [file for file in files_at(name) if file not in skipped]
+            yield Reader(name, data, quiet=True).data_files
             continue
         train, valid = _split_files(DataConfig(path=name))
         # A run that began with a folder as its valid_path holds the hash of that folder's train.bin.
