@@ -10,7 +10,7 @@ import jaxformer as jf
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.definition import define
 from jaxformer.util.files import FORMAT_VERSION
-from tests.fixtures import make_custom, make_reading
+from tests.fixtures import make_custom, make_reading, make_runs
 from tests.fixtures.make import output
 from tests.support import TASKS, changed
 
@@ -51,3 +51,30 @@ def test_stored_runs_keep_the_batches_of_data_that_is_now_read_otherwise(tmp_pat
             define(config, RunFolder("new"))
     else:
         assert make_reading.batches(define(config, RunFolder("new")).task) != expected
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """What e60f814 stored, as the working directory. Gives what that commit made of it."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/e60f814", tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", [*make_runs.RUNS, "branch"])
+def test_a_run_of_e60f814_loads_and_its_script_resumes_it(released, messages, name):
+    expected, options = released[name], {"model": make_runs.Capped} if name == "own_parts" else {}
+    assert make_runs.output(f"runs/{name}", **options) == pytest.approx(expected.pop("output"), abs=1e-4)
+    config, parts = (RunFolder("runs/branch").record().config, {}) if name == "branch" else make_runs.experiment(name)
+    result = jf.train(config, f"runs/{name}", **parts)
+    assert f"resuming runs/{name} from step 2" in messages
+    assert {metric: result.metrics[metric] for metric in expected} == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_sweep_of_e60f814_trains_only_the_run_that_it_lacks(released, messages):
+    arms = jf.sweep(make_runs.experiment("lm")[0], "sweep", make_runs.ARMS, seeds=2)["arms"]
+    assert "1 runs to train, into sweep" in messages
+    assert [arm["values"] for arm in arms] == [pytest.approx(values, abs=1e-4) for values in released["sweep"]]
+
+
+def test_adapters_of_e60f814_load(released):
+    assert make_runs.output("adapters", base="base") == pytest.approx(released["lora"]["output"], abs=1e-4)
