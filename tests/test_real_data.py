@@ -2,10 +2,13 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
 import jaxformer as jf
+from jaxformer.analysis.plan import define_planned
+from jaxformer.config.sources import bundled_configs
 from tests.support import finish, start
 
 pytestmark = pytest.mark.slow
@@ -45,3 +48,12 @@ def test_minilm_reaches_its_spearman_on_stsb(tmp_path, public):
 def test_kills_in_saves_and_in_tokenising_change_nothing():
     out, _ = finish(start("benchmarks/soak.py", "--kills=4"), timeout=900)
     assert "the same weights" in out
+
+
+@pytest.mark.slow
+@pytest.mark.parity
+@pytest.mark.parametrize("name", sorted(set(bundled_configs()) - {"gpt2_124m", "llama_1b", "finetune_stsb"}))
+def test_no_bundled_config_repeats_its_data_a_hundred_times(public, tmp_path, name):
+    public("tinyshakespeare/input.txt")
+    task = define_planned(jf.load_config(name), jax.devices()).task
+    assert task.epochs_at_step(task.config.train.steps)["epoch"] < 100

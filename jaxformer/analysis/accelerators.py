@@ -54,7 +54,12 @@ class Gpu:
         """So many, in hosts of eight if that divides."""
         per_host = GPUS_PER_HOST if count % GPUS_PER_HOST == 0 else count
         topology = f"1x{count // per_host}x{per_host}"
-        return _topology(self.extra, "", "cuda", target_config=self._target(), topology=topology)
+        devices = _topology(self.extra, "", "cuda", target_config=self._target(), topology=topology)
+        # JAX asks this machine's GPU what cuDNN can do. `ops/kernels.py` has asked the target before each call.
+        from jax._src.cudnn import fused_attention_stablehlo
+
+        fused_attention_stablehlo.check_compute_capability = lambda capability: True
+        return devices
 
     def _target(self) -> str:
         """XLA's GpuTargetConfigProto, as text."""

@@ -13,8 +13,8 @@ from jaxformer.analysis.plan import Plan, define_planned, find_remedy, make_plan
 from jaxformer.config import Config
 from jaxformer.distributed import memory
 from jaxformer.errors import InputError
-from jaxformer.report.tables import byte_size
 from jaxformer.training.definition import Parts
+from jaxformer.util.console import byte_size
 from jaxformer.util.files import write_text
 
 Remedy = tuple[dict[str, str], Plan] | None
@@ -92,11 +92,25 @@ def _as_json(plan: Plan, remedy: Remedy) -> dict[str, Any]:
         "state_bytes_per_device": plan.state,
         "capacity_per_device": plan.capacity,
         "fits": plan.fits,
+        "accumulation": plan.definition.accumulation,
         "precision": plan.definition.fast_paths.compute.precision,
         "attention": largest and largest.path,
         "attention_paths": [choice._asdict() for choice in plan.attention],
+        "not_judged": _not_judged(plan),
         "remedy": remedy and {"flags": _flags(remedy[0]), "bytes_per_device": remedy[1].needed},
     }
+
+
+def _not_judged(plan: Plan) -> list[str]:
+    """What only the device itself can show."""
+    if not any(choice.path == "cudnn" for choice in plan.attention):
+        return []
+    if not plan.definition.fast_paths.compute.target.kernel_stands_in:
+        return ["cuDNN's own workspace, which the compiler may learn only on the GPU"]
+    return [
+        f"whether cuDNN accepts these calls, and its own workspace: JAX {jax.__version__} compiles them only where the "
+        "GPU is, so the bytes and the HLO are those of a step with a stand-in that holds the same arrays"
+    ]
 
 
 def _flags(changes: dict[str, str]) -> list[str]:
@@ -108,7 +122,8 @@ def _in_words(plan: Plan, remedy: Remedy) -> str:
     of_it = f", {byte_size(plan.state)} of it for weights and optimiser state" if plan.state else ""
     line = (
         f"Training needs {'about' if plan.program else 'at least'} {byte_size(plan.needed)} on each of {layout}, for "
-        f"batches of {definition.record.config.train.batch_size:,} in {definition.fast_paths.compute.precision}{of_it}."
+        f"batches of {definition.record.config.train.batch_size:,} in {definition.fast_paths.compute.precision} at "
+        f"train.accumulation={definition.accumulation}{of_it}."
     )
     if plan.capacity is not None:
         line += f" Each has {byte_size(plan.capacity)}, so it {'fits' if plan.fits else 'does not fit'}."
@@ -124,4 +139,5 @@ def _in_words(plan: Plan, remedy: Remedy) -> str:
             "No accumulation, remat or sharding was found that makes it fit; use more devices, a smaller model, "
             "a smaller batch or shorter sequences."
         )
-    return "\n".join([*lines, *(f"Attention on {choice}." for choice in plan.attention)])
+    lines += [f"Attention on {choice}." for choice in plan.attention]
+    return "\n".join(lines + [f"Not judged: {what}." for what in _not_judged(plan)])

@@ -3,30 +3,34 @@
 import contextlib
 import dataclasses
 import logging
-import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxformer.config import Config, override
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import source_weights
+from jaxformer.config.sources import with_fields
+from jaxformer.data.shards import write_blank
+from jaxformer.data.vocabularies import LEARNED
 from jaxformer.distributed import memory
 from jaxformer.errors import OutOfMemory
+from jaxformer.hf.paths import SCHEME
 from jaxformer.ops.attend import Choice
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.tasks.base import OnPolicy
 from jaxformer.tokenization.tokenizers import Tokenizer
+from jaxformer.training.accumulation import budget, until_it_fits
 from jaxformer.training.definition import Definition, Parts, define
 from jaxformer.training.experiment import Experiment, build_experiment
 from jaxformer.training.programs import Programs
 
 log = logging.getLogger(__name__)
-
-MOST_TRIES = 6
-_BATCH_BYTES_PER_TOKEN = 64  # on the host, while a batch is being made
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,35 +63,62 @@ class Plan:
 def define_planned(
     config: Config, devices: Sequence[Any], parts: Parts = Parts(), tokenizer: Tokenizer | None = None
 ) -> Definition:
-    """The run that `jf.train` would start on `devices`. The data is read, but no weights."""
-    with tempfile.TemporaryDirectory() as unused:
-        return define(config, RunFolder(unused), parts, tokenizer, plan_for=devices)
+    """The run that `jf.train` would start on `devices`. The data is read where it shapes a step, but no weights."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run = RunFolder(Path(scratch, "run"))
+        if parts.task is not None or not _is_hub_text(config):
+            return define(config, run, parts, tokenizer, plan_for=devices)
+        log.info("the data on the hub is not fetched: the plan is for full windows of text.")
+        write_blank(tokens := Path(scratch, "tokens.bin"), 20 * config.sequence_length)
+        stand_in = {"data.path": str(tokens), "data.valid_path": None, "train.metrics": None}
+        with _quiet():
+            return define(with_fields(config, stand_in), run, parts, tokenizer, plan_for=devices)
+
+
+def _is_hub_text(config: Config) -> bool:
+    """Whether some data is on the hub, and has no say in the vocabulary or in a batch's shape."""
+    data = config.data
+    is_windows = config.task in ("lm", "masked_lm", "distillation") and not stock(data, "packing")
+    has_tokenizer = config.init_from is not None or data.tokenizer not in LEARNED
+    return is_windows and has_tokenizer and any(name.startswith(SCHEME) for name in source_weights(data))
 
 
 def make_plan(definition: Definition, capacity: int | None, all_programs: bool = True) -> Plan:
     """Compile the train step; and if that fits and `all_programs` are wanted, initialisation and validation too."""
-    config = definition.record.config
-    least = memory.least_activation_bytes(config, definition.layout)
-    host = memory.capacity(tuple(jax.local_devices(backend="cpu")[:1]))
-    batch_bytes = _BATCH_BYTES_PER_TOKEN * config.train.batch_size * config.sequence_length
-    if host is not None and min(least, batch_bytes) > host:  # not even a batch can be drawn here
-        return Plan(definition, least, None, capacity)
-    experiment = build_experiment(definition)
-    programs, state, inventory = Programs(experiment), experiment.state_bytes, experiment.steps.inventory
+    config, layout = definition.task.config, definition.layout
+    if memory.exceeds_host(config, layout):
+        return Plan(definition, memory.least_activation_bytes(config, layout), None, capacity)
+    tried: list[Plan] = []
+
+    def attempt(experiment: Experiment) -> None:
+        tried.append(plan := _plan_as_it_is(experiment, capacity, all_programs))
+        if available := budget(experiment, capacity):
+            memory.require_fit(0, plan.needed, layout, available)
+
     try:
-        with memory.explaining_exhaustion(state, experiment.layout, capacity):
+        until_it_fits(build_experiment(definition), attempt, capacity)
+    except OutOfMemory as refusal:
+        if capacity is None or refusal.in_kernel:
+            raise
+    return tried[-1]
+
+
+def _plan_as_it_is(experiment: Experiment, capacity: int | None, all_programs: bool) -> Plan:
+    programs, state, layout = Programs(experiment), experiment.state_bytes, experiment.layout
+    plan = Plan(experiment.definition, 0, state, capacity, inventory=experiment.steps.inventory)
+    try:
+        with memory.explaining_exhaustion(state, layout, capacity):
             step = programs.largest_train()
-            plan = Plan(
-                definition, memory.program_bytes(step), state, capacity, step, tuple(programs.attention), inventory
-            )
-            if all_programs and plan.fits is not False:
-                plan = dataclasses.replace(plan, needed=max(plan.needed, _other_programs_bytes(experiment, programs)))
-            return plan
+            needed, attention = memory.program_bytes(step), tuple(programs.attention)
+            if all_programs and needed <= (budget(experiment, capacity) or needed):
+                needed = max(needed, _other_programs_bytes(experiment, programs))
+            return dataclasses.replace(plan, needed=needed, program=step, attention=attention)
     except OutOfMemory as refusal:  # a TPU's compiler gives no program that does not fit
         if capacity is None or refusal.in_kernel:
             raise
-        needed = max(refusal.needed or 0, state + least, capacity + 1)
-        return Plan(definition, needed, state, capacity, None, tuple(programs.attention), inventory)
+        least = state + memory.least_activation_bytes(experiment.steps.config, layout)
+        needed = max(refusal.needed or 0, least, capacity + 1)
+        return dataclasses.replace(plan, needed=needed, attention=tuple(programs.attention))
 
 
 def _other_programs_bytes(experiment: Experiment, programs: Programs) -> int:
@@ -106,9 +137,7 @@ def find_remedy(config: Config, plan: Plan, parts: Parts) -> tuple[dict[str, str
     """Fields that make the run fit and leave what it learns as it is, with the plan that shows it. None if none do."""
     changes: dict[str, str] = {}
     devices, tokenizer = list(plan.definition.layout.mesh.devices.flat), plan.definition.task.tokenizer
-    for _ in range(MOST_TRIES):
-        if (change := _next_change(plan)) is None:
-            break
+    while change := _next_change(plan):
         changes |= change
         log.info(f"trying {', '.join(f'{name}={value}' for name, value in changes.items())}")
         with _quiet():
@@ -129,11 +158,8 @@ def _next_change(plan: Plan) -> dict[str, str] | None:
         return sharding
     if plan.state >= capacity:
         return None
-    rows = train.batch_size // layout.size
-    larger = [count for count in range(train.accumulation + 1, rows + 1) if rows % count == 0]
-    if larger:
-        wanted = train.accumulation * (plan.needed - fixed) / (capacity - fixed) if capacity > fixed else math.inf
-        return {"train.accumulation": str(next((count for count in larger if count >= wanted), larger[-1]))}
+    if train.accumulation != "auto" and train.micro_batches < train.batch_size // layout.size:
+        return {"train.accumulation": "auto"}
     if not train.remat:
         return {"train.remat": "true"}
     return sharding if layout.replicas > 1 else None

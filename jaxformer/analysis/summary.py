@@ -17,13 +17,14 @@ from jaxformer.nn.models import Classifier, Decoder, EncoderDecoder, parameter_s
 from jaxformer.ops import Compute
 from jaxformer.params import lora, weights
 from jaxformer.params.roles import Inventory
-from jaxformer.report.tables import Table, byte_size
+from jaxformer.report.tables import Table
 from jaxformer.storage import checkpoint
 from jaxformer.storage.abstract import open_abstract
 from jaxformer.storage.loading import holds_custom_model
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training import flops, migrations
 from jaxformer.training.optimizer import make_optimizer
+from jaxformer.util.console import byte_size
 
 DEFAULT_LENGTH = 2048
 # The parts of parameters' names, in the order of the forward pass.

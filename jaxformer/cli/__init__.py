@@ -13,6 +13,7 @@ import tyro
 from jaxformer.cli import cluster, commands, process, reports, talking, training
 from jaxformer.config.sources import split_flags
 from jaxformer.errors import InputError, Interrupted, RunError, is_device_exhaustion, suggest
+from jaxformer.hf.paths import pinning
 from jaxformer.util.console import show_progress, tell
 
 BAD_PATH = errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ELOOP
@@ -48,7 +49,8 @@ def main(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit code."""
     show_progress()
     try:
-        _dispatch(arguments)
+        with pinning():
+            _dispatch(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         process.silence(sys.stdout)

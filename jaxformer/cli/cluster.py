@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxformer.cli.process import silence
+from jaxformer.distributed import gpus
 from jaxformer.errors import InputError, RunError
 
 GOODBYE_SECONDS = 10
@@ -75,7 +76,7 @@ class JoinsCluster:
         if self.distributed and any(given):
             raise InputError("--distributed finds the processes itself; leave it out, or the flags that name them.")
         if not any(given):
-            return {} if self.distributed else None
+            return {"local_device_ids": gpus.share_of_process()} if self.distributed else None
         if self.coordinator is None or self.num_processes is None or self.process_id is None:
             raise InputError("--coordinator, --num-processes and --process-id go together; give all three.")
         if not 0 <= self.process_id < self.num_processes:

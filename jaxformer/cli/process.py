@@ -38,10 +38,12 @@ def tune() -> None:
 
 def cache_compilations() -> None:
     """Keep compiled programs for later runs, unless the user has given JAX's cache a place or turned it off."""
-    if _own_process.is_set() and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    if _own_process.is_set():
         from jaxformer.cli import compilation_cache
 
-        compilation_cache.enable(cache_folder() / "compiled")
+        if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+            compilation_cache.enable(cache_folder() / "compiled")
+        compilation_cache.disable_unless_shared()
 
 
 def compute_in_calling_thread() -> None:

@@ -55,7 +55,7 @@ class TrainConfig(Checked):
     epochs: Positive | None = None
     tokens: Count | None = None
     batch_size: Count = 16
-    accumulation: Count = 1
+    accumulation: Count | Literal["auto"] = "auto"
     sequence_length: Count | None = None
     label_smoothing: Rate = 0.0
     preference_beta: Positive = 0.1
@@ -76,6 +76,7 @@ class TrainConfig(Checked):
     log_every: Count = 20
     eval_every: Count = 250
     eval_tokens: Count | None = 1_048_576
+    eval_windows: Literal["spread", "first"] = "spread"
     metrics: str | None = None
     metric_examples: Count | None = None
     tracker: Literal["wandb", "mlflow"] | None = None
@@ -88,11 +89,16 @@ class TrainConfig(Checked):
         super().__post_init__()
         if stock(self, "epochs") and stock(self, "tokens"):
             raise InputError("train.epochs and train.tokens each give the run's length; set one of them.")
-        if self.batch_size % self.accumulation:
+        if self.batch_size % self.micro_batches:
             raise InputError(
                 f"train.batch_size={self.batch_size} does not divide into train.accumulation={self.accumulation} "
                 "micro-batches; make the batch a multiple of that, or lower train.accumulation."
             )
+
+    @property
+    def micro_batches(self) -> int:
+        """`accumulation` as a number. auto is 1 until the trainer has put its choice in its place."""
+        return 1 if self.accumulation == "auto" else self.accumulation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

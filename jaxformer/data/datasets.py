@@ -6,12 +6,14 @@ import hashlib
 import http.client
 import logging
 import os
+import re
 import urllib.request
 import zlib
 from pathlib import Path
 
 from jaxformer.config import DataConfig
 from jaxformer.errors import InputError
+from jaxformer.hf.paths import FORM
 from jaxformer.util.files import cache_folder, staged, user_path
 
 log = logging.getLogger(__name__)
@@ -108,9 +110,10 @@ def locate(name: str) -> Path:
     if name and path.exists():
         return path
     if name not in FILES:
+        form = f"hf://datasets/{name}/GLOB" if re.fullmatch(r"\w[\w.-]*/\w[\w.@-]*", name) else FORM
         raise InputError(
-            f"{name or 'an empty path'} does not exist. Give a file, a folder, a glob, or one of the data sets "
-            f"{', '.join([STDLIB, *DATA_SETS])}."
+            f"{name or 'an empty path'} does not exist. Give a file, a folder, a glob, files on the hub as {form}, "
+            f"or one of the data sets {', '.join([STDLIB, *DATA_SETS])}."
         )
     local = os.environ.get("JAXFORMER_DATA")
     if local and (path := user_path(local) / name).is_file():

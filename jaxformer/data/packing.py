@@ -2,10 +2,13 @@
 
 import bisect
 import collections
+from typing import Any
 
 import numpy as np
 
 from jaxformer.tokenization.tokenizers import Tokenizer
+
+SCANNED_AT_ONCE = 1 << 24  # tokens
 
 
 def pack(lengths: np.ndarray, width: int) -> list[list[int]]:
@@ -38,5 +41,17 @@ def among_equals(lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def document_segments(rows: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
     """Of windows of running text. A document's segment opens with the start or end token before its text."""
-    marks = [token for token in (tokenizer.bos_id, tokenizer.eos_id) if token is not None]
-    return np.cumsum(np.isin(rows, marks), axis=-1, dtype=np.int32)
+    return np.cumsum(_opens(rows, tokenizer), axis=-1, dtype=np.int32)
+
+
+def most_documents(tokens: Any, length: int, tokenizer: Tokenizer) -> int:
+    """The most segments that a window of `length` can have. It reads all the tokens."""
+    most = 0
+    for start in range(0, len(tokens), SCANNED_AT_ONCE):
+        opens = np.flatnonzero(_opens(np.asarray(tokens[start : start + SCANNED_AT_ONCE + length]), tokenizer))
+        most = np.max(np.searchsorted(opens, opens + length) - np.arange(len(opens)), initial=most)
+    return int(most) + 1
+
+
+def _opens(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    return np.isin(tokens, [token for token in (tokenizer.bos_id, tokenizer.eos_id) if token is not None], kind="sort")

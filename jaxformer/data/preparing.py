@@ -73,7 +73,7 @@ def prepare(data: DataConfig, out: Path) -> dict[str, Any]:
 def _key(data: DataConfig, files: list[Path], *more: Any) -> str:
     """Changes with the way of reading, and with any of the files, going by size and time as `make` does."""
     reading = dataclasses.asdict(dataclasses.replace(data, path="", valid_path=None))
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    stamps = [(str(file.absolute()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return key_hash([reading, stamps, more])
 
 

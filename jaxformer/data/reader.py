@@ -11,6 +11,7 @@ from jaxformer.data import first_release
 from jaxformer.data.reading import Unreadable, unpacked_size
 from jaxformer.data.sources import TABLES, Source, files_at, in_models, passed_over, splits_of, without_validation
 from jaxformer.errors import InputError
+from jaxformer.hf.paths import local
 from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Reader:
             for source in self.sources:
                 source.ending = first_release.ending(source.path, running_text and not self._alone)
         notes = [source for source in self.sources if source.is_note]
-        if (len(notes) < len(files) or user_path(name).is_dir()) and not first_release.active():
+        if (len(notes) < len(files) or user_path(local(name)).is_dir()) and not first_release.active():
             self._skipped = {source: f"{source.path} is a note on the data." for source in notes}
         if not first_release.active():
             models = in_models(files)

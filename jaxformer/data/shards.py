@@ -11,6 +11,7 @@ from jaxformer.data import first_release
 from jaxformer.data.reading import suffix
 from jaxformer.data.sources import files_at, is_glob, splits_of
 from jaxformer.errors import InputError
+from jaxformer.hf.paths import local
 from jaxformer.util.files import user_path
 
 HEADER = 1024  # 256 int32: the magic number, the version, the count of tokens, and zeros
@@ -49,14 +50,21 @@ def read_header(path: Path) -> tuple[str, int] | None:
     return _WIDTHS[magic, version], count
 
 
-def token_files(name: str | Path) -> list[Path]:
+def write_blank(path: Path, count: int) -> None:
+    """A shard of so many zeros, which suits any tokenizer."""
+    header = np.zeros(HEADER // 4, "<i4")
+    header[:3] = *next(iter(_WIDTHS)), count
+    path.write_bytes(header.tobytes() + bytes(2 * count))
+
+
+def token_files(name: str) -> list[Path]:
     """The token files that `name` stands for. There are none if it stands for text."""
-    path = user_path(name)
+    path = user_path(name := local(name))
     if path.is_file():
         return [path] if path.suffix == ".bin" else []
     if first_release.active() or (path / "tokens.json").is_file():
         return [train, *partner(train)] if (train := path / "train.bin").is_file() else []
-    files = files_at(str(name)) if path.is_dir() or is_glob(str(name)) else []
+    files = files_at(name) if path.is_dir() or is_glob(name) else []
     binary = [file for file in files if suffix(file) == ".bin"]
     found = [file for file in binary if not _holds_no_text(file)]
     if len(binary) == len(files):
@@ -111,4 +119,4 @@ class Shards:
         return Shards(parts)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self[np.arange(len(self))], dtype)
+        return np.concatenate([np.zeros(0, np.int32), *map(Shard.mapped, self._shards)], dtype=dtype or np.int32)

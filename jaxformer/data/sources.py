@@ -16,6 +16,7 @@ from jaxformer.data import first_release
 from jaxformer.data.datasets import STDLIB, locate
 from jaxformer.data.reading import TextFile, Unreadable, suffix
 from jaxformer.errors import InputError
+from jaxformer.hf.paths import local
 from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
@@ -104,7 +105,7 @@ class Source:
 
 def files_at(name: str) -> list[Path]:
     """The files that `name` stands for, in sorted order: no hidden ones, no run's, and no tokens made of the rest."""
-    if name == STDLIB:
+    if (name := local(name)) == STDLIB:
         left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
         return [file for file in _walk(Path(sysconfig.get_path("stdlib")), left_out) if file.suffix == ".py"]
     if not is_glob(name):
@@ -120,7 +121,7 @@ def files_at(name: str) -> list[Path]:
 
 def passed_over(name: str, files: list[Path]) -> list[Path]:
     """The files and subfolders of the folder `name` that gave none of its `files`, the hidden ones last."""
-    if name == STDLIB or is_glob(name) or not (root := locate(name)).is_dir():
+    if (name := local(name)) == STDLIB or is_glob(name) or not (root := locate(name)).is_dir():
         return []
     below = {folder for parent in {file.parent for file in files} for folder in (parent, *parent.parents)}
     folders = {folder for folder in below if folder.is_relative_to(root)}

@@ -8,6 +8,7 @@ from pathlib import Path
 from jaxformer.data import first_release
 from jaxformer.data.tiktoken_files import ENCODINGS, tiktoken_vocabulary
 from jaxformer.errors import InputError, suggest
+from jaxformer.hf.paths import model_name
 from jaxformer.tokenization.pieces import DESCRIPTION, PieceTokenizer
 from jaxformer.tokenization.tokenizers import END, Tokenizer
 from jaxformer.util.files import read_description, user_path
@@ -70,7 +71,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         return PieceTokenizer("byte", "byte", _BYTES, {END: 256})
     if name in LEARNED:
         raise InputError(f"the {name} tokenizer is learned from text; give the folder of a run that has it.")
-    path = user_path(name)
+    path = user_path(name := model_name(str(name)))
     if name in ENCODINGS or (path.is_file() and path.suffix != ".json"):
         return tiktoken_vocabulary(str(name))
     from jaxformer.hf.hub import ModelFiles

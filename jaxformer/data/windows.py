@@ -49,12 +49,6 @@ class Tiling:
         return np.maximum(starts, 0), np.minimum(starts + self.length, self.size)
 
 
-def spread(count: int, most: int | None) -> np.ndarray:
-    """All of `range(count)`, or `most` of them at even intervals."""
-    most = min(most or count, count)
-    return np.arange(most) * count // most
-
-
 def in_batches(starts: np.ndarray, size: int, past_the_end: int) -> Iterator[np.ndarray]:
     """`starts` in groups of `size`. The last is filled with a start that gives only padding."""
     yield from np.concatenate([starts, np.full(-len(starts) % size, past_the_end)]).reshape(-1, size)

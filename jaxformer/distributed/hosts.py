@@ -6,18 +6,22 @@ All processes must make the same calls in the same order. Process 0 leads: it pr
 import contextlib
 import itertools
 import json
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxformer.errors import InputError, Interrupted, RewardFailed, RunError
+from jaxformer.errors import InputError, Interrupted, OutOfMemory, RewardFailed, RunError
 
 T = TypeVar("T")
 
-_exchanges = itertools.count()
+ARRIVAL_SECONDS = 60
+_exchanges, _arrivals = itertools.count(), itertools.count()
 
 
 def alone() -> bool:
@@ -57,6 +61,16 @@ def exchange(value: Any) -> list[Any]:
     return [wait_for(process) for process in range(jax.process_count())]
 
 
+def all_arrive() -> bool:
+    """Whether the others come here too, after an error that may have struck only this process."""
+    try:
+        if not alone():
+            store().wait_at_barrier(f"jaxformer/arrival/{next(_arrivals)}", 1000 * ARRIVAL_SECONDS)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """All processes leave this block at once, and an error in one is raised in all. It must not nest."""
@@ -70,8 +84,8 @@ def together() -> Iterator[None]:
             kind, text, is_input = failure
             if kind in ("Interrupted", "KeyboardInterrupt"):
                 raise Interrupted(text or 2)
-            failed = RewardFailed if kind == "RewardFailed" else RunError
-            raise (InputError if is_input else failed)(f"on process {process}: {text}")
+            recoverable = {"RewardFailed": RewardFailed, "OutOfMemory": OutOfMemory}
+            raise recoverable.get(kind, InputError if is_input else RunError)(f"on process {process}: {text}")
 
 
 def by_leader(function: Callable[[], T]) -> T:
@@ -99,3 +113,21 @@ def whole(x: Any) -> np.ndarray:
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         return multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
+
+
+@contextlib.contextmanager
+def shared_scratch(folder: Path) -> Iterator[Path | None]:
+    """A scratch folder that process 0 makes in its `folder`; None unless all processes see it there."""
+
+    def make() -> str | None:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            return tempfile.mkdtemp(prefix=".", dir=folder.resolve())
+        return None
+
+    scratch = by_leader(make)
+    try:
+        yield Path(scratch) if scratch and all(exchange(Path(scratch).is_dir())) else None
+    finally:
+        if scratch and leads():
+            shutil.rmtree(scratch, ignore_errors=True)

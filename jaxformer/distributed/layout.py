@@ -58,9 +58,9 @@ class Layout:
         if train.parallel == "fsdp" and count % train.replicas:
             divisors = ", ".join(str(n) for n in range(1, count + 1) if count % n == 0)
             raise InputError(f"train.replicas={train.replicas} does not divide {count} devices; use one of {divisors}.")
-        if train.batch_size % (parts := count * train.accumulation):
+        if train.batch_size % (parts := count * train.micro_batches):
             below = train.batch_size // parts * parts
-            micro = f" and train.accumulation={train.accumulation}" if train.accumulation > 1 else ""
+            micro = f" and train.accumulation={train.accumulation}" if train.micro_batches > 1 else ""
             raise InputError(
                 f"train.batch_size={train.batch_size} does not divide over {count} devices{micro}; "
                 f"use {f'{below} or ' if below else ''}{below + parts}."

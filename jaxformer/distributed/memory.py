@@ -15,6 +15,8 @@ from jaxformer.config import Config
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import OutOfMemory, is_device_exhaustion
 
+BATCH_BYTES_PER_TOKEN = 64  # on the host, while a batch is being made
+
 
 def capacity(devices: tuple[Any, ...]) -> int | None:
     """The bytes that one device can use, if that is known. CPU devices share the machine's, or its container's."""
@@ -54,14 +56,21 @@ def program_bytes(compiled: jax.stages.Compiled) -> int:
 
 def least_activation_bytes(config: Config, layout: Layout) -> int:
     """A bound that needs no batch: two bytes for each feature of each block's input, at one token an example."""
-    rows = config.train.batch_size // config.train.accumulation // layout.size
+    rows = config.train.batch_size // config.train.micro_batches // layout.size
     tokens = config.sequence_length if config.task in ("lm", "masked_lm") else 1
     return 2 * rows * tokens * config.model.d_model * config.model.num_layers
 
 
-def require_fit(state: int, rest: int, layout: Layout) -> None:
-    """Refuse a run whose weights and optimiser `state` and the `rest`, in bytes, exceed a device."""
-    available = capacity(layout.devices)
+def exceeds_host(config: Config, layout: Layout) -> bool:
+    """Whether a batch is so large that it cannot even be drawn on this machine."""
+    host = capacity(tuple(jax.local_devices(backend="cpu")[:1]))
+    batch_bytes = BATCH_BYTES_PER_TOKEN * config.train.batch_size * config.sequence_length
+    return host is not None and min(least_activation_bytes(config, layout), batch_bytes) > host
+
+
+def require_fit(state: int, rest: int, layout: Layout, available: int | None = None) -> None:
+    """Refuse a run whose weights and optimiser `state` and the `rest`, in bytes, exceed what a device has."""
+    available = available or capacity(layout.devices)
     if available is not None and state + rest > available:
         raise _refusal(state + rest, state, available, layout)
 
@@ -87,7 +96,7 @@ def _reported_need(message: str) -> int | None:
 
 
 def _refusal(needed: int | None, state: int, available: int | None, layout: Layout) -> OutOfMemory:
-    remedy = "raise train.accumulation, set train.remat, or lower train.batch_size or model.max_length"
+    remedy = "leave train.accumulation at auto, set train.remat, or lower train.batch_size or model.max_length"
     if available is not None and state > 0.75 * available:
         remedy = "lower model.d_model or model.num_layers, or train a part with train.lora_rank or train.freeze"
         remedy = f"set train.parallel=fsdp, {remedy}" if layout.replicas > 1 else remedy

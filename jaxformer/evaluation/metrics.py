@@ -30,6 +30,7 @@ from jaxformer.errors import InputError, suggest
 from jaxformer.evaluation import entities, inference, likelihood
 from jaxformer.evaluation.embeddings import embeddings
 from jaxformer.evaluation.inputs import as_in_training, require_pairs
+from jaxformer.hf.paths import pinning
 from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, TokenClassifier
 from jaxformer.ops.compiler import compute_of
 from jaxformer.params import weights
@@ -344,6 +345,7 @@ def require_known(metric: str, path: str) -> None:
         raise InputError(f"{path} is a set of questions; score it with multiple_choice.")
 
 
+@pinning()
 def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
     """The `metric`, its `value` and what goes with it."""
     data = request.data

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from jaxformer.errors import InputError
+from jaxformer.hf.paths import TIMEOUT, http_status, is_offline, model_name
 from jaxformer.util.files import cache_folder, user_path, write_text
 
 log = logging.getLogger(__name__)
 
 GPT2 = "openai-community/gpt2"
-TIMEOUT = 15
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*))?")
 
@@ -31,6 +31,7 @@ class ModelFiles:
     """
 
     def __init__(self, name: str) -> None:
+        name = model_name(name)
         self.name, self.commit = name, cast(str | None, None)
         self._folder = user_path(name) if user_path(name).is_dir() else None
         if self._folder is None and not is_hub_id(name):
@@ -99,9 +100,9 @@ class ModelFiles:
         except Exception as error:
             if self.commit is None:
                 raise self._unavailable(error) from error
-            if _is_offline(error):
+            if is_offline(error):
                 return None
-            outcome = f"answered {status}" if (status := _status(error)) else f"failed ({type(error).__name__})"
+            outcome = f"answered {status}" if (status := http_status(error)) else f"failed ({type(error).__name__})"
             remedy = "run `hf auth login`" if status in (401, 403, 404) else "try again later"
             raise InputError(
                 f"the hub {outcome} when asked whether {self.name} has a {wanted}; {remedy}, or "
@@ -114,7 +115,7 @@ class ModelFiles:
         return names
 
     def _unavailable(self, error: Exception) -> InputError:
-        if _status(error) in (401, 403, 404):
+        if http_status(error) in (401, 403, 404):
             return InputError(
                 f"{self.name} is not a folder here, and the hub has no such model that you may read; "
                 "check the name, or run `hf auth login` for a private or gated one."
@@ -132,18 +133,6 @@ class ModelFiles:
             return dict(json.loads(path.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"cannot read {path} as a JSON object: {error}") from error
-
-
-def _is_offline(error: Exception) -> bool:
-    """Whether HF_HUB_OFFLINE is set, or no connection could be made. A timeout is neither."""
-    from huggingface_hub.errors import OfflineModeIsEnabled
-
-    # By name, since the HTTP client differs between releases of huggingface_hub.
-    return isinstance(error, OfflineModeIsEnabled | ConnectionRefusedError) or type(error).__name__ == "ConnectError"
-
-
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def byte_alphabet() -> dict[str, int]:

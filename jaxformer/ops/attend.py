@@ -35,18 +35,17 @@ class Choice(NamedTuple):
         )
 
 
-_choices: ContextVar[list[Choice] | None] = ContextVar("choices", default=None)
+_recording: ContextVar[tuple[type, list[Any]] | None] = ContextVar("recording", default=None)
 
 
 @contextlib.contextmanager
-def recording_choices() -> Iterator[list[Choice]]:
-    """Yields a list of the distinct choices that are made while a program is traced within."""
-    choices: list[Choice] = []
-    token = _choices.set(choices)
+def recording_choices(kind: type = Choice) -> Iterator[list[Any]]:
+    """Yields a list of each distinct `Choice`, or `kernels.Use`, of the programs that are traced within."""
+    token = _recording.set((kind, found := list[Any]()))
     try:
-        yield choices
+        yield found
     finally:
-        _choices.reset(token)
+        _recording.reset(token)
 
 
 def attention(
@@ -78,7 +77,8 @@ def attention(
     reason = "its weights are being read" if whole else _why_not_fused(queries, keys, values, mask, compute, needs)
     if reason is None and compute.attention_kernel:
         _record(Choice(length, key_length, compute.attention_kernel, None))
-        return kernels.fused(compute.attention_kernel, queries, keys, values, mask, scale, compute.target)
+        _record(kernels.Use.of(queries, keys, values, mask))
+        return kernels.fused(compute.attention_kernel, queries, keys, values, mask, scale, compute)
 
     def some_queries(start: Any, queries: Heads, keys: Heads, values: Heads, *tables: Any, first_key: Any = 0) -> Heads:
         """The queries from `start` on, or all of them if that is None."""
@@ -150,10 +150,10 @@ def _why_not_fused(
     for name, value in needs.items():
         if value is not None:
             return f"{kernel} takes no {name}"
-    return kernels.refusal(kernel, queries, keys, values, mask)
+    return kernels.refusal(kernel, queries, keys, values, mask, compute)
 
 
-def _record(choice: Choice) -> None:
-    choices = _choices.get()
-    if choices is not None and choice not in choices:
-        choices.append(choice)
+def _record(made: Choice | kernels.Use) -> None:
+    kind, found = _recording.get() or (None, [])
+    if type(made) is kind and made not in found:
+        found.append(made)

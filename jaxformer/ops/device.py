@@ -19,12 +19,16 @@ class Device:
         kind: the model, as JAX names it.
         fast_bfloat16: whether it has instructions for bfloat16 matmuls. Without them bfloat16 is slower than float32.
         attention_kernel: its fused attention kernel, if it has one.
+        hopper_or_later: cuDNN then takes packed rows, and heads of up to 256 features.
+        kernel_stands_in: the program will only be traced or planned, and must not depend on the kernel itself.
     """
 
     platform: str
     kind: str
     fast_bfloat16: bool
     attention_kernel: Kernel | None
+    hopper_or_later: bool = False
+    kernel_stands_in: bool = False
 
     @property
     def is_cpu(self) -> bool:
@@ -39,8 +43,9 @@ def describe(device: Any) -> Device:
     if device.platform == "tpu":
         return Device("tpu", device.device_kind, True, "splash")
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]  # AMD's read like gfx942
-    ampere_or_later = major.isdigit() and int(major) >= 8
-    return Device(device.platform, device.device_kind, ampere_or_later, "cudnn" if ampere_or_later else None)
+    ampere_or_later, hopper_or_later = (major.isdigit() and int(major) >= first for first in (8, 9))
+    kernel: Kernel | None = "cudnn" if ampere_or_later else None
+    return Device(device.platform, device.device_kind, ampere_or_later, kernel, hopper_or_later)
 
 
 @functools.cache

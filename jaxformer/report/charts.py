@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxformer.report.curves import Point
-from jaxformer.report.tables import abbreviated
+from jaxformer.util.console import abbreviated
 
 LEFT, RIGHT, TOP, BOTTOM = 56, 500, 10, 240  # the plot's edges, in the drawing's 520 x 280
 COLOURS = ("#2f6fdb", "#e07b1a", "#1f9d68", "#d6455d", "#8a63d2", "#12a3b8", "#a5762f", "#d659b8", "#7d8590", "#8a9a1b")

@@ -11,8 +11,9 @@ from jaxformer.config.lists import source_weights
 from jaxformer.report.charts import Line, chart
 from jaxformer.report.curves import Run
 from jaxformer.report.pages import render
-from jaxformer.report.tables import Table, abbreviated, duration
+from jaxformer.report.tables import Table, duration
 from jaxformer.storage.run_folder import RunFolder
+from jaxformer.util.console import abbreviated
 from jaxformer.util.files import write_text
 
 Loads = dict[int, list[list[float]]]  # by step, layer and expert

@@ -1,7 +1,6 @@
 """Tables of plain text, for the terminal and the pages alike."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 
 ABSENT = "-"
@@ -39,21 +38,7 @@ class Table:
         print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n")
 
 
-def abbreviated(number: float, digits: int = 3) -> str:
-    """Such as 124M, 1.5k or 0.003."""
-    number = float(f"{number:.{digits}g}")
-    for size, letter in (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"):
-        if size <= abs(number) < 1e3 * size:
-            return f"{number / size:.{digits}g}{letter}"
-    return f"{number:.{digits}g}"
-
-
 def duration(seconds: float) -> str:
     """Such as 12.3 s or 1:02:03."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{seconds:.1f} s" if seconds < 100 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
-
-
-def byte_size(count: int) -> str:
-    """Such as 1.5 GB."""
-    return re.sub(r"[kMGT]?$", r" \g<0>B", abbreviated(count), count=1)

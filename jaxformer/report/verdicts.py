@@ -10,7 +10,8 @@ from typing import Any
 from jaxformer.errors import InputError
 from jaxformer.report.curves import Run, caveat
 from jaxformer.report.statistics import MOST_SEEDS, Interval, paired_interval
-from jaxformer.report.tables import ABSENT, Table, abbreviated, duration
+from jaxformer.report.tables import ABSENT, Table, duration
+from jaxformer.util.console import abbreviated
 
 _HIGHER_IS_BETTER = dict.fromkeys(("loss", "seconds", "bits_per_byte", "perplexity", "kl"), False) | dict.fromkeys(
     (

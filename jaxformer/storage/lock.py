@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 
 from jaxformer.errors import InputError
+from jaxformer.util.files import require_writable
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.
 @contextlib.contextmanager
 def holding(path: Path, result: Path) -> Iterator[None]:
     """Lock `path`, in a folder that is made for it. Both go again if the file `result` has not come of it."""
+    require_writable(path)
     made = [folder for folder in path.parents if not folder.exists()]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -29,7 +29,7 @@ from jaxformer.util.files import read_description, staged, user_path, write_desc
 _FREE = {
     *(f"data.{name}" for name in PATH_FIELDS),
     *(f"train.{name}" for name in ("log_every", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints")),
-    *(f"train.{name}" for name in ("accumulation", "parallel", "deterministic", "sample_tokens")),
+    *(f"train.{name}" for name in ("accumulation", "parallel", "deterministic", "sample_tokens", "eval_windows")),
     *(f"train.{name}" for name in ("replicas", "remat", "scan_layers", "fused_attention")),
     *(f"train.{name}" for name in ("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every")),
     "train.teacher",
@@ -56,6 +56,8 @@ class Record:
         model_type: the family in Transformers that `init_from` has come from.
         origin: of a branch: the parent's `run`, `step` and counts, what was `asked`, and the `place` in the data.
         kept_steps: the checkpoints that an earlier `train.keep_every` has kept.
+        accumulations: what `train.accumulation=auto` has chosen, under the batch and devices that it is for.
+        hub_commits: the commit that each revision in an hf:// path stood for when the run began.
     """
 
     config: Config
@@ -73,6 +75,8 @@ class Record:
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     kept_steps: list[int] = dataclasses.field(default_factory=list)
     reference_hash: str | None = None
+    accumulations: dict[str, int] = dataclasses.field(default_factory=dict)
+    hub_commits: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def own_parts(self) -> list[str]:
@@ -153,8 +157,9 @@ class RunFolder:
     def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
         """Write the record, and the tokenizer if it is not there yet."""
         run: dict[str, Any] = dataclasses.asdict(record) | {"own_fields": redeclared_fields(record.config)}
-        for name in "revision", "roles", "extensions", "generation", "columns", "source_commit", "origin", "kept_steps":
-            if not run[name]:  # it says nothing
+        defaults = dataclasses.asdict(Record(record.config, "", {}, ""))
+        for name in defaults.keys() - {"config", "model_class", "custom", "data_fingerprint", "labels"}:
+            if run[name] == defaults[name]:  # it says nothing
                 del run[name]
         write_description(self.path / "config.json", run.pop("config") | {"run": run})
         self.store.claim()

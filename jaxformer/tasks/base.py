@@ -83,6 +83,10 @@ class Task(abc.ABC):
         """A batch of the largest shape, so that lack of memory shows before training."""
         return self.train_batch(0)
 
+    def most_segments(self) -> int | None:
+        """In any packed row, with padding as one. Unless that is known, packed rows do without cuDNN."""
+        return None
+
     @abc.abstractmethod
     def valid_batches(self) -> Iterable[Batch]:
         """The validation examples, the same each time, in batches of any size."""
@@ -182,7 +186,7 @@ class FileTask(Task):
     @property
     def valid_batch_size(self) -> int:
         """One micro-batch over all devices: known to fit in memory."""
-        return self.config.train.batch_size // self.config.train.accumulation
+        return self.config.train.batch_size // self.config.train.micro_batches
 
     def sized_model(self, **changes: Any) -> ModelConfig:
         """The config's model with a row for each of the tokenizer's ids. A larger `vocab_size` is kept, as padding."""

@@ -97,5 +97,8 @@ class ExampleTask(FileTask):
         return self.train_examples.batch(self.batcher.at_step(0)[0], int(self.batcher.widths[-1]))
 
     def valid_batches(self) -> Iterator[Batch]:
-        # Few buckets: each shape is compiled, which takes longer than scoring a usual validation set.
-        return each_once(self.valid_examples, self.valid_batch_size, min(self.config.data.length_buckets, 2))
+        return self.valid_batches_of(self.valid_batch_size)
+
+    def valid_batches_of(self, size: int) -> Iterator[Batch]:
+        """In few buckets: each shape is compiled, which takes longer than scoring a usual validation set."""
+        return each_once(self.valid_examples, size, min(self.config.data.length_buckets, 2))

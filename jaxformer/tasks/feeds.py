@@ -38,6 +38,10 @@ class Feed(abc.ABC):
     def valid_rows(self, size: int) -> Iterator[Batch]:
         """The held-out rows, in batches. Rows of only padding fill the last."""
 
+    @abc.abstractmethod
+    def most_examples(self) -> int:
+        """In any packed row."""
+
 
 class TextFeed(Feed):
     """Windows of running text, each of `length + lookahead` tokens."""
@@ -57,8 +61,9 @@ class TextFeed(Feed):
         self.epochs = self.tiling.epochs if self.in_order else orders.Epochs(at_random, at_random)
         self.tokens_per_row = (train - lookahead) / self.epochs.first if self.in_order else self.length
         count, cap = math.ceil((valid - lookahead) / self.length), config.train.eval_tokens
-        self.valid_starts = windows.spread(count, cap and max(cap // self.length, 1)) * self.length
-        part = f"{len(self.valid_starts):,} evenly spaced windows of them (train.eval_tokens)"
+        scored, spread = min(max(cap // self.length, 1), count) if cap else count, config.train.eval_windows == "spread"
+        self.valid_starts = np.arange(scored) * (count if spread else scored) // scored * self.length
+        part = f"{scored:,} windows of them, {'evenly spaced' if spread else 'from the start'} (train.eval_tokens)"
         part = "all of them" if len(self.valid_starts) == count else part
         whose = f"{name}: " if stock(config.data, "mixture") else ""
         log.info(f"{whose}{train:,} training and {valid:,} validation tokens; validation scores {part}.")
@@ -76,6 +81,10 @@ class TextFeed(Feed):
         groups = windows.in_batches(self.valid_starts, size, len(self.data.valid))
         return (self._at(self.data.valid, starts) for starts in groups)
 
+    def most_examples(self) -> int:
+        data = self.data
+        return max(packing.most_documents(tokens, self.length, data.tokenizer) for tokens in (data.train, data.valid))
+
     def _at(self, tokens: Any, starts: np.ndarray, stops: np.ndarray | None = None) -> Batch:
         rows, real = windows.rows_at(tokens, starts, self.length + self.lookahead, stops)
         tokenizer = self.data.tokenizer
@@ -85,14 +94,17 @@ class TextFeed(Feed):
                 f"{tokenizer.vocab_size:,}: they are damaged, or of another tokenizer."
             )
         if not self.lookahead:
-            return {"inputs": rows, "mask": real} | self._segments(rows)
+            return {"inputs": rows, "mask": real} | self._segments(rows, real)
         batch = {"inputs": rows[:, :-1], "targets": rows[:, 1:], "weights": real[:, 1:]}
         if self.packed and tokenizer.bos_id is not None:  # no document predicts the next one's start token
             batch["weights"] = real[:, 1:] & ((rows[:, :-1] != tokenizer.eos_id) | (rows[:, 1:] != tokenizer.bos_id))
-        return batch | {"mask": real[:, 1:]} | self._segments(rows[:, :-1])
+        return batch | {"mask": real[:, 1:]} | self._segments(rows[:, :-1], real[:, :-1])
 
-    def _segments(self, inputs: np.ndarray) -> Batch:
-        return {"segments": packing.document_segments(inputs, self.data.tokenizer)} if self.packed else {}
+    def _segments(self, inputs: np.ndarray, real: np.ndarray) -> Batch:
+        """Padding is id 0, which may be the end token, but opens no segment."""
+        if not self.packed:
+            return {}
+        return {"segments": packing.document_segments(np.where(real, inputs, -1), self.data.tokenizer)}
 
 
 class ChatFeed(Feed):
@@ -123,6 +135,9 @@ class ChatFeed(Feed):
     def valid_rows(self, size: int) -> Iterator[Batch]:
         rows = self.valid_plan + [[]] * (-len(self.valid_plan) % size)
         return (self._filled(self.valid, rows[first : first + size]) for first in range(0, len(rows), size))
+
+    def most_examples(self) -> int:
+        return max(map(len, self.plan + self.valid_plan))
 
     def _filled(self, examples: Instructions, rows: list[list[int]]) -> Batch:
         inputs, targets, segments = np.zeros((3, len(rows), self.width), np.int32)

@@ -95,6 +95,13 @@ class WindowTask(FileTask):
         mixture = self.has_stock_batches and self.mixed_feeds
         return mixture.steps_for(epochs) if mixture else super().steps_for_epochs(epochs)
 
+    def most_segments(self) -> int | None:
+        own_validation = type(self).valid_batches not in _STOCK_VALIDATION
+        if not stock(self.config.data, "packing") or not self.has_stock_batches or own_validation:
+            return None
+        mixture = self._mixture()
+        return 1 + max(feed.most_examples() for feed in [*mixture.feeds.values(), mixture.held_out] if feed)
+
     def feed_batches(self, feed: Feed) -> Iterator[Batch]:
         """The validation batches of one source."""
         raise NotImplementedError
@@ -209,7 +216,8 @@ class LanguageModeling(WindowTask):
         return map(self._for_loss, feed.valid_rows(self.valid_batch_size))
 
     def valid_batches(self) -> Iterator[Batch]:
-        return chats.valid_batches() if (chats := self._bucketed_chats) else super().valid_batches()
+        chats = self._bucketed_chats
+        return chats.valid_batches_of(self.valid_batch_size) if chats else super().valid_batches()
 
     def _scored(self, score: Score, feed: Feed | None) -> dict[str, float]:
         """With bits per byte, if the loss is known to be the tokens' cross-entropy."""

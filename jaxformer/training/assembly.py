@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -49,11 +47,11 @@ def assembled(
             if hosts.leads():
                 stack.enter_context(run.locked())
         if store is not None and "://" not in store:
-            with _shared(Path(store)) as seen:
+            with hosts.shared_scratch(Path(store)) as seen:
                 _required(seen, store)
-        with _shared(run.path) as notes:
+        with hosts.shared_scratch(run.path) as notes:
             handover = _required(notes, run.path) / "tokenizer"
-            with _shared(cache_folder()) as seen:
+            with hosts.shared_scratch(cache_folder()) as seen:
                 cache = Path(hosts.by_leader(lambda: str(cache_folder() if seen else run.path / "cache")))
             with caching_in(cache):
                 experiment = _leader_first(set_up, handover)
@@ -92,21 +90,3 @@ def _leader_first(set_up: Callable[[Tokenizer | None], Experiment], handover: Pa
         if not hosts.leads():
             experiment = set_up(load_tokenizer(handover) if handover.exists() else None)
     return experiment
-
-
-@contextlib.contextmanager
-def _shared(folder: Path) -> Iterator[Path | None]:
-    """A scratch folder that process 0 makes in its `folder`; None unless all processes see it there."""
-
-    def make() -> str | None:
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            return tempfile.mkdtemp(prefix=".", dir=folder.resolve())
-        return None
-
-    scratch = hosts.by_leader(make)
-    try:
-        yield Path(scratch) if scratch and all(hosts.exchange(Path(scratch).is_dir())) else None
-    finally:
-        if scratch and hosts.leads():
-            shutil.rmtree(scratch, ignore_errors=True)

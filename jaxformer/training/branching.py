@@ -16,6 +16,7 @@ from jaxformer.config.sources import with_fields
 from jaxformer.data.orders import Place, drawn_by
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
+from jaxformer.hf.paths import pinning, pins
 from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.tasks import TASKS, Task
@@ -116,9 +117,11 @@ def _changed(record: Record, step: int, updates: int, changes: Mapping[str, Any]
     return config
 
 
+@pinning()
 @reusing()  # so that each file is hashed once
 def _record(parent: Record, config: Config, task: Task, origin: dict[str, Any]) -> Record:
     """The parent's record, as if that run had had the new config, and had come to the same place."""
+    pins().update(parent.hub_commits)
     old, new = flatten(parent.config), flatten(config)
     fingerprint, _ = migrations.reading_as_before(parent, task, config)
     if not (same_files := fingerprint == parent.data_fingerprint):

@@ -19,6 +19,7 @@ from jaxformer.data.orders import Place
 from jaxformer.data.vocabularies import LEARNED
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
+from jaxformer.hf.paths import pinning, pins
 from jaxformer.nn.models import Classifier, EncoderDecoderClassifier, Transformer
 from jaxformer.params import weights
 from jaxformer.storage import checkpoint
@@ -30,7 +31,7 @@ from jaxformer.tasks.base import FileTask, OnPolicy
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations, refusals
 from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
-from jaxformer.training.frozen import Frozen, frozen_models, open_named
+from jaxformer.training.frozen import Frozen, frozen_models, open_named, set_to
 from jaxformer.training.optimizer import at_unit_rates
 from jaxformer.training.transfer import adopt_architecture, as_siamese, with_usual_pooler
 from jaxformer.util.reuse import reusing
@@ -54,6 +55,8 @@ class Definition:
         stored: what the folder held.
         source: the model that fresh weights are taken from.
         frozen: the task's other models, under their names.
+        planned: nothing will run, and the devices need not be here.
+        accumulation: the micro-batches in a step. `task.config` has the same number, where the record may say auto.
     """
 
     run: RunFolder
@@ -66,11 +69,19 @@ class Definition:
     fast_paths: FastPaths
     source: Loaded | None
     frozen: dict[str, Frozen]
+    planned: bool
+    accumulation: int
 
     @property
     def frozen_variables(self) -> dict[str, Any]:
         """The variables of the task's other models that have their own."""
         return {name: variables for name, (_, variables) in self.frozen.items() if variables is not None}
+
+    def on(self, paths: FastPaths) -> "Definition":
+        """With its models on other fast paths."""
+        frozen = {name: Frozen(set_to(model, paths.compute), x) for name, (model, x) in self.frozen.items()}
+        model = build(self.model, self.record.config.model, paths.compute)
+        return dataclasses.replace(self, model=model, frozen=frozen, fast_paths=paths)
 
     @functools.cached_property
     def shape(self) -> Hashable:
@@ -80,9 +91,11 @@ class Definition:
         record, config = self.record, self.record.config
         config = dataclasses.replace(config, seed=0, optimizer=at_unit_rates(config.optimizer))
         past = record.revision, repr(record.extensions), repr((self.stored and self.stored.roles) or {})
-        return config, record.data_fingerprint, id(self.parts.model), id(self.parts.optimizer), past, self.layout
+        parts = id(self.parts.model), id(self.parts.optimizer)
+        return config, record.data_fingerprint, parts, past, self.layout, self.accumulation, self.fast_paths
 
 
+@pinning()
 @reusing()  # so that each file is hashed once
 def define(
     config: Config,
@@ -104,6 +117,7 @@ def define(
     own_task = type(task) is not TASKS[asked.task]
 
     stored = run.record(like=asked)
+    pins().update(stored.hub_commits if stored else {})
     refusals.require_honoured(asked, task)
     fingerprint, reading = migrations.reading_as_before(stored, task, asked)
     if stored is not None:
@@ -114,11 +128,15 @@ def define(
         tokenizer = migrations.tokenizer_as_before(run.tokenizer(), stored)
     source = _source(asked, run, stored, parts.model, own_task, planned)
     generation = _generation(source, stored)
+    chosen = stored.accumulations if stored and asked.train.accumulation == "auto" else {}
+    accumulation = chosen.get(batch_on_devices(asked, layout), asked.train.micro_batches)
     with reading():
         tokenizer = source.tokenizer if source else tokenizer
-        resolved = _read_data(_with_architecture(asked, source, stored, task), task, tokenizer, generation, stored)
+        counted = with_fields(_with_architecture(asked, source, stored, task), {"train.accumulation": accumulation})
+        resolved = _read_data(counted, task, tokenizer, generation, stored)
+    resolved = with_fields(resolved, {"train.accumulation": asked.train.accumulation})
 
-    fast_paths = choose_fast_paths(resolved, layout.devices[0], planned)
+    fast_paths = choose_fast_paths(resolved, layout.devices[0], task.most_segments)
     model = build(parts.model or _model_class(task, source, stored), resolved.model, fast_paths.compute)
     if isinstance(model, Transformer) and not own_task and not isinstance(model, task.model_class):
         raise InputError(f"the task {asked.task} trains a {task.model_class.__name__}, not a {type(model).__name__}.")
@@ -141,6 +159,8 @@ def define(
         source_commit=source.provenance.commit if source else source_commit,
         model_type=source.provenance.model_type if source else stored.model_type if stored else None,
         reference_hash=reference_hash,
+        accumulations=chosen,
+        hub_commits=dict(pins()),
     )
     if stored is not None:
         if stored.origin and not run.environments():  # a branch that has not begun has only its parent's length
@@ -155,7 +175,14 @@ def define(
         record = dataclasses.replace(
             record, extensions=stored.extensions, origin=stored.origin, kept_steps=_kept(run, stored, resolved)
         )
-    return Definition(run, record, stored, model, task, parts, layout, fast_paths, source, frozen)
+    return Definition(
+        run, record, stored, model, task, parts, layout, fast_paths, source, frozen, planned, accumulation
+    )
+
+
+def batch_on_devices(config: Config, layout: Layout) -> str:
+    """What a choice of `train.accumulation` holds for."""
+    return f"{config.train.batch_size} on {layout}"
 
 
 def task_instance(task: Any) -> Task:

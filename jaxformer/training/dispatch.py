@@ -34,7 +34,7 @@ class Dispatcher:
 
     def __init__(self, experiment: Experiment, programs: Programs, state: State, step: int) -> None:
         self._task, self._layout, self._programs = experiment.task, experiment.layout, programs
-        self._accumulation, self._dials = experiment.record.config.train.accumulation, experiment.steps.dials
+        self._accumulation, self._dials = experiment.accumulation, experiment.steps.dials
         self.state, self.step, self.stop_signal = state, step, 0
         self.frozen = self._layout.place(experiment.definition.frozen_variables)
         self._in_flight: collections.deque[tuple[int, Any, Any]] = collections.deque()

@@ -14,6 +14,8 @@ from jaxformer.config.checks import stock
 from jaxformer.distributed import memory
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
+from jaxformer.ops.attend import recording_choices
+from jaxformer.ops.kernels import Use
 from jaxformer.params import lora
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import Record, RunFolder
@@ -21,6 +23,7 @@ from jaxformer.tasks import GRPO, Task
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations
 from jaxformer.training.definition import Definition, Parts, define
+from jaxformer.training.fast_paths import after_check
 from jaxformer.training.objective import Objective
 from jaxformer.training.optimizer import make_optimizer
 from jaxformer.training.schedules import schedule
@@ -62,6 +65,11 @@ class Experiment:
         return self.steps.layout
 
     @property
+    def accumulation(self) -> int:
+        """The micro-batches in a step."""
+        return self.definition.accumulation
+
+    @property
     def state_bytes(self) -> int:
         """What one device holds of the weights, frozen models' included, and of the optimiser state."""
         return memory.tree_bytes(self.layout.placed((self.shapes, self.steps.frozen_shapes)))
@@ -76,20 +84,44 @@ def set_up(
 ) -> Experiment:
     """A run on this machine. One that is far too large for it is refused before a batch is drawn or a step compiled."""
     definition = define(config, run, parts, tokenizer, devices=devices)
-    memory.require_fit(0, memory.least_activation_bytes(definition.record.config, definition.layout), definition.layout)
+    if memory.exceeds_host(config := definition.task.config, layout := definition.layout):
+        memory.require_fit(0, memory.least_activation_bytes(config, layout), layout)
     experiment = build_experiment(definition)
     memory.require_fit(experiment.state_bytes, 0, experiment.layout)
     return experiment
 
 
 def build_experiment(definition: Definition) -> Experiment:
+    """With a fused kernel only if that passes a check of each kind of call that the run makes."""
+    if (paths := definition.fast_paths).compute.attention_kernel is None:
+        return _traced(definition)
+    experiment = _traced(definition.on(paths.with_stand_in()))  # a kernel that is broken may fail to trace
+    uses = once(("uses", definition.shape), lambda: _kernel_uses(experiment))
+    definition = definition.on(after_check(paths, definition.layout.devices[0], uses, definition.planned))
+    steps = dataclasses.replace(experiment.steps, objective=_objective(definition))
+    return dataclasses.replace(experiment, definition=definition, steps=steps)
+
+
+def _objective(definition: Definition) -> Objective:
+    record, task = definition.record, definition.task
+    frozen_models = {name: model for name, (model, _) in definition.frozen.items()}
+    stock_parts = "model" not in record.custom and ("task" not in record.custom or type(task) is GRPO)
+    return Objective(definition.model, task, frozen_models, stock_parts, trains_on_sown=record.revision > 0)
+
+
+def _kernel_uses(experiment: Experiment) -> list[Use]:
+    steps, batch = experiment.steps, jax.tree.map(lambda x: x[:1], experiment.task.largest_batch())
+    with recording_choices(Use) as uses:
+        for key in jax.random.key(0), None:  # in training and in validation
+            jax.eval_shape(steps.loss, experiment.shapes.params, steps.frozen_shapes, batch, key)
+    return uses
+
+
+def _traced(definition: Definition) -> Experiment:
     """Trace the model on one example, and make the optimiser and the layout for the parameters that it shows."""
     record, task = definition.record, definition.task
-    config = record.config
-    frozen_models = {name: model for name, (model, _) in definition.frozen.items()}
+    config, objective = task.config, _objective(definition)
     frozen_shapes = jax.eval_shape(lambda x: x, definition.frozen_variables)
-    stock_parts = "model" not in record.custom and ("task" not in record.custom or type(task) is GRPO)
-    objective = Objective(definition.model, task, frozen_models, stock_parts, trains_on_sown=record.revision > 0)
     example = jax.tree.map(lambda x: x[:1], task.train_batch(0))
 
     def parameter_shapes() -> Any:
@@ -106,7 +138,7 @@ def build_experiment(definition: Definition) -> Experiment:
     layout, device = _layout(definition.layout, inventory), definition.fast_paths.compute.target
     steps = Steps(objective, inventory, frozen_shapes, optimizer, config, layout, device, Dials.of(config))
     shapes = once(("state", definition.shape), lambda: jax.eval_shape(steps.begin, inventory.shapes))
-    if stock(config.data, "packing") and not stock_parts and not _reads_segments(steps, shapes.params, example):
+    if stock(config.data, "packing") and not objective.stock and not _reads_segments(steps, shapes.params, example):
         raise InputError(
             'data.packing needs a loss that hands batch["segments"] to the model, and a model that reads them.'
         )

@@ -11,7 +11,7 @@ from jaxformer.ops import Compute
 
 UNPADDED = Compute(expert_tile=1)  # the path to count on
 
-# TFLOP/s of dense bfloat16 matmuls for one JAX device, from the makers' data sheets, by `device_kind`.
+# TFLOP/s of dense bfloat16 matmuls for one JAX device, from the makers' data sheets and JAX's table, by `device_kind`.
 BFLOAT16_PEAKS = {
     "NVIDIA A100-SXM4-40GB": 312,
     "NVIDIA A100-SXM4-80GB": 312,
@@ -19,14 +19,31 @@ BFLOAT16_PEAKS = {
     "NVIDIA A100 80GB PCIe": 312,
     "NVIDIA H100 80GB HBM3": 989,
     "NVIDIA H100 PCIe": 756,
+    "NVIDIA H100 NVL": 835,
     "NVIDIA H200": 989,
+    "NVIDIA H200 NVL": 835,
+    "NVIDIA GH200 96GB HBM3": 989,
+    "NVIDIA GH200 120GB": 989,
+    "NVIDIA GH200 480GB": 989,
+    "NVIDIA GH200 144G HBM3e": 989,
+    "NVIDIA B200": 2250,
     "NVIDIA L4": 121,
     "NVIDIA L40S": 362,
+    # On v2, v3, 7, 7x and 8i, a JAX device is one of a chip's two cores.
+    "TPU v2": 23,
+    "TPU v3": 61.5,
     "TPU v4": 275,
+    "TPU v4 lite": 137,
     "TPU v5 lite": 197,
+    "TPU v5e": 197,
     "TPU v5": 459,
     "TPU v5p": 459,
     "TPU v6 lite": 918,
+    "TPU v6e": 918,
+    "TPU7": 1153.5,
+    "TPU7x": 1153.5,
+    "TPU8i": 550.5,
+    "TPU8t": 996.1,
 }
 
 

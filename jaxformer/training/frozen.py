@@ -32,8 +32,8 @@ def open_named(name: str, model: Any, planned: bool) -> Loaded:
 def frozen_models(
     task: Task, trained: Any, given: Any, stored: Record | None, compute: Compute, planned: bool
 ) -> dict[str, Frozen]:
-    """They keep nothing for a gradient that would need remat. `given` is the user's `model=`."""
-    compute, config, models = dataclasses.replace(compute, remat=False, scan_layers=False), task.config, {}
+    """Under their names. `given` is the user's `model=`."""
+    config, models = task.config, {}
     for role, wanted in task.frozen_models().items():
         if not isinstance(wanted, str):
             model, variables = wanted
@@ -45,8 +45,14 @@ def frozen_models(
             if not is_source:
                 _require_suited(loaded, role, task)
             model, variables = loaded.model, loaded.variables if planned else jax.tree.map(np.asarray, loaded.variables)
-        models[role] = Frozen(model.clone(compute=compute) if isinstance(model, Layer) else model, variables)
+        models[role] = Frozen(set_to(model, compute), variables)
     return models
+
+
+def set_to(model: Any, compute: Compute) -> Any:
+    """A frozen model that computes like the run's. It keeps nothing for a gradient that would need remat."""
+    compute = dataclasses.replace(compute, remat=False, scan_layers=False)
+    return model.clone(compute=compute) if isinstance(model, Layer) else model
 
 
 def _require_suited(loaded: Loaded, role: str, task: Task) -> None:

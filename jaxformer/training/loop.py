@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import logging
 import math
 import os
@@ -16,7 +17,7 @@ import optax
 
 from jaxformer.config import Config
 from jaxformer.config.checks import stock
-from jaxformer.distributed import hosts, memory
+from jaxformer.distributed import gpus, hosts, memory
 from jaxformer.errors import Diverged, InputError, Interrupted, RewardFailed, RunError
 from jaxformer.nn.layers import Layer
 from jaxformer.params import weights
@@ -25,6 +26,7 @@ from jaxformer.storage.checkpoint_store import absolute
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.tasks import Task
 from jaxformer.training import start
+from jaxformer.training.accumulation import until_it_fits
 from jaxformer.training.assembly import assembled
 from jaxformer.training.definition import Parts
 from jaxformer.training.diagnosis import first_non_finite
@@ -75,6 +77,7 @@ def train(
     show_progress()
     if not isinstance(config, Config):
         raise InputError(f"config is a {type(config).__name__}; pass a jf.Config, such as jf.load_config(path).")
+    gpus.warn_if_idle()
     run, place = RunFolder(os.fspath(workdir)), None if checkpoint_dir is None else absolute(checkpoint_dir)
 
     def prepare(tokenizer: Any) -> Experiment:
@@ -104,9 +107,18 @@ def carry_out(
             log.info(f"{run.path} has finished its {config.train.steps:,} steps; raise train.steps to go on.")
             hosts.by_leader(run.store.claim)
             return result_of(experiment, resumed[0].params, None)
-        continued = with_extension(experiment, resumed[1].updates if resumed else 0)
-        loop = _Loop(continued, resumed, callbacks, profile, watcher)
-        return result_of(continued, loop.run(), loop.sample)
+        experiment, unused = with_extension(experiment, resumed[1].updates if resumed else 0), [resumed]
+        del resumed
+
+        def attempt(experiment: Experiment) -> tuple[Experiment, Any, str | None]:
+            if not unused:  # the attempt before has lost its state, and its loop may still hold the memory
+                gc.collect()
+                unused.append(start.resume(experiment))
+            with memory.explaining_exhaustion(experiment.state_bytes, experiment.layout):
+                loop = _Loop(experiment, unused.pop(), callbacks, profile, watcher)
+                return experiment, loop.run(), loop.sample
+
+        return result_of(*until_it_fits(experiment, attempt))
 
 
 def _announce(experiment: Experiment) -> None:
@@ -116,10 +128,11 @@ def _announce(experiment: Experiment) -> None:
     for line in steps.inventory.lines(weights.flatten(trainable)):
         log.info(line)
     precision = f" in {model.compute.precision}" if isinstance(model, Layer) else ""
+    split = f", in {experiment.accumulation} micro-batches a step" if experiment.accumulation > 1 else ""
     learned, total = weights.count(trainable), weights.count(params)
     log.info(
         f"training {f'{learned:,} of ' if learned < total else ''}{total:,} parameters{precision} "
-        f"on {experiment.layout}, into {experiment.run.path}"
+        f"on {experiment.layout}{split}, into {experiment.run.path}"
     )
     train, task = experiment.record.config.train, experiment.task
     sizes = []
@@ -282,7 +295,7 @@ class _Loop:
     def _diverged(self, reason: str) -> Diverged:
         steps, step, place = self.experiment.steps, self.progress.step, None
         if params := on_one_device(self.experiment, self.devices.state.params):
-            parts = self.experiment.layout.size * self.config.accumulation
+            parts = self.experiment.layout.size * self.experiment.accumulation
             frozen = self.experiment.definition.frozen_variables
             place = first_non_finite(steps, params, frozen, self.experiment.task.train_batch(max(step - 1, 0)), parts)
         reason += f", first in {place}" if place else ""

@@ -111,7 +111,7 @@ class Programs:
         """
         key = "train", shape_of(batch)
         if key not in self._compiled:
-            devices, accumulation = self._layout.size, self._config.accumulation
+            devices, accumulation = self._layout.size, self._config.micro_batches
             leading = devices, self.slots(batch), accumulation, self._config.batch_size // devices // accumulation
             batches = jax.tree.map(lambda x: _abstract((*leading, *x.shape[1:]), x.dtype), batch)
             requests, span = _abstract((devices, 2), np.int32), (np.int32(0), np.int32(0))

@@ -84,7 +84,7 @@ def require_honoured(config: Config, task: Task) -> None:
 
 
 def _same_folder(name: str, folder: Path) -> bool:
-    return not is_token_path(name) and user_path(name).resolve() == folder.resolve()
+    return user_path(name).resolve() == folder.resolve() and not is_token_path(name)
 
 
 def refuse_other_settings(run: RunFolder, stored: Record, config: Config, fingerprint: str) -> None:

@@ -15,11 +15,10 @@ from jaxformer.config import Config
 from jaxformer.config.checks import stock
 from jaxformer.config.lists import scored_metrics
 from jaxformer.report import write_report
-from jaxformer.report.tables import abbreviated
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.progress import Progress
 from jaxformer.training.trackers import Tracker
-from jaxformer.util.console import time_left
+from jaxformer.util.console import abbreviated, time_left
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from jaxformer.config.lists import scored_metrics
 from jaxformer.data.datasets import expand
 from jaxformer.errors import InputError
 from jaxformer.evaluation.metrics import Request, score
+from jaxformer.hf.paths import pinning, pins
 from jaxformer.params import lora
 from jaxformer.storage.loaded import Loaded, Provenance
 from jaxformer.training.experiment import Experiment
@@ -27,6 +28,7 @@ def require_scorable(experiment: Experiment, params: Callable[[], Any]) -> None:
         once(("scorable", experiment.definition.shape), lambda: scores(experiment, params(), trial=True))
 
 
+@pinning()
 def scores(experiment: Experiment, params: Any, trial: bool = False) -> dict[str, float]:
     """Each metric's value. All processes must call.
 
@@ -35,6 +37,7 @@ def scores(experiment: Experiment, params: Any, trial: bool = False) -> dict[str
     record, values = experiment.record, {}
     if not (wanted := scored_metrics(record.config.train)):
         return {}
+    pins().update(record.hub_commits)
     if (whole := on_one_device(experiment, params)) is None:
         raise InputError(
             "train.metrics needs the whole model on one device; score the checkpoints with jaxformer eval."

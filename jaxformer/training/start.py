@@ -16,7 +16,9 @@ from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint
 from jaxformer.storage.loaded import Loaded
 from jaxformer.storage.run_folder import RunFolder
+from jaxformer.training.accumulation import budget
 from jaxformer.training.experiment import Experiment
+from jaxformer.training.frozen import open_named
 from jaxformer.training.programs import Programs, shape_of
 from jaxformer.training.progress import Progress
 from jaxformer.training.step import State
@@ -65,11 +67,13 @@ def compiled(
     Returns a function that gives the first state, and the bytes that the step needs on each device.
     """
     state_bytes, layout = experiment.state_bytes, experiment.layout
+    available = budget(experiment, memory.capacity(layout.devices))
+    memory.require_fit(state_bytes, memory.least_activation_bytes(experiment.steps.config, layout), layout, available)
     with memory.explaining_exhaustion(state_bytes, layout), ThreadPoolExecutor(1) as pool:
         begin = (lambda: resumed) if resumed else _beginning(experiment, programs, pool)
         programs.begin_validation(pool)
         needed = memory.program_bytes(programs.largest_train())
-        memory.require_fit(state_bytes, needed - state_bytes, layout)
+        memory.require_fit(state_bytes, needed - state_bytes, layout, available)
     return begin, needed
 
 
@@ -83,6 +87,8 @@ def _beginning(experiment: Experiment, programs: Programs, pool: Executor) -> Ca
 
 def _from_source(experiment: Experiment, programs: Programs, source: Loaded) -> State:
     steps, sharding = experiment.steps, experiment.layout.shardings(experiment.shapes)
+    if not source.variables:  # an attempt that ran out of memory has used them up
+        source = open_named(experiment.record.source or source.name, experiment.definition.parts.model, planned=False)
     params = _carry_over(source, experiment, programs)
     source.variables.clear()  # frees the source's copy of the weights
     return programs.other("begin", jax.jit(steps.begin, out_shardings=sharding, donate_argnums=0), params)(params)

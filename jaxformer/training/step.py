@@ -113,7 +113,7 @@ class Steps:
 
     def gradients(self, params: Any, frozen: Any, batches: Any, step: Array) -> tuple[Any, tuple[Array, Sums]]:
         """The summed objective's gradient, its value and the sums, over micro-batches and devices."""
-        count = self.config.train.accumulation
+        count = self.config.train.micro_batches
 
         def on_device(weights: Any, part: Any, micro_batches: Any, shared: Any, device: Array) -> tuple[Any, Any]:
             (params, frozen), (seed, step) = weights, shared

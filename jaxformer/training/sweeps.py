@@ -16,8 +16,9 @@ from typing import Any
 
 from jaxformer.config import Config
 from jaxformer.config.arms import Arm, resolve_arms
-from jaxformer.distributed import hosts
+from jaxformer.distributed import gpus, hosts
 from jaxformer.errors import Diverged, InputError, Interrupted
+from jaxformer.hf.paths import pinning
 from jaxformer.params import weights
 from jaxformer.report import verdicts
 from jaxformer.report.curves import Run
@@ -85,8 +86,9 @@ def run_sweep(
         raise InputError(f"seeds={seeds!r} is not allowed; say how many each arm gets, from 1 to {most:,}.")
     if not hosts.alone():
         raise InputError("a sweep runs in one process, on its devices; start it without a cluster.")
+    gpus.warn_if_idle()
     higher = verdicts.higher_is_better(metric, higher_is_better)
-    with folder.opened(), reusing(), sweep_progress.summarised() as heard:
+    with folder.opened(), reusing(), pinning(), sweep_progress.summarised() as heard:
         job = _Sweep(folder, resolved, range(config.seed, config.seed + seeds), metric, higher)
         lanes = job.check()
         heard.symmetric_difference_update({"jaxformer", __name__, sweep_progress.__name__})

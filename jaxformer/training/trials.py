@@ -18,6 +18,7 @@ from jaxformer.params import weights
 from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training import scoring, start
+from jaxformer.training.accumulation import until_it_fits
 from jaxformer.training.definition import Parts, define
 from jaxformer.training.experiment import Experiment, set_up
 from jaxformer.training.gauges import step_flops
@@ -28,7 +29,7 @@ from jaxformer.util import environment
 Lane = Sequence[Any]  # the devices that one run at a time takes
 SAMPLED_STEPS = 32  # whose batches stand for a run's, where their widths vary
 MOST_CPU_LANES = 8  # they share one interpreter
-_NO_EFFECT = "checkpoint_every", "keep_checkpoints", "keep_every", "sample_tokens", "tracker"
+_NO_EFFECT = "accumulation", "checkpoint_every", "keep_checkpoints", "keep_every", "sample_tokens", "tracker"
 _OF_EVERY_RUN = "tokens_per_second", "seconds", "grad_norm"
 
 
@@ -89,8 +90,7 @@ def naming(arm: Arm) -> Iterator[None]:
 def checked(trial: Trial, lane: Lane) -> tuple[Experiment, int]:
     """The experiment and the bytes that its step needs, if that compiles and fits. The runs reuse its programs."""
     with naming(trial.arm):
-        experiment = trial.set_up(lane)
-        return experiment, start.compiled(experiment, Programs(experiment))[1]
+        return until_it_fits(trial.set_up(lane), lambda x: (x, start.compiled(x, Programs(x))[1]))
 
 
 def choose_lanes(examples: Sequence[Trial], runs: int) -> list[Lane]:

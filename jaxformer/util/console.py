@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -37,6 +38,20 @@ def recorded_messages() -> Iterator[list[tuple[int, str]]]:
     finally:
         for handler in handlers:
             handler.removeFilter(divert)
+
+
+def abbreviated(number: float, digits: int = 3) -> str:
+    """Such as 124M, 1.5k or 0.003."""
+    number = float(f"{number:.{digits}g}")
+    for size, letter in (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"):
+        if size <= abs(number) < 1e3 * size:
+            return f"{number / size:.{digits}g}{letter}"
+    return f"{number:.{digits}g}"
+
+
+def byte_size(count: int) -> str:
+    """Such as 1.5 GB."""
+    return re.sub(r"[kMGT]?$", r" \g<0>B", abbreviated(count), count=1)
 
 
 def time_left(seconds: float) -> str:

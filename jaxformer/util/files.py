@@ -30,6 +30,7 @@ def staged(path: Path) -> Iterator[Path]:
 
     A folder that exists is filled, not replaced: it may be a mount point, or a shell's working directory.
     """
+    require_writable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     fill = path.is_dir()
     draft = (path if fill else path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
@@ -46,8 +47,15 @@ def staged(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def require_writable(path: Path) -> None:
+    """Refuse a place on the hub, which would otherwise become a local folder called `hf:`."""
+    if path.parts[:1] == ("hf:",):
+        raise InputError("hf:// paths can only be read; write to a local folder, and upload that with `hf upload`.")
+
+
 def require_free(folder: Path) -> None:
     """Refuse to write where something is already."""
+    require_writable(folder)
     if folder.exists() and (not folder.is_dir() or any(entry.suffix != ".partial" for entry in folder.iterdir())):
         raise InputError(f"{folder} already has something in it; delete it, or choose another --out.")
 

@@ -33,7 +33,6 @@ def test_a_bundled_config_compiles(public, name, target):
         wanted = {"cudnn"} if name in WITH_CUDNN and target != "t4" else set()
     assert {choice.path for choice in plan.attention} - {"plain", "blockwise"} == wanted
     assert plan.program is None or kernels_in(plan.program) == wanted
-    # That config's micro-batch is for devices of over 16 GB. For the others, `inspect` names an accumulation.
-    assert plan.fits or (name == "gpt2_124m" and target in ("t4", "tpu-v5e"))
+    assert plan.fits
     if config.train.sample_tokens and config.task in ("lm", "translation"):
         assert sampling_programs(plan.definition)

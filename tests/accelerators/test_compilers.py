@@ -13,6 +13,7 @@ from jaxformer.analysis.plan import define_planned, make_plan
 from jaxformer.decoding.sessions import Session
 from jaxformer.evaluation import likelihood
 from jaxformer.ops.device import describe
+from jaxformer.ops.kernels import Use
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training import fast_paths
 from jaxformer.training.definition import Parts, define
@@ -120,14 +121,15 @@ def run_config(task, folder, tmp_path, **fields):
 def test_every_program_of_a_run_compiles_with_the_fused_kernel(long_files, tmp_path, run, vendor):
     task, count, fields = RUNS[run]
     names, kernel = (("h100", "a100"), "cudnn") if vendor == "gpu" else (("tpu-v5e", "tpu-v6e"), "splash")
-    plan = plan_for(names[list(RUNS).index(run) % 2], count, run_config(task, long_files, tmp_path, **fields))
+    name = names[0 if "data__packing" in fields else list(RUNS).index(run) % 2]
+    plan = plan_for(name, count, run_config(task, long_files, tmp_path, **fields))
     assert plan.fits and plan.definition.fast_paths.compute.precision == "bfloat16"
     assert {choice.path for choice in plan.attention} == kernels_in(plan.program) == {kernel}
-    if vendor == "gpu" and "data__packing" in fields:  # segments go in as a bias
-        assert re.search(r"fmha\w*Bias\w*Backward", plan.program.as_text())
-    elif vendor == "gpu":
+    if vendor == "gpu":
         assert not re.search(r"fmha\w*Bias", plan.program.as_text())
-        assert ("PADDING" in plan.program.as_text()) == (task not in ("lm", "chats", "preference", "distillation"))
+        is_packed, is_causal = "data__packing" in fields, task in ("lm", "chats", "preference", "distillation")
+        assert ("PADDING" in plan.program.as_text()) == (is_packed or not is_causal)
+        assert bool(re.search(r"max_seg_per_batch\W+(?!1\b)\d", plan.program.as_text())) == is_packed
         assert bool(re.search(r"sliding_window_length\W+32\b", plan.program.as_text())) == ("model__window" in fields)
     if vendor == "gpu" and run == "translation, 4 x fsdp":  # the 32 x 64 matrices are the feed-forward's
         text = plan.program.as_text()
@@ -157,12 +159,18 @@ def test_every_train_step_lowers_for_a_tpu_without_its_compiler(long_files, tmp_
 
 @pytest.mark.parametrize(("name", "kernel"), [("h100", "cudnn"), ("a100", "cudnn"), ("tpu-v5e", "splash")])
 def test_the_start_up_check_compiles(name, kernel):
-    assert (
-        fast_paths.kernel_fault(
-            kernel, accelerator(name).devices(1)[0], 64, 64, planned=True, windows=True, grouped=True, packed=True
-        )
-        is None
-    )
+    uses = [Use(64, 64, padded=True, cross=True), Use(64, 64, grouped=True, causal=True, windowed=True)]
+    for use in uses + [Use(256, 256, padded=True, packed=True)] * (name != "a100"):
+        assert fast_paths.kernel_fault(kernel, accelerator(name).devices(1)[0], use, planned=True) is None
+
+
+@pytest.mark.parametrize("fields", [{"model__head_dim": 256}, PACKED])
+@pytest.mark.parametrize(("name", "path"), [("h100", "cudnn"), ("a100", "blockwise")])
+def test_heads_of_256_and_packed_rows_get_cudnn_from_hopper_on(long_files, tmp_path, name, path, fields):
+    config, target = run_config("lm", long_files, tmp_path, model__max_length=1024, **fields), accelerator(name)
+    plan = make_plan(define_planned(config, target.devices(1)), target.capacity, all_programs=False)
+    assert [choice.path for choice in plan.attention] == [path] and kernels_in(plan.program) == {path} & {"cudnn"}
+    assert not re.search(r"\[[\d,]*1024,1024\]", plan.program.as_text())
 
 
 @pytest.mark.parametrize("name", ["h100", "tpu-v6e"])
@@ -276,16 +284,32 @@ def test_inspect_plans_the_main_job(tmp_path, name, kernel):
     assert re.search(KERNEL_CALLS[kernel], (tmp_path / "step.hlo").read_text())
 
 
+def test_inspect_says_what_this_jax_could_not_judge(long_files, tmp_path):
+    """CI runs this on the newest JAX too, which compiles cuDNN only where its GPU is."""
+    config = config_file(run_config("lm", long_files, tmp_path, **PACKED), tmp_path / "config.py")
+    found = inspect(f"--config={config}", "--accelerator=h100", f"--hlo={tmp_path}/step.hlo")
+    assert (found["fits"], found["attention"], found["accumulation"]) == (True, "cudnn", 1)
+    is_compiled = re.search(KERNEL_CALLS["cudnn"], (tmp_path / "step.hlo").read_text())
+    assert ("stand-in" in found["not_judged"][0]) == (not is_compiled)
+
+
+@pytest.mark.slow
+def test_gpt2_fills_eight_h100s_without_its_data():
+    found = inspect("--config=gpt2_124m", "--accelerator=h100", "--devices=8")
+    assert (found["fits"], found["attention"]) == (True, "cudnn") and found["accumulation"] <= 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["a100", "tpu-v5e"])
 def test_inspect_names_the_accumulation_that_fits(long_files, tmp_path, name):
     capacity = accelerator(name).capacity
     fields = {"train__batch_size": 4096, "model__d_ff": 32768, "model__num_layers": 1}
     flag = f"--config={config_file(run_config('lm', long_files, tmp_path, **fields), tmp_path / 'config.py')}"
-    found = inspect(flag, f"--accelerator={name}")
+    found = inspect(flag, f"--accelerator={name}", "--config.train.accumulation=1")
     assert not found["fits"] and found["bytes_per_device"] > capacity > found["remedy"]["bytes_per_device"]
-    (remedy,) = found["remedy"]["flags"]
-    assert remedy.startswith("--config.train.accumulation=") and inspect(flag, f"--accelerator={name}", remedy)["fits"]
+    assert found["remedy"]["flags"] == ["--config.train.accumulation=auto"]
+    found = inspect(flag, f"--accelerator={name}")
+    assert found["fits"] and found["accumulation"] > 1
 
 
 def test_a_small_models_step_moves_no_more_bytes_than_it_did(long_files, tmp_path):

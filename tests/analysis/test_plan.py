@@ -14,8 +14,8 @@ from tests.support import config_file, tiny_config
 @pytest.mark.parametrize(
     ("train", "mesh", "state", "needed", "wanted"),
     [
-        ({}, (1, 1), 3, 190, {"train.accumulation": "2"}),
-        ({"accumulation": 2}, (1, 1), 3, 330, {"train.accumulation": "8"}),
+        ({}, (1, 1), 3, 190, {"train.remat": "true"}),
+        ({"accumulation": 2}, (1, 1), 3, 330, {"train.accumulation": "auto"}),
         ({"accumulation": 24}, (1, 1), 3, 190, {"train.remat": "true"}),
         ({}, (4, 1), 90, 190, {"train.parallel": "fsdp"}),
         ({"parallel": "fsdp", "replicas": 2}, (2, 2), 200, 290, {"train.parallel": "fsdp", "train.replicas": "1"}),

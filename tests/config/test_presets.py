@@ -65,7 +65,8 @@ def test_transformer_2017_has_the_papers_size_and_recipe():
     config = jf.load_config("transformer_2017")
     assert (config.model, config.train.label_smoothing) == (jf.preset("transformer_2017"), 0.1)
     steps = np.array([1, 100, 3999, 4000, 4001, 90_000])
-    rates = schedule(config.optimizer, config.train.steps)(steps - 1)
+    assert config.train.epochs * 4_508_785 / config.train.batch_size == pytest.approx(100_000, rel=1e-3)
+    rates = schedule(config.optimizer, 100_000)(steps - 1)
     np.testing.assert_allclose(rates, 512**-0.5 * np.minimum(steps**-0.5, steps * 4000**-1.5), rtol=1e-5)
 
 

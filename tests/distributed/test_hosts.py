@@ -192,3 +192,25 @@ def test_wrong_flags_are_refused_before_joining(cli, flags, message):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         code, _, err = cli("train", "--config=debug", *(flag.format(port=taken.getsockname()[1]) for flag in flags))
     assert code == 2 and message in err
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_no_process_finds_a_compiled_step_that_another_lacks(launch, files, tmp_path, monkeypatch, shared):
+    """JAX writes entries from process 0 only, which would then skip its share of a GPU's autotuning."""
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    caches = [tmp_path / "cache0", tmp_path / ("cache0" if shared else "cache1")]
+    processes = launch(tiny_config("lm", files, train__steps=1), env=[{"JAXFORMER_CACHE": str(x)} for x in caches])
+    (_, err), _ = map(finish, processes)
+    assert [any(cache.glob("compiled/jit_train-*")) for cache in caches] == [shared, shared]
+    assert ("compiled programs are not kept" in err) == (not shared)
+
+
+def test_all_processes_split_a_step_that_does_not_fit_on_one_of_them(launch, files, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(
+        "from jaxformer.distributed import memory\n"
+        "sizes = iter([10**15, 10**6])\n"
+        "memory.capacity, memory.program_bytes = lambda _: 6 * 10**14, lambda _: next(sizes)\n"
+    )
+    (_, err), _ = map(finish, launch(tiny_config("lm", files, train__steps=2), env=({}, {"PYTHONPATH": str(site)})))
+    assert "in 4 micro-batches a step" in err and "step 2/2" in err

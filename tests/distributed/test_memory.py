@@ -30,13 +30,13 @@ def failing(text, kind=jax.errors.JaxRuntimeError):
     [
         (jax.stages.Lowered, "compile", failing(HBM), "needs at least 23.57 GB on each device"),
         (jax.stages.Lowered, "compile", failing(TPU + "vmem. Used 32.42M of 16.00M vmem."), "fused_attention=false"),
-        (Dispatcher, "launch", failing(GPU), "raise train.accumulation, set train.remat"),
-        (Dispatcher, "validate", failing(GPU, ValueError), "raise train.accumulation, set train.remat"),
+        (Dispatcher, "launch", failing(GPU), "set train.remat"),
+        (Dispatcher, "validate", failing(GPU, ValueError), "set train.remat"),
     ],
 )
 def test_training_says_what_to_change(cli, files, tmp_path, monkeypatch, owner, method, failure, message):
     monkeypatch.setattr(owner, method, failure)
-    config = config_file(tiny_config("lm", files, train__steps=1), tmp_path / "config.py")
+    config = config_file(tiny_config("lm", files, train__steps=1, train__accumulation=1), tmp_path / "config.py")
     code, _, err = cli("train", f"--config={config}", f"--workdir={tmp_path}/run")
     assert code == 2 and message in err.splitlines()[-1] and "RESOURCE" not in err
 
@@ -66,7 +66,7 @@ def test_inspect_goes_on_to_a_remedy_when_the_compiler_itself_refuses(cli, files
 
     monkeypatch.setattr(Programs, "largest_train", as_a_tpu_does)
     monkeypatch.setattr(memory, "capacity", lambda _: 10**10)
-    config = config_file(tiny_config("lm", files), tmp_path / "config.py")
+    config = config_file(tiny_config("lm", files, train__accumulation=1), tmp_path / "config.py")
     found = json.loads(cli("inspect", f"--config={config}", "--json")[1])
     assert (found["fits"], found["bytes_per_device"]) == (False, round(21.95 * 2**30))
-    assert found["remedy"]["flags"] == ["--config.train.accumulation=4"]
+    assert found["remedy"]["flags"] == ["--config.train.accumulation=auto"]
