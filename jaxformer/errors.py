@@ -13,11 +13,11 @@ class InputError(ValueError):
 
 
 class OutOfMemory(InputError):
-    """A run does not fit. It may say the bytes `needed` on each device, or that a TPU's on-chip memory is short."""
+    """A run does not fit. It may say the bytes `needed` on each device, or that smaller micro-batches will not help."""
 
-    def __init__(self, message: str, needed: int | None = None, in_kernel: bool = False) -> None:
+    def __init__(self, message: str, needed: int | None = None, of_micro_batch: bool = True) -> None:
         super().__init__(message)
-        self.needed, self.in_kernel = needed, in_kernel
+        self.needed, self.of_micro_batch = needed, of_micro_batch
 
 
 class RunError(RuntimeError):

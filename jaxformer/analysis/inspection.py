@@ -9,7 +9,7 @@ import jax
 
 from jaxformer.analysis import summary
 from jaxformer.analysis.accelerators import Gpu, Name, Tpu, installed
-from jaxformer.analysis.plan import Plan, define_planned, find_remedy, make_plan
+from jaxformer.analysis.plan import Plan, define_planned, find_remedy, leaves_data_on_hub, make_plan
 from jaxformer.config import Config
 from jaxformer.distributed import memory
 from jaxformer.errors import InputError
@@ -36,7 +36,7 @@ def inspect(
     parts = Parts(model, task, optimizer)
     plan = make_plan(define_planned(config, found, parts), capacity, all_programs=accelerator is not None)
     remedy = find_remedy(config, plan, parts) if plan.fits is False else None
-    return _as_json(plan, remedy) | {"roles": plan.inventory and plan.inventory.roles}
+    return _as_json(plan, remedy, _not_judged(config, parts, plan)) | {"roles": plan.inventory and plan.inventory.roles}
 
 
 def inspect_config(
@@ -59,7 +59,8 @@ def inspect_config(
         sys.stdout.flush()  # compiling the train step of a large model takes a while
     plan = make_plan(definition, capacity, all_programs=accelerator is not None)
     remedy = find_remedy(config, plan, Parts()) if plan.fits is False else None
-    print(json.dumps(_as_json(plan, remedy) | model.as_json()) if as_json else f"\n{_in_words(plan, remedy)}")
+    found = plan, remedy, _not_judged(config, Parts(), plan)
+    print(json.dumps(_as_json(*found) | model.as_json()) if as_json else f"\n{_in_words(*found)}")
     if hlo is not None:
         if plan.program is None:
             raise InputError(f"there is no HLO for {hlo}, since the train step is too large to compile.")
@@ -81,7 +82,7 @@ def _simulated(devices: Any) -> bool:
     return len(devices) > 1 and devices[0].platform == "cpu"
 
 
-def _as_json(plan: Plan, remedy: Remedy) -> dict[str, Any]:
+def _as_json(plan: Plan, remedy: Remedy, not_judged: list[str]) -> dict[str, Any]:
     layout = plan.definition.layout
     largest = max(plan.attention, key=lambda choice: choice.queries * choice.keys, default=None)
     return {
@@ -96,28 +97,32 @@ def _as_json(plan: Plan, remedy: Remedy) -> dict[str, Any]:
         "precision": plan.definition.fast_paths.compute.precision,
         "attention": largest and largest.path,
         "attention_paths": [choice._asdict() for choice in plan.attention],
-        "not_judged": _not_judged(plan),
+        "not_judged": not_judged,
         "remedy": remedy and {"flags": _flags(remedy[0]), "bytes_per_device": remedy[1].needed},
     }
 
 
-def _not_judged(plan: Plan) -> list[str]:
-    """What only the device itself can show."""
-    if not any(choice.path == "cudnn" for choice in plan.attention):
-        return []
-    if not plan.definition.fast_paths.compute.target.kernel_stands_in:
-        return ["cuDNN's own workspace, which the compiler may learn only on the GPU"]
-    return [
-        f"whether cuDNN accepts these calls, and its own workspace: JAX {jax.__version__} compiles them only where the "
-        "GPU is, so the bytes and the HLO are those of a step with a stand-in that holds the same arrays"
-    ]
+def _not_judged(config: Config, parts: Parts, plan: Plan) -> list[str]:
+    found = []
+    if plan.definition.fast_paths.compute.target.kernel_stands_in:
+        found.append(
+            f"whether cuDNN accepts these calls: JAX {jax.__version__} compiles them only where the GPU is, so the "
+            "bytes and the HLO are those of a step with a stand-in that holds the same arrays"
+        )
+    if any(choice.path == "cudnn" for choice in plan.attention):
+        found.append("cuDNN's own workspace, which the compiler may learn only on the GPU")
+    if leaves_data_on_hub(config, parts):
+        found.append(
+            "the data on the hub, which was not fetched: the plan is for full windows, and chats may need less"
+        )
+    return found
 
 
 def _flags(changes: dict[str, str]) -> list[str]:
     return [f"--config.{name}={value}" for name, value in changes.items()]
 
 
-def _in_words(plan: Plan, remedy: Remedy) -> str:
+def _in_words(plan: Plan, remedy: Remedy, not_judged: list[str]) -> str:
     definition, layout = plan.definition, plan.definition.layout
     of_it = f", {byte_size(plan.state)} of it for weights and optimiser state" if plan.state else ""
     line = (
@@ -140,4 +145,4 @@ def _in_words(plan: Plan, remedy: Remedy) -> str:
             "a smaller batch or shorter sequences."
         )
     lines += [f"Attention on {choice}." for choice in plan.attention]
-    return "\n".join(lines + [f"Not judged: {what}." for what in _not_judged(plan)])
+    return "\n".join(lines + [f"Not judged: {what}." for what in not_judged])

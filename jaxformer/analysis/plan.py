@@ -19,7 +19,7 @@ from jaxformer.data.shards import write_blank
 from jaxformer.data.vocabularies import LEARNED
 from jaxformer.distributed import memory
 from jaxformer.errors import OutOfMemory
-from jaxformer.hf.paths import SCHEME
+from jaxformer.hf.paths import SCHEME, HubPath
 from jaxformer.ops.attend import Choice
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import RunFolder
@@ -66,21 +66,21 @@ def define_planned(
     """The run that `jf.train` would start on `devices`. The data is read where it shapes a step, but no weights."""
     with tempfile.TemporaryDirectory() as scratch:
         run = RunFolder(Path(scratch, "run"))
-        if parts.task is not None or not _is_hub_text(config):
+        if not leaves_data_on_hub(config, parts):
             return define(config, run, parts, tokenizer, plan_for=devices)
-        log.info("the data on the hub is not fetched: the plan is for full windows of text.")
         write_blank(tokens := Path(scratch, "tokens.bin"), 20 * config.sequence_length)
         stand_in = {"data.path": str(tokens), "data.valid_path": None, "train.metrics": None}
         with _quiet():
             return define(with_fields(config, stand_in), run, parts, tokenizer, plan_for=devices)
 
 
-def _is_hub_text(config: Config) -> bool:
-    """Whether some data is on the hub, and has no say in the vocabulary or in a batch's shape."""
+def leaves_data_on_hub(config: Config, parts: Parts) -> bool:
+    """Whether a plan does without it: it has no say in the vocabulary, and no batch is wider than a window."""
     data = config.data
     is_windows = config.task in ("lm", "masked_lm", "distillation") and not stock(data, "packing")
     has_tokenizer = config.init_from is not None or data.tokenizer not in LEARNED
-    return is_windows and has_tokenizer and any(name.startswith(SCHEME) for name in source_weights(data))
+    on_hub = [HubPath.parse(name) for name in source_weights(data) if name.startswith(SCHEME)]
+    return bool(on_hub) and is_windows and has_tokenizer and parts.task is None
 
 
 def make_plan(definition: Definition, capacity: int | None, all_programs: bool = True) -> Plan:
@@ -88,37 +88,38 @@ def make_plan(definition: Definition, capacity: int | None, all_programs: bool =
     config, layout = definition.task.config, definition.layout
     if memory.exceeds_host(config, layout):
         return Plan(definition, memory.least_activation_bytes(config, layout), None, capacity)
-    tried: list[Plan] = []
+    tried: list[tuple[Experiment, Programs, Plan]] = []
 
     def attempt(experiment: Experiment) -> None:
-        tried.append(plan := _plan_as_it_is(experiment, capacity, all_programs))
+        programs = Programs(experiment)
+        tried.append((experiment, programs, plan := _plan_of_step(experiment, programs, capacity)))
         if available := budget(experiment, capacity):
             memory.require_fit(0, plan.needed, layout, available)
 
     try:
         until_it_fits(build_experiment(definition), attempt, capacity)
     except OutOfMemory as refusal:
-        if capacity is None or refusal.in_kernel:
+        if capacity is None or not refusal.of_micro_batch:
             raise
-    return tried[-1]
+    experiment, programs, plan = tried[-1]
+    if not all_programs or plan.fits is False:
+        return plan
+    with memory.explaining_exhaustion(experiment.state_bytes, layout, capacity):
+        return dataclasses.replace(plan, needed=max(plan.needed, _other_programs_bytes(experiment, programs)))
 
 
-def _plan_as_it_is(experiment: Experiment, capacity: int | None, all_programs: bool) -> Plan:
-    programs, state, layout = Programs(experiment), experiment.state_bytes, experiment.layout
-    plan = Plan(experiment.definition, 0, state, capacity, inventory=experiment.steps.inventory)
+def _plan_of_step(experiment: Experiment, programs: Programs, capacity: int | None) -> Plan:
+    state, layout, step = experiment.state_bytes, experiment.layout, None
     try:
         with memory.explaining_exhaustion(state, layout, capacity):
-            step = programs.largest_train()
-            needed, attention = memory.program_bytes(step), tuple(programs.attention)
-            if all_programs and needed <= (budget(experiment, capacity) or needed):
-                needed = max(needed, _other_programs_bytes(experiment, programs))
-            return dataclasses.replace(plan, needed=needed, program=step, attention=attention)
+            needed = memory.program_bytes(step := programs.largest_train())
     except OutOfMemory as refusal:  # a TPU's compiler gives no program that does not fit
-        if capacity is None or refusal.in_kernel:
+        if capacity is None or not refusal.of_micro_batch:
             raise
         least = state + memory.least_activation_bytes(experiment.steps.config, layout)
         needed = max(refusal.needed or 0, least, capacity + 1)
-        return dataclasses.replace(plan, needed=needed, attention=tuple(programs.attention))
+    attention, inventory = tuple(programs.attention), experiment.steps.inventory
+    return Plan(experiment.definition, needed, state, capacity, step, attention, inventory)
 
 
 def _other_programs_bytes(experiment: Experiment, programs: Programs) -> int:

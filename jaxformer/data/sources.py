@@ -16,7 +16,7 @@ from jaxformer.data import first_release
 from jaxformer.data.datasets import STDLIB, locate
 from jaxformer.data.reading import TextFile, Unreadable, suffix
 from jaxformer.errors import InputError
-from jaxformer.hf.paths import local
+from jaxformer.hf.paths import FORM, local
 from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ def files_at(name: str) -> list[Path]:
     files = {file for path in _existing(found, name) for file in (_walk(path) if path.is_dir() else [path])}
     root = Path(os.path.expanduser(re.split(r"[*?\[]", name)[0] + "_")).parent
     if not (kept := _outside(_belongs_to_a_run, sorted(files, key=lambda file: file.parts), root)):
-        raise InputError(f"{name} matches no file.")
+        raise InputError(f"{name} matches no file. Files on the hub are named as {FORM}.")
     return _without_prepared(kept, root)
 
 

@@ -85,8 +85,19 @@ def explaining_exhaustion(state: int, layout: Layout, available: int | None = No
             raise
         if re.search(r"\b[vs]mem\b", str(error), re.IGNORECASE):
             message = "a kernel needs more on-chip memory than the TPU has; set train.fused_attention=false."
-            raise OutOfMemory(message, in_kernel=True) from error
+            raise OutOfMemory(message, of_micro_batch=False) from error
         raise _refusal(_reported_need(str(error)), state, available or capacity(layout.devices), layout) from error
+
+
+@contextlib.contextmanager
+def beside_the_step(what: str, remedy: str) -> Iterator[None]:
+    """The same for work whose size no micro-batch decides."""
+    try:
+        yield
+    except Exception as error:
+        if not is_device_exhaustion(error):
+            raise
+        raise OutOfMemory(f"{what} ran out of the device's memory; {remedy}.", of_micro_batch=False) from error
 
 
 def _reported_need(message: str) -> int | None:
@@ -96,7 +107,7 @@ def _reported_need(message: str) -> int | None:
 
 
 def _refusal(needed: int | None, state: int, available: int | None, layout: Layout) -> OutOfMemory:
-    remedy = "leave train.accumulation at auto, set train.remat, or lower train.batch_size or model.max_length"
+    remedy = "set train.remat, or lower train.batch_size or model.max_length"
     if available is not None and state > 0.75 * available:
         remedy = "lower model.d_model or model.num_layers, or train a part with train.lora_rank or train.freeze"
         remedy = f"set train.parallel=fsdp, {remedy}" if layout.replicas > 1 else remedy

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 GPT2 = "openai-community/gpt2"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*))?")
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@((?:refs/pr/)?\w[\w.-]*))?")
 
 
 def is_hub_id(name: str) -> bool:

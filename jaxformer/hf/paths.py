@@ -8,11 +8,12 @@ import hashlib
 import itertools
 import json
 import logging
+import multiprocessing
 import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -27,7 +28,7 @@ SCHEME = "hf://"
 FORM = "hf://datasets/OWNER/NAME[@REVISION]/GLOB"
 TIMEOUT = 15
 THREADS = 8
-PROGRESS_SECONDS = 5.0
+PROGRESS_SECONDS, ABANDONED_SECONDS = 5.0, 600.0
 _PATH = re.compile(
     r"hf://(datasets/)?+(\w[\w.-]*/\w[\w.-]*)(?:@(refs/pr/\d+|refs/convert/\w+|[^/]+))?(?:/+(.*))?", re.DOTALL
 )
@@ -100,7 +101,7 @@ def local(name: str) -> str:
 def model_name(name: str) -> str:
     """As `local`; but a whole model repository becomes its hub id, so that only the files that are read are fetched."""
     if name.startswith(SCHEME) and (path := HubPath.parse(name)).kind == "model" and not path.pattern:
-        return name.removeprefix(SCHEME).rstrip("/")
+        return path.repo + f"@{path.revision}" * ("@" in name)
     return local(name)
 
 
@@ -190,16 +191,37 @@ def _fetched(name: str, path: HubPath, commit: str, sizes: dict[str, int]) -> Pa
         log.info(
             f"downloading {byte_size(total)} in {len(missing):,} of the {len(sizes):,} files of {name}, to {cache}"
         )
-        pool, done, start = ThreadPoolExecutor(THREADS), 0, time.monotonic()
-        try:
-            jobs = {pool.submit(huggingface_hub.hf_hub_download, filename=file, **where): file for file in missing}
-            shown = start
-            for job in as_completed(jobs):
-                places[jobs[job]], done = job.result(), done + sizes[jobs[job]]
-                if done and ((now := time.monotonic()) > shown + PROGRESS_SECONDS or done == total):
-                    shown, left = now, time_left((now - start) * (total / done - 1))
-                    log.info(f"downloaded {byte_size(done)} of {byte_size(total)}  {left}")
-        finally:
-            pool.shutdown(cancel_futures=True)
+        blobs = cache / f"{path.kind}s--{path.repo.replace('/', '--')}" / "blobs"
+        places |= _downloaded({file: sizes[file] for file in missing}, where, blobs)
     file, place = next(iter(places.items()))
     return Path(place).parents[file.count("/")]
+
+
+def _downloaded(sizes: dict[str, int], where: dict[str, Any], blobs: Path) -> dict[str, str]:
+    """Each file's place. The threads are daemons, so that Ctrl-C does not wait for a large file."""
+    import huggingface_hub
+
+    places, total, start = dict[str, str](), sum(sizes.values()), time.time()
+    with ThreadPool(THREADS) as pool:
+        jobs = pool.imap_unordered(lambda file: {file: huggingface_hub.hf_hub_download(filename=file, **where)}, sizes)
+        shown = start
+        while len(places) < len(sizes):
+            with contextlib.suppress(multiprocessing.TimeoutError):
+                places |= jobs.next(PROGRESS_SECONDS)
+            if (now := time.time()) > shown + PROGRESS_SECONDS or len(places) == len(sizes):
+                done = min(sum(map(sizes.__getitem__, places)) + _bytes_under_way(blobs), total)
+                shown, left = now, time_left((now - start) * (total / done - 1)) if done else ""
+                log.info(f"downloaded {byte_size(done)} of {byte_size(total)}  {left}")
+    return places
+
+
+def _bytes_under_way(blobs: Path) -> int:
+    """huggingface_hub never goes on with a part that a killed process has left, so those are deleted here."""
+    count = 0
+    for part in blobs.glob("*.incomplete"):
+        with contextlib.suppress(FileNotFoundError):
+            if (status := part.stat()).st_mtime < time.time() - ABANDONED_SECONDS:
+                part.unlink()
+            else:
+                count += status.st_size
+    return count

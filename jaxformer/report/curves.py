@@ -14,6 +14,7 @@ from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_weights
 from jaxformer.data.token_files import without_counts
 from jaxformer.errors import InputError
+from jaxformer.hf.paths import local
 from jaxformer.report.tables import ABSENT
 from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.util.files import read_description, user_path
@@ -144,6 +145,7 @@ def read_runs(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:
     """Each is named by the part of its path that tells it from the others."""
     if not folders:
         raise InputError("no run was given; name one or more run folders.")
+    folders = [local(os.fspath(folder)) for folder in folders]
     paths = [Path(os.path.abspath(user_path(folder))) for folder in folders]
     shared = os.path.commonpath([path.parent for path in paths])
     names = (path.relative_to(shared).as_posix() for path in paths)

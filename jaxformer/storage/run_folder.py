@@ -92,7 +92,7 @@ class Record:
     def source(self) -> str | None:
         """`init_from`, at the commit that the run began with."""
         name = self.config.init_from
-        return f"{name.partition('@')[0]}@{self.source_commit}" if name and self.source_commit else name
+        return f"{name.partition('@')[0].rstrip('/')}@{self.source_commit}" if name and self.source_commit else name
 
 
 class RunFolder:
@@ -154,14 +154,18 @@ class RunFolder:
         files = (file for file in self.path.glob("tokenizer/*") if file.is_file() and file.name != CHECKSUM)
         return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
-    def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
-        """Write the record, and the tokenizer if it is not there yet."""
+    def write_record(self, record: Record) -> None:
+        """Replace config.json."""
         run: dict[str, Any] = dataclasses.asdict(record) | {"own_fields": redeclared_fields(record.config)}
         defaults = dataclasses.asdict(Record(record.config, "", {}, ""))
         for name in defaults.keys() - {"config", "model_class", "custom", "data_fingerprint", "labels"}:
             if run[name] == defaults[name]:  # it says nothing
                 del run[name]
         write_description(self.path / "config.json", run.pop("config") | {"run": run})
+
+    def create(self, record: Record, tokenizer: Tokenizer | None) -> None:
+        """Write the record, and the tokenizer if it is not there yet."""
+        self.write_record(record)
         self.store.claim()
         self._divergence.unlink(missing_ok=True)
         if tokenizer is not None and not (self.path / "tokenizer").exists():

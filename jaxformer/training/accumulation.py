@@ -37,8 +37,12 @@ def until_it_fits(experiment: Experiment, attempt: Callable[[Experiment], T], ca
         try:
             return attempt(experiment)
         except OutOfMemory as refusal:
-            hopeless = refusal.in_kernel or experiment.state_bytes >= (capacity or math.inf)
-            if hopeless or not _can_split(experiment) or not hosts.all_arrive():
+            hopeless = not refusal.of_micro_batch or experiment.state_bytes >= (capacity or math.inf)
+            if hopeless or experiment.accumulation == _rows(experiment):
+                raise
+            if not _can_split(experiment):
+                raise OutOfMemory(f"{refusal} Or set train.accumulation=auto.", refusal.needed) from refusal
+            if not hosts.all_arrive():
                 raise
             needed = refusal.needed
         count = max(hosts.exchange(_next_count(experiment, needed, budget(experiment, capacity))))

@@ -16,7 +16,7 @@ from jaxformer.config.sources import with_fields
 from jaxformer.data.orders import Place, drawn_by
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
-from jaxformer.hf.paths import pinning, pins
+from jaxformer.hf.paths import local, pinning, pins
 from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.tasks import TASKS, Task
@@ -26,7 +26,7 @@ from jaxformer.training.loop import train
 from jaxformer.training.result import TrainResult
 from jaxformer.training.schedules import schedule
 from jaxformer.util.console import show_progress
-from jaxformer.util.files import staged
+from jaxformer.util.files import require_writable, staged
 from jaxformer.util.reuse import reusing
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,8 @@ def branch(
         options: as `jf.train` takes them, among them the parts that `run` was given.
     """
     show_progress()
-    parent, child = RunFolder(os.fspath(run)), RunFolder(os.fspath(workdir))
+    parent, child = RunFolder(local(os.fspath(run))), RunFolder(os.fspath(workdir))
+    require_writable(child.path)
     origin: dict[str, Any] = {"run": str(parent.path.resolve()), "step": step}
     asked = json.loads(json.dumps({"changes": dict(changes or {}), "cool_down": cool_down}, default=str))
     if (stored := child.record()) is not None and {name: stored.origin.get(name) for name in origin} != origin:

@@ -182,7 +182,7 @@ def define(
 
 def batch_on_devices(config: Config, layout: Layout) -> str:
     """What a choice of `train.accumulation` holds for."""
-    return f"{config.train.batch_size} on {layout}"
+    return f"{config.train.batch_size} on {layout}" + " with remat" * config.train.remat
 
 
 def task_instance(task: Any) -> Task:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxformer.distributed import hosts
+from jaxformer.distributed import hosts, memory
 from jaxformer.errors import InputError
 from jaxformer.tasks.base import OnPolicy
 from jaxformer.training.experiment import Experiment
@@ -181,8 +181,9 @@ class OnPolicyDispatcher(Dispatcher):
     def _roll_out(self, batch: Any, train: bool) -> tuple[Any, float]:
         """All rows of a batch as the present weights complete them, and the seconds that took without compiling."""
         batches = self._programs.split_for_evaluation(batch)[1]
-        program, start = self._programs.rollout(batches, train), time.perf_counter()
-        results = jax.device_get(program(self.state.params, self._own(batches)))
+        with memory.beside_the_step("the rollout", "lower train.batch_size or max_new_tokens"):
+            program, start = self._programs.rollout(batches, train), time.perf_counter()
+            results = jax.device_get(program(self.state.params, self._own(batches)))
         drawn = {name: x[: len(batch[name])].astype(batch[name].dtype) for name, x in results.items()}
         return self._task.judged(batch | drawn, train), time.perf_counter() - start
 

@@ -160,6 +160,8 @@ class _Loop:
         self.config, self.gauges = experiment.record.config.train, Gauges(experiment)
         self.save_periods = list(filter(None, (self.config.checkpoint_every, stock(self.config, "keep_every"))))
         self.sampler = Sampler(experiment)
+        # A choice of micro-batches is recorded with the first checkpoint that it has reached.
+        self.recorded = dataclasses.replace(experiment.record, accumulations=experiment.definition.record.accumulations)
         self.sample: str | None = None
         programs = Programs(experiment)
         with hosts.together():
@@ -182,7 +184,7 @@ class _Loop:
                 self.reporter: Reporter | Silent = Silent()
                 with hosts.together():
                     if hosts.leads():
-                        run.create(self.experiment.record, self.experiment.task.tokenizer)
+                        run.create(self.recorded, self.experiment.task.tokenizer)
                         run.note_environment(list(self.experiment.layout.mesh.devices.flat))
                         self.reporter = Reporter(
                             run, self.progress.step, self.experiment.record.config, bar=not self.watcher
@@ -269,15 +271,17 @@ class _Loop:
         metrics = self.devices.validate()
         if not math.isfinite(metrics["valid_loss"]):
             raise self._diverged("the validation loss is not finite")
-        return metrics | scores(self.experiment, self.devices.state.params)
+        with memory.beside_the_step("train.metrics", "score the checkpoints with jaxformer eval instead"):
+            return metrics | scores(self.experiment, self.devices.state.params)
 
     def _report(self, line: dict[str, Any]) -> None:
         self.reporter.write(line, self.progress)
         if self.callbacks:
             # A copy, because the next call reuses the state's memory and a callback may keep what it is given.
             variables = {"params": self.experiment.steps.as_applied(jax.tree.map(jnp.copy, self.devices.state.params))}
-            for callback in self.callbacks:
-                callback(line["step"], dict(line), variables)
+            with memory.beside_the_step("a callback", "let it use less"):
+                for callback in self.callbacks:
+                    callback(line["step"], dict(line), variables)
 
     def _save(self) -> None:
         progress = self.progress
@@ -288,6 +292,9 @@ class _Loop:
         parts = (part for x in jax.tree.leaves(self.devices.state.params) for part in x.addressable_shards)
         if not all(hosts.exchange(all(np.isfinite(np.asarray(p.data)).all() for p in parts if p.replica_id == 0))):
             raise self._diverged("the weights are not finite")
+        if hosts.leads() and self.recorded != self.experiment.record:
+            self.recorded = self.experiment.record
+            self.experiment.run.write_record(self.recorded)
         best_loss = progress.best_loss if progress.best_step == progress.step else None
         self.saver.save(progress.step, *self.devices.state, dataclasses.asdict(progress), best_loss)
         self.saved_step = progress.step

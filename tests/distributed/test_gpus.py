@@ -30,6 +30,7 @@ def driver(tmp_path, monkeypatch):
         ("NVIDIA H100 80GB HBM3, 580.65.06, 9.0", "cuda"),
         ("NVIDIA H100 80GB HBM3, 570.124.06, 9.0", "cuda12"),
         ("Tesla V100-SXM2-16GB, 580.65.06, 7.0", "cuda12"),
+        ("Failed to initialize NVML: Driver/library version mismatch", "cuda"),
     ],
 )
 def test_a_gpu_that_jax_cannot_see_is_named_before_the_data_is_read(
@@ -58,6 +59,8 @@ def test_a_gpu_that_jax_cannot_see_is_named_before_the_data_is_read(
         (1, 0, {"CUDA_VISIBLE_DEVICES": ""}, None),
         (1, 0, {"JAX_LOCAL_DEVICE_IDS": "3"}, None),
         (3, 0, {}, "3 tasks cannot share a node's 8 GPUs"),
+        (8, 0, {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, "8 tasks cannot share a node's 4 GPUs"),
+        (4, 6, {"SLURM_STEP_TASKS_PER_NODE": "7,1"}, "different numbers of tasks"),
     ],
 )
 def test_slurms_tasks_share_all_of_a_nodes_gpus(driver, cli, monkeypatch, tasks, place, variables, wanted):

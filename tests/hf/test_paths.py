@@ -1,8 +1,10 @@
 """`hf://` paths, against a stand-in hub and against a model's text files on the real one."""
 
 import json
+import os
 import shutil
 import types
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.data.sources import files_at
-from jaxformer.hf import paths
+from jaxformer.hf.hub import ModelFiles
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.definition import define
 from tests.data.samples import write
@@ -73,12 +75,13 @@ def test_a_branch_and_a_sweeps_new_seeds_keep_the_commit(hub, files, tmp_path):
 
 
 def test_a_broken_download_goes_on_with_the_files_that_are_missing(hub, monkeypatch):
-    monkeypatch.setattr(paths, "THREADS", 4)
     hub.broken = {"b.txt"}
     with pytest.raises(jf.InputError, match=r"cannot fetch .* the same command goes on"):
         files_at(f"{REPO}/**/*.txt")
     hub.broken = set()
-    assert len(files_at(f"{REPO}/**/*.txt")) == len(hub.fetched) == 4
+    (blobs,) = Path(huggingface_hub.constants.HF_HUB_CACHE).glob("*/blobs")
+    os.utime(left := write(blobs / "0.incomplete", "what a killed process left"), (0, 0))
+    assert len(files_at(f"{REPO}/**/*.txt")) == len(hub.fetched) == 4 and not left.exists()
 
 
 def test_what_the_disk_cannot_hold_is_refused_before_any_download(hub, monkeypatch):
@@ -121,8 +124,15 @@ def test_commands_read_the_hub_and_never_write_there(hub, cli, trained, files, t
 
 
 def test_a_plan_fetches_no_text(hub, files):
-    assert jf.inspect(tiny_config("lm", files, data__path=f"{REPO}/*.txt", data__tokenizer="byte"))["fits"]
-    assert not hub.fetched
+    found = jf.inspect(tiny_config("lm", files, data__path=f"{REPO}/*.txt", data__tokenizer="byte"))
+    assert found["fits"] and "not fetched" in found["not_judged"][0] and not hub.fetched
+    with pytest.raises(jf.InputError, match="not of the form"):
+        jf.inspect(tiny_config("lm", files, data__path="hf://nonsense", data__tokenizer="byte"))
+
+
+def test_a_models_repository_is_its_hub_id():
+    names = "hf://a/b/", "hf://a/b@refs/pr/1", "hf://a/b@v2"
+    assert [ModelFiles(name).revision for name in names] == [None, "refs/pr/1", "v2"]
 
 
 def fineweb(folder):

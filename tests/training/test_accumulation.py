@@ -89,3 +89,19 @@ def test_a_sweep_splits_its_steps_too(config, device, tmp_path):
     for _ in range(2):
         assert len(jf.sweep(config, tmp_path, {"only": {}}, seeds=2)["arms"][0]["values"]) == 2
     assert list(RunFolder(tmp_path / "only/seed-1").record().accumulations.values()) == [2]
+
+
+@pytest.mark.parametrize("culprit", ["callback", "step"])
+def test_a_lack_of_memory_that_no_split_cures_leaves_no_choice_behind(config, tmp_path, monkeypatch, culprit):
+    launch, failures = Dispatcher.launch, []
+
+    def fail(step, *_):
+        if step == 3:
+            failures.append(step)
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 17 bytes.")
+
+    if culprit == "step":
+        monkeypatch.setattr(Dispatcher, "launch", lambda self, *rest: fail(self.step) or launch(self, *rest))
+    with pytest.raises(jf.InputError, match="a callback ran out" if culprit == "callback" else "needs more memory"):
+        jf.train(changed(config, train__batch_size=2), tmp_path, callbacks=[fail] * (culprit == "callback"))
+    assert len(failures) == 1 + (culprit == "step") and not RunFolder(tmp_path).record().accumulations
