@@ -7,7 +7,6 @@ def get_config() -> jf.Config:
     return jf.Config(
         task="preference",
         init_from="HuggingFaceTB/SmolLM2-135M-Instruct",
-        model=jf.ModelConfig(max_length=256),
         data=jf.DataConfig(path="preferences/instruction-data-with-preference.json", length_buckets=1),
         train=jf.TrainConfig(steps=60, batch_size=4, lora_rank=8, log_every=10, eval_every=60, sample_tokens=40),
         optimizer=jf.OptimizerConfig(learning_rate=5e-4, schedule="linear", warmup=0.1, weight_decay=0.0),

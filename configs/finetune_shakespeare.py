@@ -6,8 +6,9 @@ import jaxformer as jf
 def get_config() -> jf.Config:
     return jf.Config(
         init_from="openai-community/gpt2",
-        model=jf.ModelConfig(max_length=256),  # the training windows; the model keeps its 1,024 positions
-        data=jf.DataConfig(path="tinyshakespeare", order="epochs"),
+        data=jf.DataConfig(
+            path="tinyshakespeare",
+        ),
         train=jf.TrainConfig(
             steps=120, batch_size=2, lora_rank=8, log_every=10, eval_every=60, eval_tokens=8192, sample_tokens=100
         ),

@@ -9,7 +9,7 @@ import jaxformer as jf
 def get_config() -> jf.Config:
     return jf.Config(
         model=jf.preset("portable", d_model=160, num_heads=4, num_layers=2, d_ff=448, max_length=128),
-        data=jf.DataConfig(path="python_stdlib", tokenizer="bpe", bpe_vocab_size=4096, order="epochs"),
+        data=jf.DataConfig(path="python_stdlib", tokenizer="bpe", bpe_vocab_size=4096),
         train=jf.TrainConfig(steps=660, batch_size=16, eval_every=220, checkpoint_every=220, eval_tokens=65_536),
         optimizer=jf.OptimizerConfig(
             name="muon",

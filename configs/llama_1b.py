@@ -13,7 +13,7 @@ def get_config() -> jf.Config:
     sizes = {"d_model": 2048, "num_layers": 22, "num_heads": 32, "num_kv_heads": 4, "d_ff": 5632}
     return jf.Config(
         model=jf.preset("llama", **sizes, vocab_size=50_304, max_length=2048, tie_embeddings=True),
-        data=jf.DataConfig(path=SHARDS, tokenizer="gpt2", order="epochs"),
+        data=jf.DataConfig(path=SHARDS, tokenizer="gpt2"),
         train=jf.TrainConfig(steps=37_900, batch_size=256, parallel="fsdp", remat=True, scan_layers=True, log_every=10),
         optimizer=jf.OptimizerConfig(learning_rate=4e-4),
     )

@@ -7,7 +7,7 @@ def get_config() -> jf.Config:
     return jf.Config(
         task="masked_lm",
         model=jf.preset("modern", d_model=128, num_heads=4, num_layers=3, max_length=64),
-        data=jf.DataConfig(path="tinyshakespeare", tokenizer="bpe", bpe_vocab_size=2048, order="epochs"),
+        data=jf.DataConfig(path="tinyshakespeare", tokenizer="bpe", bpe_vocab_size=2048),
         train=jf.TrainConfig(steps=1500, batch_size=32, log_every=100, eval_every=500, checkpoint_every=500),
         optimizer=jf.OptimizerConfig(
             name="muon",

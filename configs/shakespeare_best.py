@@ -15,7 +15,7 @@ def get_config() -> jf.Config:
             residual_dropout=0.05,
             embedding_dropout=0.05,
         ),
-        data=jf.DataConfig(path="tinyshakespeare", tokenizer="char", order="epochs"),
+        data=jf.DataConfig(path="tinyshakespeare", tokenizer="char"),
         train=jf.TrainConfig(steps=1200, batch_size=16, log_every=100, eval_every=600, checkpoint_every=600),
         optimizer=jf.OptimizerConfig(
             name="muon",

@@ -6,7 +6,7 @@ import jaxformer as jf
 def get_config() -> jf.Config:
     return jf.Config(
         model=jf.preset("modern", d_model=128, num_heads=4, num_layers=3, max_length=64),
-        data=jf.DataConfig(path="tinyshakespeare", tokenizer="char", order="epochs"),
+        data=jf.DataConfig(path="tinyshakespeare", tokenizer="char"),
         train=jf.TrainConfig(steps=1100, batch_size=24, log_every=50, eval_every=550, checkpoint_every=550),
         optimizer=jf.OptimizerConfig(
             name="muon",

@@ -17,7 +17,7 @@ def get_config() -> jf.Config:
             attention_scale=0.5,
             position_base=10.0,
         ),
-        data=jf.DataConfig(path="tinyshakespeare", tokenizer="char", order="epochs"),
+        data=jf.DataConfig(path="tinyshakespeare", tokenizer="char"),
         train=jf.TrainConfig(
             steps=250,
             batch_size=48,

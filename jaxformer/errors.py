@@ -12,6 +12,10 @@ class InputError(ValueError):
     """A config, flag, file or argument is wrong. The message names the cause and the remedy (exit code 2)."""
 
 
+class Conflict(InputError):
+    """A folder holds another experiment than the one that is asked for."""
+
+
 class OutOfMemory(InputError):
     """A run does not fit. It may say the bytes `needed` on each device, or that smaller micro-batches will not help."""
 

@@ -1,6 +1,5 @@
 """`jaxformer inspect --config` and `jf.inspect`: a run's model and plan, in words or as JSON."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -46,7 +45,7 @@ def inspect_config(
     length: int | None,
     as_json: bool,
     hlo: Path | None,
-) -> None:
+) -> dict[str, Any]:
     """Print what `jf.train` would build and need: on `count` of `accelerator`, or else of this machine's devices."""
     devices, capacity = _devices(accelerator, count)
     definition = define_planned(config, devices)
@@ -60,11 +59,13 @@ def inspect_config(
     plan = make_plan(definition, capacity, all_programs=accelerator is not None)
     remedy = find_remedy(config, plan, Parts()) if plan.fits is False else None
     found = plan, remedy, _not_judged(config, Parts(), plan)
-    print(json.dumps(_as_json(*found) | model.as_json()) if as_json else f"\n{_in_words(*found)}")
+    if not as_json:
+        print(f"\n{_in_words(*found)}")
     if hlo is not None:
         if plan.program is None:
             raise InputError(f"there is no HLO for {hlo}, since the train step is too large to compile.")
         write_text(hlo, plan.program.as_text() or "")
+    return _as_json(*found) | model.as_json()
 
 
 def _devices(accelerator: Gpu | Tpu | None, count: int | None) -> tuple[list[Any], int | None]:

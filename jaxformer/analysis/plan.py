@@ -85,9 +85,9 @@ def leaves_data_on_hub(config: Config, parts: Parts) -> bool:
 
 def make_plan(definition: Definition, capacity: int | None, all_programs: bool = True) -> Plan:
     """Compile the train step; and if that fits and `all_programs` are wanted, initialisation and validation too."""
-    config, layout = definition.task.config, definition.layout
-    if memory.exceeds_host(config, layout):
-        return Plan(definition, memory.least_activation_bytes(config, layout), None, capacity)
+    layout = definition.layout
+    if memory.exceeds_host(definition.task.config, definition.least_activation_bytes):
+        return Plan(definition, definition.least_activation_bytes, None, capacity)
     tried: list[tuple[Experiment, Programs, Plan]] = []
 
     def attempt(experiment: Experiment) -> None:
@@ -116,7 +116,7 @@ def _plan_of_step(experiment: Experiment, programs: Programs, capacity: int | No
     except OutOfMemory as refusal:  # a TPU's compiler gives no program that does not fit
         if capacity is None or not refusal.of_micro_batch:
             raise
-        least = state + memory.least_activation_bytes(experiment.steps.config, layout)
+        least = state + experiment.definition.least_activation_bytes
         needed = max(refusal.needed or 0, least, capacity + 1)
     attention, inventory = tuple(programs.attention), experiment.steps.inventory
     return Plan(experiment.definition, needed, state, capacity, step, attention, inventory)

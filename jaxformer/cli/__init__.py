@@ -1,5 +1,6 @@
 """Flags in, exit codes out. Results go to standard output, progress and errors to standard error."""
 
+import contextlib
 import errno
 import functools
 import signal
@@ -14,7 +15,8 @@ from jaxformer.cli import cluster, commands, process, reports, talking, training
 from jaxformer.config.sources import split_flags
 from jaxformer.errors import InputError, Interrupted, RunError, is_device_exhaustion, suggest
 from jaxformer.hf.paths import pinning
-from jaxformer.util.console import show_progress, tell
+from jaxformer.util.console import Escaping, show_progress, tell
+from jaxformer.util.files import as_json
 
 BAD_PATH = errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ELOOP
 LESS_MEMORY = "lower --batch-size, --beams, --window or --max-new-tokens, or use a smaller model"
@@ -38,11 +40,16 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise InputError(f"there is no command {name}; {suggest(name, COMMANDS)}")
     kind: Any = COMMANDS[name]
     parse = functools.partial(tyro.cli, kind, prog=f"jaxformer {name}", config=(tyro.conf.FlagCreatePairsOff,))
-    if issubclass(kind, commands.TakesConfig):
-        flags, overrides = split_flags(flags)
-        parse(args=flags).run(overrides)
-    else:
-        parse(args=flags).run()
+    flags, overrides = split_flags(flags) if issubclass(kind, commands.TakesConfig) else (flags, None)
+    command = parse(args=flags)
+    run = command.run if overrides is None else functools.partial(command.run, overrides)
+    if not getattr(command, "json", False):
+        with contextlib.redirect_stdout(Escaping(sys.stdout) if sys.stdout.isatty() else sys.stdout):
+            run()
+        return
+    with contextlib.redirect_stdout(sys.stderr):  # a config or a library may print
+        result = run()
+    print(as_json(result))
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -77,7 +84,7 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         code = main(sys.argv[1:] if arguments is None else arguments)
     except Exception:
-        traceback.print_exc()
+        tell(traceback.format_exc().rstrip())
     process.flush_or_silence()
     cluster.leave(code)
     sys.exit(code)

@@ -1,7 +1,7 @@
 """Each command as a dataclass of its flags. JAX is imported only in `run`, once the flags are known to be right."""
 
 import dataclasses
-import json
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,6 +10,7 @@ import tyro
 
 from jaxformer.cli import process
 from jaxformer.config import Config, DataConfig, load_config, override
+from jaxformer.config.run import Split
 from jaxformer.errors import InputError
 from jaxformer.util.files import staged, user_path
 
@@ -67,6 +68,8 @@ class ReadsFiles:
     """Of a table, if the guess is wrong."""
     header: bool | None = None
     """Whether a table has a header, if the guess is wrong."""
+    skip: Literal["none", "few", "any"] = "none"
+    """How many broken rows may be skipped. any skips unreadable files too."""
 
     def data_config(self, **fields: Any) -> DataConfig:
         shared = {field.name for field in dataclasses.fields(DataConfig)}.intersection(vars(self))
@@ -80,23 +83,29 @@ class ReadsRunningText(ReadsFiles):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadsExamples(ReadsFiles):
+    truncate: bool = False
+    """Cut a text that is too long for the model. By default it is refused."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadsPairs(ReadsFiles):
     pair_column: str | None = None
     """A table's column of second texts, if the guess is wrong; '' for none."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Answers(ReadsFiles, RunsModel):
+class Answers(ReadsExamples, RunsModel):
     input: str
     """One text a line, or a table; a folder or glob of those; - is standard input."""
 
-    def read(self, loaded: Any) -> list[tuple[str, ...]]:
+    def read(self, loaded: Any) -> list[Any]:
         from jaxformer.evaluation.inputs import read_for
 
         return read_for(loaded, self.source())
 
     def source(self) -> DataConfig:
-        return self.data_config(path="/dev/stdin" if self.input == "-" else self.input)
+        return self.data_config(path="/dev/stdin" if self.input == "-" else self.input, split="all")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -119,9 +128,8 @@ class Translate(Answers):
 
         loaded = self.load()
         loaded.require("translation", EncoderDecoder)
-        lines = [text for (text,) in self.read(loaded)]
         options = {"beams": self.beams, "length_penalty": self.length_penalty}
-        outputs = translate(loaded, lines, self.batch_size, self.max_new_tokens, **options)
+        outputs = translate(loaded, self.read(loaded), self.batch_size, self.truncate, self.max_new_tokens, **options)
         sys.stdout.writelines(f"{line}\n" for line in outputs)
 
 
@@ -141,7 +149,7 @@ class Predict(ReadsPairs, Answers):
         loaded = self.load()
         loaded.require("predict", Classifier, TokenClassifier, MaskedLM)
         if isinstance(loaded.model, Classifier):
-            lines = classify(loaded, self.read(loaded), self.batch_size)
+            lines = classify(loaded, self.read(loaded), self.batch_size, self.truncate)
         else:
             answer = fill_masks if isinstance(loaded.model, MaskedLM) else find_entities
             lines = list(answer(loaded, [text for (text,) in self.read(loaded)], self.batch_size))
@@ -163,18 +171,20 @@ class Embed(Answers):
             raise InputError(f"--out={self.out} is not allowed; name a file that ends in .npy.")
         import numpy as np
 
+        from jaxformer.data.columns import Columns
+        from jaxformer.data.examples import read_inputs
         from jaxformer.evaluation.embeddings import embeddings
-        from jaxformer.evaluation.inputs import read_texts
 
-        loaded = self.load()
-        vectors = embeddings(loaded, read_texts(self.source()), self.batch_size)
-        with staged(user_path(self.out)) as draft, draft.open("wb") as file:
-            np.save(file, vectors)
+        loaded, data = self.load(), self.source()
+        vectors = embeddings(loaded, read_inputs(data.path, Columns("text"), data), self.batch_size, self.truncate)
+        np.save(content := io.BytesIO(), vectors)  # into a file, NumPy would miss a failure of the last write
+        with staged(user_path(self.out)) as draft:
+            draft.write_bytes(content.getbuffer())
         print(f"{self.out}: {len(vectors):,} x {vectors.shape[1]:,}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Eval(ReadsPairs, ReadsRunningText, RunsModel):
+class Eval(ReadsPairs, ReadsExamples, ReadsRunningText, RunsModel):
     """Score a model on a data set."""
 
     metric: Literal[
@@ -184,6 +194,8 @@ class Eval(ReadsPairs, ReadsRunningText, RunsModel):
     data: str
     """Text, token files, sources to translate, or a table; for multiple_choice also piqa or arc_easy.
     For harness: a task of lm-evaluation-harness by name or YAML file, and perhaps one score, as in piqa:acc_norm."""
+    split: Split = "held_out"
+    """Where --data has several. held_out is the validation split, or else the test split."""
     references: str | None = None
     """The target of each line of --data."""
     reference_model: str | None = None
@@ -207,7 +219,7 @@ class Eval(ReadsPairs, ReadsRunningText, RunsModel):
     target_column: str | None = None
     """A table's column of targets, if the guess is wrong."""
 
-    def run(self) -> None:
+    def run(self) -> Any:
         at_least_one(self, "limit", "stride", "window", "beams", "batch_size")
         from jaxformer.evaluation.metrics import Request, score
 
@@ -223,11 +235,10 @@ class Eval(ReadsPairs, ReadsRunningText, RunsModel):
             self.reference_model,
         )
         result = score(self.load(), self.metric, request)
-        if self.json:
-            print(json.dumps(result))
-        else:
+        if not self.json:
             shown = {name: f"{value:.4f}" if isinstance(value, float) else value for name, value in result.items()}
             print(shown.pop("metric"), shown.pop("value"), f"({', '.join(f'{name} {v}' for name, v in shown.items())})")
+        return result
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -241,7 +252,11 @@ class Prepare(ReadsRunningText):
     out: str
     """A new folder."""
     valid_path: str | None = None
-    """Validation text. By default a tenth of PATH is held out."""
+    """Validation text. By default the validation split of PATH, or else a tenth of it."""
+    split: Split = "train"
+    """The one to train on, where PATH has several."""
+    skip: Literal["none", "few", "any"] = "few"
+    """How many broken rows may be skipped. any skips unreadable files too."""
     bpe_vocab_size: int = 4096
     """For --tokenizer=bpe."""
 

@@ -1,10 +1,9 @@
 """The commands that look at models and runs. As in `commands`, the heavy imports wait until the flags are right."""
 
 import dataclasses
-import json
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
@@ -69,7 +68,7 @@ class Inspect(TakesConfig, UsesModel):
     out: str | None = None
     """The page, such as page.html."""
 
-    def run(self, overrides: dict[str, str]) -> None:
+    def run(self, overrides: dict[str, str]) -> Any:
         self._check(overrides)
         if self.text is not None and self.out is not None:
             path = _page_path(self.out)
@@ -77,19 +76,17 @@ class Inspect(TakesConfig, UsesModel):
 
             write_attention_page(self.load(), self.text, self.target, self.parse_special, path)
             print(self.out)
-            return
+            return None
         if self.config is not None:
-            self._plan(self.config, overrides)
-            return
+            return self._plan(self.config, overrides)
         from jaxformer.analysis.summary import summarise_stored
 
         summary = summarise_stored(self.model, self.length)
-        if self.json:
-            print(json.dumps(summary.as_json()))
-        else:
+        if not self.json:
             summary.print()
+        return summary.as_json()
 
-    def _plan(self, source: str, overrides: dict[str, str]) -> None:
+    def _plan(self, source: str, overrides: dict[str, str]) -> Any:
         accelerator = None if self.accelerator is None else accelerators.installed(self.accelerator)
         hlo = None if self.hlo is None else _hlo_path(self.hlo)
         if accelerator is not None:  # before the config is run, since that may import JAX
@@ -99,7 +96,7 @@ class Inspect(TakesConfig, UsesModel):
             process.simulate_devices(self.devices)
         from jaxformer.analysis.inspection import inspect_config
 
-        inspect_config(config, accelerator, self.devices, self.length, self.json, hlo)
+        return inspect_config(config, accelerator, self.devices, self.length, self.json, hlo)
 
     def _check(self, overrides: dict[str, str]) -> None:
         at_least_one(self, "length", "devices")

@@ -1,8 +1,6 @@
 """The commands that train. As in `commands`, the heavy imports wait until the flags are right."""
 
 import dataclasses
-import json
-import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,8 +15,7 @@ from jaxformer.config import Config, override
 from jaxformer.config.arms import grid, resolve_arms
 from jaxformer.config.sources import parsed
 from jaxformer.errors import InputError
-
-log = logging.getLogger(__name__)
+from jaxformer.util.console import escaped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,9 +24,11 @@ class Trains(TakesConfig, JoinsCluster):
     """Keep the checkpoints in this folder or gs:// URL, not in the run folder."""
     profile: bool = False
     """Capture a profiler trace of some early steps, in the run folder's profile/."""
+    allow_changes: bool = False
+    """Resume although your own code, its arguments or the weights of init_from have changed. The run records that."""
 
-    def train(self, config: Config, workdir: str | Path) -> None:
-        self.carry_out(lambda training, **options: training.train(config, workdir, **options))
+    def train(self, config: Config, workdir: str | Path, restart: bool = False) -> None:
+        self.carry_out(lambda training, **options: training.train(config, workdir, restart=restart, **options))
 
     def carry_out(self, job: Callable[..., Any]) -> None:
         """`job` gets the package `training`, once the cluster is joined, and the flags' keywords."""
@@ -37,10 +36,11 @@ class Trains(TakesConfig, JoinsCluster):
             from jaxformer import training
 
             process.cache_compilations()
-            result = job(training, checkpoint_dir=self.checkpoint_dir, profile=self.profile)
+            flags = {name: getattr(self, name) for name in ("checkpoint_dir", "profile", "allow_changes")}
+            result = job(training, **flags)
         if result.sample is not None:
             try:
-                print(result.sample, flush=True)
+                print(escaped(result.sample), flush=True)
             except OSError:  # nobody reads it any more, but the run has succeeded
                 process.silence(sys.stdout)
 
@@ -57,9 +57,12 @@ class Train(Trains):
     """A Python file that defines get_config(), or a bundled config's name, such as gpt_small."""
     workdir: str | None = None
     """The run folder. By default runs/<config name>."""
+    restart: bool = False
+    """Move the folder's run, whole, to replaced/ within it, and begin again."""
 
     def run(self, overrides: dict[str, str]) -> None:
-        self.train(self.resolve(self.config, overrides), self.workdir or Path("runs", Path(self.config).stem))
+        workdir = self.workdir or Path("runs", Path(self.config).stem)
+        self.train(self.resolve(self.config, overrides), workdir, self.restart)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,23 +76,13 @@ class Resume(Trains):
     """A run folder."""
 
     def run(self, overrides: dict[str, str]) -> None:
-        from jaxformer.data import first_release
-        from jaxformer.data.instructions import holds_instructions
         from jaxformer.storage.run_folder import RunFolder
 
         if (record := RunFolder(self.workdir).record()) is None:
             raise InputError(f"{self.workdir} holds no run; start one with jaxformer train.")
         if parts := ", ".join(record.own_parts):
             raise InputError(f"{self.workdir} has a custom {parts}; resume it with the script that began it.")
-        config = override(record.config, overrides)
-        with first_release.reading():
-            in_doubt = record.revision == 0 and config.task == "lm" and holds_instructions(config.data)
-        if in_doubt:
-            log.warning(
-                "this goes on with the replies, as jaxformer train began. If the run was begun from Python with "
-                "task=jf.LanguageModeling(), which then read chats as running text, stop and use that script."
-            )
-        self.train(config, self.workdir)
+        self.train(override(record.config, overrides), self.workdir)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -135,14 +128,19 @@ class Sweep(TakesConfig):
     """How many each arm gets."""
     workdir: str | None = None
     """The sweep's folder. By default runs/<config name>_sweep."""
-    metric: str = "valid_loss"
-    """Any that the runs log, such as valid_accuracy or multiple_choice/piqa. Its value at the last step counts."""
+    metric: str | None = None
+    """Any that the runs log, such as valid_accuracy or multiple_choice/piqa. Its value at the last step counts.
+    By default valid_loss, or valid_bits_per_byte where the arms' tokenizers differ."""
     higher_is_better: bool | None = None
     """For a metric whose name does not tell."""
     json: bool = False
     """Print what results.json holds, in place of the table and the verdicts."""
+    restart: bool = False
+    """Move the arms that have changed, or else all, to replaced/ within the folder, and train them again."""
+    allow_changes: bool = False
+    """Keep the runs although your own code, its arguments or the weights of init_from have changed."""
 
-    def run(self, overrides: dict[str, str]) -> None:
+    def run(self, overrides: dict[str, str]) -> Any:
         config = self.resolve(self.config, overrides)
         arms = grid(config, self.vary)
         resolve_arms(config, arms)  # refuses a bad value before JAX is loaded
@@ -151,8 +149,9 @@ class Sweep(TakesConfig):
         process.cache_compilations()
         process.compute_in_calling_thread()
         workdir = self.workdir or Path("runs", f"{Path(self.config).stem}_sweep")
-        standings = run_sweep(config, workdir, arms, self.seeds, self.metric, self.higher_is_better)
-        if self.json:
-            print(json.dumps(standings.as_json()))
-        else:
+        standings = run_sweep(
+            config, workdir, arms, self.seeds, self.metric, self.higher_is_better, self.restart, self.allow_changes
+        )
+        if not self.json:
             standings.print()
+        return standings.as_json()

@@ -1,12 +1,13 @@
 """What to train on and how. docs/config.md describes each field."""
 
 import dataclasses
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from jaxformer.config.checks import Checked, Count, Fraction, Index, NonNegative, Positive, Range, Rate, Size, stock
 from jaxformer.config.model import ModelConfig
 from jaxformer.errors import InputError
 
+Split = Literal["train", "validation", "test", "held_out", "all"]
 # Fields whose names a researcher's subclass may have taken before they came. They are read with `checks.stock`.
 LATER_FIELDS = {
     "data": ("mixture", "order", "packing", "chat_template"),
@@ -35,14 +36,24 @@ class DataConfig(Checked):
     encoding: str | None = None
     delimiter: str | None = None
     header: bool | None = None
+    labels: tuple[str, ...] | None = None
+    split: Split = "train"
+    copies: Literal["together", "train"] = "together"
+    skip: Literal["none", "few", "any"] = "few"
+    truncate: bool = False
     parse_special: bool = False
     tokenizer: str = "bpe"
     bpe_vocab_size: Size = 4096
     chat_template: str | None = None
-    order: Literal["random", "epochs"] = "random"
+    order: Literal["random", "epochs"] = "epochs"
     packing: bool = False
     length_buckets: Count = 4
     mask_rate: Fraction = 0.15
+
+    @classmethod
+    def for_scoring(cls, **fields: Any) -> "DataConfig":
+        """By default the held-out split, and every row of it."""
+        return dataclasses.replace(cls(split="held_out", skip="none"), **fields)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,23 +4,45 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxformer.data import first_release
+from jaxformer.data.columns import Row
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
-class Sequences:
-    """Token sequences of unequal length in one flat array. Longer ones than `limit` are cut, and that is reported."""
+class Limit(NamedTuple):
+    """The most tokens of an example, and whether the user lets a longer one be cut."""
 
-    def __init__(self, sequences: Iterable[ArrayLike], limit: int, what: str) -> None:
+    tokens: int
+    truncate: bool
+
+    def check(self, lengths: Iterable[int], rows: Sequence[Any]) -> None:
+        """Refuse the `rows` that are too long, by `where` they are from or else by their number."""
+        if not (long := {index: length for index, length in enumerate(lengths) if length > self.tokens}):
+            return
+        if self.truncate:
+            log.info(f"{len(long):,} of {len(rows):,} examples are cut to {self.tokens:,} tokens.")
+            return
+        index, length = next(iter(long.items()))
+        others = f", as are {len(long) - 1:,} more, of up to {max(long.values()):,}" * (len(long) > 1)
+        raise InputError(
+            f"{getattr(rows[index], 'where', f'text {index + 1}')}, has {length:,} tokens and is too long for the "
+            f"length of {self.tokens:,}{others}. Split them or use a greater length, or set data.truncate=true "
+            "(--truncate, truncate=True) to cut them."
+        )
+
+
+class Sequences:
+    """Token sequences of unequal length in one flat array, each cut to `limit`."""
+
+    def __init__(self, sequences: Iterable[ArrayLike], limit: int) -> None:
         arrays = [np.asarray(ids, np.int32) for ids in sequences]
-        _report_cuts(sum(len(ids) > limit for ids in arrays), len(arrays), limit, what)
         self.lengths = np.array([min(len(ids), limit) for ids in arrays], np.int64)
         self._starts = np.cumsum(self.lengths) - self.lengths
         self._ids = np.concatenate([*(ids[:limit] for ids in arrays), np.zeros(1, np.int32)])
@@ -34,11 +56,6 @@ class Sequences:
         return self._ids[np.where(mask, self._starts[indices, None] + np.arange(width), -1)], mask
 
 
-def _report_cuts(cut: int, count: int, limit: int, what: str) -> None:
-    if cut:
-        log.warning(f"{cut:,} of {count:,} {what} are too long, and were cut to {limit} tokens.")
-
-
 class Inputs(Sequences):
     """Texts, or pairs of texts, with the special tokens that a model expects around them.
 
@@ -46,17 +63,16 @@ class Inputs(Sequences):
         types: of pairs, which text each token belongs to.
     """
 
-    def __init__(self, rows: Iterable[Sequence[str]], tokenizer: Tokenizer, limit: int, what: str) -> None:
-        ids, types, cut = [], [], 0
+    def __init__(self, rows: Sequence[Sequence[str]], tokenizer: Tokenizer, limit: Limit) -> None:
+        ids, types, lengths = [], [], []
         for texts in rows:
             joined = tokenizer.encode_input(*texts)
-            cut += len(joined.ids) > limit
-            kept = slice(limit) if first_release.active() else joined.fitting(limit)
-            ids.append(joined.ids[kept])
+            lengths.append(len(joined.ids))
+            ids.append(joined.ids[kept := joined.fitting(limit.tokens)])
             types += [joined.types[kept]] if len(texts) > 1 else []
-        _report_cuts(cut, len(ids), limit, what)
-        super().__init__(ids, limit, what)
-        self.types = Sequences(types, limit, what) if types else None
+        limit.check(lengths, rows)
+        super().__init__(ids, limit.tokens)
+        self.types = Sequences(types, limit.tokens) if types else None
 
 
 class InputsApart:
@@ -64,10 +80,10 @@ class InputsApart:
 
     types = None
 
-    def __init__(self, rows: Sequence[Sequence[str]], tokenizer: Tokenizer, limit: int, what: str) -> None:
-        if any(len(row) != 2 for row in rows):
-            raise InputError(f"model.siamese needs pairs, but the {what} are single; set data.pair_column.")
-        self._texts = Inputs(([text] for row in rows for text in row), tokenizer, limit, what)
+    def __init__(self, rows: Sequence[Any], tokenizer: Tokenizer, limit: Limit) -> None:
+        if single := [row.where for row in rows if len(row) != 2]:
+            raise InputError(f"model.siamese needs pairs, but {single[0]}, has one text; set data.pair_column.")
+        self._texts = Inputs([Row.at(row.where, [text]) for row in rows for text in row], tokenizer, limit)
         self.lengths = self._texts.lengths.reshape(-1, 2).max(axis=-1)
 
     def __getitem__(self, index: int) -> np.ndarray:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 ACCOUNT = "log.json"
-READING = 3  # Raise it when a file comes to be read as other text, so that tokens of the old reading are not reused.
+READING = 4  # Raise it when a file comes to be read as other text, so that tokens of the old reading are not reused.
 
 
 class _Account(logging.Handler):
@@ -45,7 +45,7 @@ def cached(kind: str, key: Any, write: Callable[[Path], None], read: Callable[[P
                 log.log(level, f"(cached) {message}")
             return result
         except (InputError, OSError, KeyError, TypeError, ValueError):  # the last three: JSON of another shape
-            log.warning(f"the cached {kind} in {folder} are damaged; making them again.")
+            log.info(f"the cached {kind} in {folder} are damaged; making them again.")
             shutil.rmtree(folder, ignore_errors=True)
     readers, account = logging.getLogger(__package__), _Account()
     readers.addHandler(account)

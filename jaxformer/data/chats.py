@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from jaxformer.config import DataConfig
 from jaxformer.config.checks import stock
-from jaxformer.data import first_release
 from jaxformer.data.instructions import Instruction, Message, is_trained
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -59,7 +58,7 @@ def _compiled(template: str) -> Any:
         return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
     def strftime_now(format: str) -> str:
-        return (_STARTED.date() if first_release.active() else _STARTED).strftime(format)
+        return _STARTED.strftime(format)
 
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -78,7 +77,7 @@ def _render(tokenizer: Tokenizer, tools: Any, messages: Sequence[Message], invit
             f"the tokenizer {tokenizer.name} has no chat template; use plain text, as in `jaxformer generate` or in "
             "prompts with completions, or train with data.chat_template=plain."
         )
-    given = {} if first_release.active() else {"tools": tools, "documents": None}
+    given = {"tools": tools, "documents": None}
     try:
         template = _compiled(tokenizer.tool_template if tools else tokenizer.chat_template)
         return template.render(messages=messages, add_generation_prompt=invite_reply, **tokenizer.named_tokens, **given)
@@ -102,10 +101,9 @@ def _escaped(tokenizer: Tokenizer, value: Any) -> Any:
 
 def _encode(tokenizer: Tokenizer, marked: str) -> Iterator[Piece]:
     """Each token is the one that it is within the whole text."""
-    encode = functools.partial(Tokenizer.encode_parts, tokenizer) if first_release.active() else tokenizer.encode_parts
     in_reply = False
     for index, stretch in enumerate(marked.split(_ESCAPE)):
-        parts = encode(stretch.split(_REPLY), index % 2 == 0)
+        parts = tokenizer.encode_parts(stretch.split(_REPLY), index % 2 == 0)
         yield from ((ids, in_reply ^ bool(place % 2)) for place, ids in enumerate(parts) if ids)
         in_reply ^= len(parts) % 2 == 0
 
@@ -120,7 +118,7 @@ def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message], tools: Any = 
 
 def _fitted(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]:
     """OpenAI's `developer` is the system, to a template that does not know it."""
-    if "developer" in (tokenizer.chat_template or "") or first_release.active():
+    if "developer" in (tokenizer.chat_template or ""):
         return list(messages)
     return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
 
@@ -130,18 +128,14 @@ def encode_instruction(tokenizer: Tokenizer, row: Instruction) -> list[Piece]:
     if row.plain and not (row.messages and tokenizer.chat_template):
         if row.tools:
             raise InputError(f"{row.where} has tools, which only a chat template can show; write it as messages.")
-        if tokenizer.chat_template and not first_release.active():
+        if tokenizer.chat_template:
             _warn_once(
                 tokenizer,
                 f"a prompt that is text is read as it is, without the chat template of {tokenizer.name}. To make it "
                 "a user's message, call its field instruction.",
             )
         (prompt, completion), end = row.plain, [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-        reply = (
-            tokenizer.encode(completion)
-            if first_release.active()
-            else tokenizer.encode_after(prompt, completion).tolist()
-        )
+        reply = tokenizer.encode_after(prompt, completion).tolist()
         # The prompt is encoded alone, as it will be in generation.
         return [(tokenizer.encode(prompt, add_special=True) or end, False), (reply + end, True)]
     try:
@@ -162,14 +156,13 @@ def _marked(tokenizer: Tokenizer, row: Instruction) -> str:
     assert row.messages
     messages = _escaped(tokenizer, _fitted(tokenizer, row.messages))
     turns = [turn for turn in range(1, len(messages)) if messages[turn]["role"] == "assistant"]
-    trained = [is_trained(messages[turn]) or first_release.active() for turn in turns]
+    trained = [is_trained(messages[turn]) for turn in turns]
     render = functools.partial(_render, tokenizer, _escaped(tokenizer, row.tools))
     whole = render(messages[: turns[-1] + 1], False)
-    if not first_release.active():
-        _require_shown(tokenizer, row)
-        for part in _left_out(render, messages[: turns[-1] + 1]):
-            _warn_once(tokenizer, f"the chat template of {tokenizer.name} leaves out {part}.")
-    if _REPLY in whole and all(trained) and not first_release.active():  # the template's own generation tags
+    _require_shown(tokenizer, row)
+    for part in _left_out(render, messages[: turns[-1] + 1]):
+        _warn_once(tokenizer, f"the chat template of {tokenizer.name} leaves out {part}.")
+    if _REPLY in whole and all(trained):  # the template's own generation tags
         return whole
 
     def unmarked(messages: Sequence[Message], invite_reply: bool) -> str:

@@ -6,14 +6,13 @@ import json
 import math
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxformer.data import first_release
-from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, first_names, is_delimited, is_sentence
-from jaxformer.data.labels import label_key
+from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, first_names, is_delimited
+from jaxformer.data.labels import label_key, why_no_label
 from jaxformer.data.reader import Skipped, abridged
-from jaxformer.data.reading import Unreadable
+from jaxformer.data.reading import NotData
 from jaxformer.data.records import TEXT_NAMES, records
 from jaxformer.data.sources import Source
 from jaxformer.errors import InputError
@@ -43,6 +42,27 @@ _USUAL_PAIRS = (
 )
 
 
+class Row(tuple[str, ...]):
+    """An example's cells, and `where` they are from."""
+
+    where: str
+
+    @classmethod
+    def at(cls, where: str, cells: Iterable[str]) -> "Row":
+        """A new one."""
+        row = cls(cells)
+        row.where = where
+        return row
+
+    def stripped(self) -> "Row":
+        """Without spaces around its cells."""
+        return Row.at(self.where, map(str.strip, self))
+
+    def inputs(self) -> "Row":
+        """Without its last cell, which is a label or a target."""
+        return Row.at(self.where, self[:-1])
+
+
 class Columns:
     """Reads the cells for `roles` (text, pair, label, target) from tables. `pair` is left out where there is none.
 
@@ -56,9 +76,11 @@ class Columns:
         self.roles, self.found, self._scores = roles, dict[str, str](), scores
         self._translating = translating or "target" in roles
 
-    def __call__(self, source: Source) -> Iterator[tuple[str, ...] | Skipped]:
+    def __call__(self, source: Source) -> Iterator[Row | Skipped]:
         """Each row's cells."""
         rows = records(source, lambda cells: self._is_header(source, cells))
+        if self._scores:
+            rows = ((number, _with_decimal_points(record, source)) for number, record in rows)
         if not (sample := list(itertools.islice(rows, 1000))):
             return
         values = _values(sample)
@@ -67,12 +89,7 @@ class Columns:
             raise InputError(f"{source.path} and the tables before it are not all of pairs; set data.pair_column.")
         self.found, alpaca_input = found, self._alpaca_input(source, found, values)
         columns = [*found.values(), *alpaca_input]
-        judged, late = {name for name, cells in values.items() if cells}, list[str]()
         for number, record in itertools.chain(sample, rows):
-            if not (record.keys() <= judged or source.data.text_column):
-                new = [name for name, cell in record.items() if name not in judged and is_sentence(cell)]
-                judged.update(new)
-                late += new
             by_key = record if all(column in record for column in columns) else _respelt(record, columns)
             cells = [as_text(by_key.get(column), source, number, column) for column in columns]
             if alpaca_input:
@@ -80,19 +97,17 @@ class Columns:
             if OVERFLOW in record:
                 yield record[OVERFLOW]
             elif not all(cell.strip() for cell in cells):
-                yield Skipped(number, f"without {' or '.join(found.values())}")
+                is_empty = not any(map(str.strip, cells)) and (columns[0] in by_key or not any(record.values()))
+                yield Skipped(number, f"without {' or '.join(found.values())}", is_empty)
+            elif "label" in found and (why := why_no_label(cells[-1], source.data.labels)):
+                yield Skipped(number, why)
             else:
-                yield tuple(cells)
-        _warn_of_unread(source, columns, late)
+                yield Row.at(f"{source.path}, line {number}", cells)
 
     def finds_table(self, source: Source) -> bool:
         """Whether a file that might hold a text on each line holds records, by its ending or else by its start."""
-        if first_release.active():
-            return False
         source.ending = source.ending or source.json_ending or ""  # a pipe is not looked into before it is read
-        if source.is_table or source.json_ending:
-            return source.is_table
-        return is_delimited(source, lambda cells: self._is_header(source, cells))
+        return source.is_table or is_delimited(source, lambda cells: self._is_header(source, cells))
 
     def begins_with_header(self, source: Source) -> bool:
         """Whether a text's first line names several columns: these, or those of instructions."""
@@ -105,7 +120,7 @@ class Columns:
         if self._scores:
             usual["label"] = _SCORE_NAMES
         if self._translating:
-            usual["text"] = ("instruction",) * (not first_release.active()) + usual["text"] + _SOURCE_NAMES
+            usual["text"] = ("instruction", *usual["text"], *_SOURCE_NAMES)
         chosen = {role: getattr(source.data, f"{role}_column") for role in self.roles}
         return {
             role: (column_key(name),) if name else usual[role] for role, name in chosen.items() if name or role in usual
@@ -121,14 +136,14 @@ class Columns:
         return len(keys) >= len(names) and (len(found) == len(names) or (bool(found) and short))
 
     def _seeks_pair(self, source: Source) -> bool:
-        return "pair" in self.roles and source.data.pair_column is None and not first_release.active()
+        return "pair" in self.roles and source.data.pair_column is None
 
     def _alpaca_input(self, source: Source, found: dict[str, str], values: Values) -> list[str]:
         """The column that completes a source which is an instruction."""
         is_instruction = (
             self._translating and not source.data.text_column and column_key(found["text"]) == "instruction"
         )
-        if not is_instruction or first_release.active():
+        if not is_instruction:
             return []
         filled = (name for name, cells in values.items() if cells and column_key(name) in ("input", "context"))
         return [next(filled, "input")]
@@ -136,22 +151,23 @@ class Columns:
     def _find(self, source: Source, values: Values, count: int) -> dict[str, str]:
         by_key, names = {column_key(name): name for name in reversed(values)}, self._names(source)
         found = _usual_pair(source, by_key, values) if self._seeks_pair(source) else {}
+        rivals: list[str] = []  # columns that could have been taken as well
         for role in [role for role in names if role not in found]:
             matches = [by_key[name] for name in names[role] if name in by_key and by_key[name] not in found.values()]
             if matches:
                 found[role] = matches[0]
-            if len(matches) > 1 and column_key(matches[0]) != "instruction":
-                source.warn(f"taking {matches[0]}, not {matches[1]}, as the {role}. Set data.{role}_column if wrong.")
+                rivals += matches[1:] if column_key(matches[0]) != "instruction" else []
         spare = [name for name, cells in values.items() if cells and name not in found.values()]
         spare = [name for name in spare if column_key(name) not in _ROW_NUMBERS and not _counts_rows(values[name])]
         if seeks_label := "label" in names and "label" not in found:  # it is taken to be the last, the least varied
             spare.sort(key=lambda name: (len(set(values[name])), sum(map(len, values[name]))), reverse=True)
             spare.sort(key=lambda name: self._scores and _are_numbers(values[name]))
-        if "label" in found and column_key(found["label"]) not in ("label", "labels") and not self._scores:
-            _warn_of_other_labels(source, found["label"], spare, values)
+        is_plain = column_key(found.get("label", "label")) in ("label", "labels") or source.data.label_column
+        if not (is_plain or self._scores):  # a "target" or a "category" may be what a text is about
+            rivals += [name for name in spare if len(set(values[name])) > 1 and _fit({"label": name}, values, False)]
         # A source is read without its target, and a text that was named without its neighbours.
         alone = self.roles == ("text",) and (self._translating or source.data.text_column)
-        candidates = [] if alone else spare[: len(spare) - seeks_label]
+        candidates = set() if alone else set(spare[: len(spare) - seeks_label])
         prose = [name for name in values if name in candidates and _is_prose(name, values[name])]
         guesses = {}
         if self._seeks_pair(source) and "pair" not in found and not source.data.text_column:
@@ -160,28 +176,23 @@ class Columns:
         missing = [role for role in names if role not in found | guesses]
         spare = [name for name in spare if name not in guesses.values()]
         guesses |= _guess(source, values, missing, spare, count, self._scores)
-        for role, name in guesses.items():
-            other_way = ", or to '' for none" * (role == "pair")
-            source.warn(f"taking column {name} as the {role}. Set data.{role}_column if that is wrong{other_way}.")
-        found |= guesses
-        unused = [name for name in values if name in candidates and _may_be_input(name, values[name])]
-        if self._translating and set(values.get("history", ())) - {"[]"}:  # Alpaca's earlier turns
-            unused.append("history")
-        read = [*found.values(), *filter(values.__contains__, self._alpaca_input(source, found, values))]
-        _warn_of_unread(source, read, unused)
-        return {role: found[role] for role in self.roles if role in found}
+        found = {role: name for role in self.roles if (name := (found | guesses).get(role)) is not None}
+        rivals += [name for name in values if name in candidates and _may_be_input(name, values[name])]
+        rivals += ["history"] * bool(self._translating and set(values.get("history", ())) - {"[]"})  # Alpaca's turns
+        read = {*found.values(), *self._alpaca_input(source, found, values)}
+        if (unread := [name for name in dict.fromkeys(rivals) if name not in read]) or guesses:
+            taken = ", ".join(f"{name} as the {role}" for role, name in found.items())
+            fields = " or ".join(f"data.{role}_column" for role in self.roles)
+            source.warn(f"taking {taken}{f', and not {abridged(unread, 20)}' * bool(unread)}. Set {fields} if wrong.")
+        return found
 
 
-def _warn_of_unread(source: Source, read: list[str], texts: list[str]) -> None:
-    if unread := [name for name in texts if column_key(name) not in map(column_key, read)]:
-        source.warn(f"reading {', '.join(read)}, and not the text in {abridged(unread, 20)}.")
-
-
-def _warn_of_other_labels(source: Source, label: str, spare: list[str], values: Values) -> None:
-    """A name such as "target" or "category" may well be what a text is about, beside the label."""
-    others = [name for name in spare if len(set(values[name])) > 1 and _fit({"label": name}, values, scores=False)]
-    if others and not source.data.label_column:
-        source.warn(f"taking {label}, not {others[0]}, as the label. Set data.label_column if wrong.")
+def _with_decimal_points(record: dict[str, Any], source: Source) -> dict[str, Any]:
+    """A table that is parted by semicolons writes 3.5 as 3,5."""
+    if source.delimiter != ";":
+        return record
+    is_decimal = re.compile(r"\s*[-+]?\d+,\d+\s*").fullmatch
+    return {name: x.replace(",", ".") if isinstance(x, str) and is_decimal(x) else x for name, x in record.items()}
 
 
 def _usual_pair(source: Source, by_key: dict[str, str], values: Values) -> dict[str, str]:
@@ -192,7 +203,7 @@ def _usual_pair(source: Source, by_key: dict[str, str], values: Values) -> dict[
             distinct = set(values[by_key[first]])
             if len(distinct) != 1 or not _PLACEHOLDER.fullmatch(only := distinct.pop().strip()):
                 return {"text": by_key[first], "pair": by_key[second]}
-            source.warn(f"leaving out {by_key[first]}, which begins with nothing but {only}.")
+            source.note(f"leaving out {by_key[first]}, which begins with nothing but {only}.")
     return {}
 
 
@@ -204,14 +215,14 @@ def _guess(
         return {}
     chosen = {role: getattr(source.data, f"{role}_column") for role in missing}
     guesses = dict(zip(missing, spare, strict=False))
-    is_settings = count == 1 and source.ending == ".json" and not first_release.active()  # such as a manifest
+    is_settings = count == 1 and source.ending == ".json"  # such as a manifest
     is_settings &= not (len(spare) == 1 and _is_prose(spare[0], values[spare[0]]))
     if len(spare) == len(missing) and not any(chosen.values()) and _fit(guesses, values, scores) and not is_settings:
         return guesses
     role = next((role for role in missing if chosen[role]), missing[0 if is_settings else -1])
     names = dict.fromkeys(re.sub(r"\.\d+$", "", name) for name in values)  # pandas numbers the cells of a column
     problem = f"has no column {chosen[role]}" if chosen[role] else f"has no obvious {role} column"
-    raise (Unreadable if is_settings else InputError)(
+    raise (NotData if is_settings else InputError)(
         f"{source.path} {problem}; it has {', '.join(list(names)[:20])}. Set data.{role}_column to one of them."
     )
 
@@ -250,7 +261,7 @@ def _values(sample: list[Record]) -> Values:
 
 def _respelt(record: dict[str, Any], columns: list[str]) -> dict[str, Any]:
     by_key = {column_key(name): value for name, value in record.items()}
-    return {column: by_key.get(column_key(column)) for column in columns}
+    return {column: by_key[column_key(column)] for column in columns if column_key(column) in by_key}
 
 
 def _counts_rows(cells: list[str]) -> bool:

@@ -1,31 +1,24 @@
-"""Running text as a stream: one text or many documents, and the tenth of it that is held out."""
+"""Running text as a stream: one text or many documents, and the part of it that is for validation."""
 
-import hashlib
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.data.columns import Columns
 from jaxformer.data.reader import Reader, Skipped
 from jaxformer.data.sources import Source
+from jaxformer.data.splits import hold_out, record_key
 from jaxformer.errors import InputError
 
 # Pieces of text, with None at the end of each document. Calling it starts from the beginning.
 Stream = Callable[[], Iterator[str | None]]
 
 
-def held_out(index: int, count: int) -> bool:
-    """Whether an item of a collection is for validation: one of each ten, or the last of fewer than ten.
-
-    Its place among the ten varies, or a file whose labels alternate would hold out only one class.
-    """
-    block, place = divmod(index, 10)
-    if count < 10:
-        return index == count - 1
-    return block < count // 10 and place == hashlib.sha256(str(block).encode()).digest()[0] % 10
-
-
 def documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
-    """Each document as its chunks."""
+    """Each document as its chunks. A text file is one, unless it begins with a header that the config describes."""
     columns, data = Columns("text"), source.data
     if source.is_table:
         yield from columns(source)
@@ -37,33 +30,31 @@ def documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
             return
         if may_be_table or is_described:
             source.warn("it is read whole, as text. If it is a table, name it .csv or .tsv to read its rows.")
-        yield source.running_text().chunks()
+        yield source.text.chunks()
 
 
 class Corpus:
     """The documents at `name`: each text file, and the text of each row of a table."""
 
     def __init__(self, name: str, data: DataConfig) -> None:
-        self.reader = Reader(name, data, running_text=True)
-        self.count = sum(1 for _ in self.reader.read(documents))
-        if not self.count:
+        self.reader, self._data = Reader(name, data), data
+        self._keys = np.fromiter(map(record_key, self.reader.read(documents)), np.uint64)
+        if not len(self._keys):
             raise InputError(f"{name} is empty; give a file or folder with text in it.")
 
-    def stream(self, keep: Callable[[int], bool] = lambda index: True) -> Iterator[str | None]:
-        """The kept documents' text. A single text gets no end mark."""
+    def stream(self, kept: np.ndarray | None = None) -> Iterator[str | None]:
+        """The text of all documents, or of those that are `kept`. A single text gets no end mark."""
         for index, document in enumerate(self.reader.read(documents)):
-            if keep(index):
+            if kept is None or kept[index]:
                 yield from document
-                if self.count > 1:
+                if len(self._keys) > 1:
                     yield None
 
     def split(self) -> tuple[Stream, Stream]:
         """Nine tenths and one: whole documents of a collection, or a single text's start and end by characters."""
-        if self.count > 1:
-            return (
-                lambda: self.stream(lambda index: not held_out(index, self.count)),
-                lambda: self.stream(lambda index: held_out(index, self.count)),
-            )
+        if len(self._keys) > 1:
+            train, valid = hold_out(self._keys, self._data)
+            return functools.partial(self.stream, train), functools.partial(self.stream, valid)
         cut = sum(len(chunk or "") for chunk in self.stream()) * 9 // 10
 
         def part(before: bool) -> Iterator[str]:
@@ -75,10 +66,22 @@ class Corpus:
         return lambda: part(True), lambda: part(False)
 
 
-def read_splits(data: DataConfig) -> tuple[Stream, Stream, list[list[Source]]]:
-    """The training and validation text of a config whose data set names are expanded, and each path's files."""
+def for_validation(data: DataConfig) -> tuple[str, DataConfig]:
+    """Where a run looks for validation data: in `valid_path`, or else in the validation split of its `path`."""
+    if data.valid_path is not None:
+        return data.valid_path, dataclasses.replace(data, split="all" if data.split == "all" else "held_out")
+    return data.path, dataclasses.replace(data, split="validation", valid_target_path=None)
+
+
+def has_validation(reader: Reader, data: DataConfig) -> bool:
+    """Whether `for_validation` will find any, going by what `reader` has seen of the training data."""
+    has_split = data.split == "train" and "validation" in reader.splits and len(reader.splits) > 1
+    return has_split or data.valid_path is not None
+
+
+def read_splits(data: DataConfig) -> tuple[Stream, Stream]:
+    """The training and validation text of a config whose data set names are expanded."""
     corpus = Corpus(data.path, data)
-    if data.valid_path is None:
-        return *corpus.split(), [corpus.reader.kept]
-    valid = Corpus(data.valid_path, data)
-    return corpus.stream, valid.stream, [corpus.reader.kept, valid.reader.kept]
+    if has_validation(corpus.reader, data):
+        return corpus.stream, Corpus(*for_validation(data)).stream
+    return corpus.split()

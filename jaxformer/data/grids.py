@@ -11,8 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxformer.data import first_release
-from jaxformer.data.reader import Skipped
+from jaxformer.data.reader import TO_SKIP, Skipped
 from jaxformer.data.reading import MAX_LINE, unpacked
 from jaxformer.data.sources import WORKBOOKS, Source
 from jaxformer.errors import InputError
@@ -24,6 +23,7 @@ OVERFLOW = "\0overflow"  # in a record that does not fit the table: the `Skipped
 _DELIMITERS = {"\t": "tab", ";": "semicolon", ",": "comma"}
 _CARRIAGE_RETURN = "\udc0d"  # decoding never yields a lone surrogate, so this can stand in while csv parses
 _TOTALS = ("total", "totals", "grand_total", "sum")
+_NOTES = ("readme", "read_me", "notes", "about", "info", "legend", "instructions")
 
 
 def column_key(name: str) -> str:
@@ -47,9 +47,10 @@ def is_sentence(cell: Any) -> bool:
 def delimited_rows(source: Source, is_header: HeaderTest) -> list[Row]:
     """The rows of a text file that are not empty."""
     lines = list(source.text.lines())
-    if lines and lines[0].endswith("\r") and not first_release.active():  # as Python's csv can write on Windows
+    if lines and lines[0].endswith("\r"):  # as Python's csv can write on Windows
         lines = [line.removesuffix("\r") for line in lines]
-    return _rows(source, lines, _delimiter(source, lines[:200], is_header))
+    source.delimiter = _delimiter(source, lines[:200], is_header)
+    return _rows(source, lines, source.delimiter)
 
 
 def is_delimited(source: Source, is_header: HeaderTest) -> bool:
@@ -67,7 +68,7 @@ def is_delimited(source: Source, is_header: HeaderTest) -> bool:
         if numbered or data.header or (data.delimiter and regular):
             return True
         if headed and (regular or delimiter == "\t"):  # sentences have commas too
-            source.warn("taking it for a table, since it begins with a header. Set data.header=False to read lines.")
+            source.note("taking it for a table, since it begins with a header. Set data.header=False to read lines.")
             return True
     return False
 
@@ -82,8 +83,8 @@ def first_names(source: Source) -> list[str]:
     return cells if len(cells) > 1 and is_header else []
 
 
-def workbook_rows(source: Source, is_header: HeaderTest) -> list[Row]:
-    """Those of the first visible sheet that has the header, or else anything at all."""
+def workbook_sheets(source: Source, is_header: HeaderTest) -> dict[str, list[Row]]:
+    """The rows of each visible sheet, but for notes: those that are named so, or have a few rows and no header."""
     try:
         import openpyxl
     except ImportError:
@@ -101,10 +102,13 @@ def workbook_rows(source: Source, is_header: HeaderTest) -> list[Row]:
     except Exception as error:  # those of zipfile, of the XML parser and of openpyxl
         raise InputError(f"cannot read {source.path} as an Excel workbook: {error!r}") from error
     headed = [name for name, rows in sheets.items() if any(is_header(cells) for _, cells in rows[:20])]
-    chosen = next(iter(headed or sheets), "")
-    if others := [name for name in sheets | hidden if name != chosen]:
-        source.warn(f"reading the sheet {chosen}, and not {', '.join(others)}. Save each as a file to read them all.")
-    return sheets.get(chosen, [])
+    long = [name for name, rows in sheets.items() if len(rows) > 5 and column_key(name) not in _NOTES]
+    chosen = headed or long or list(sheets)
+    if (others := [name for name in long if name not in chosen]) and source.data.skip != "any":
+        raise InputError(f"{source.path}: the sheet {others[0]} lacks the header of {chosen[0]}; add it, {TO_SKIP} it.")
+    if others := [name for name in sheets | hidden if name not in chosen]:
+        source.note(f"skipping the sheets {', '.join(others)}, which are notes or hidden, or lack the header.")
+    return {name: sheets[name] for name in chosen}
 
 
 def _cell_text(cell: Any) -> str:
@@ -122,23 +126,25 @@ def grid_records(source: Source, rows: list[Row], is_header: HeaderTest) -> Iter
         return
     start, header = _find_header(source, rows, is_header)
     if start:
-        source.warn(f"skipping what stands above line {rows[start][0]} as a title.")
+        source.note(f"skipping what stands above line {rows[start][0]} as a title.")
     rows = rows[start:]
     names = rows.pop(0)[1] if header else [""] * statistics.mode(len(cells) for _, cells in rows)
-    heading = _bare(names) if header and len(names) > 1 and not first_release.active() else None
-    names = [name.strip() or str(number) for number, name in enumerate(names, 1)]
-    names = [name if names.index(name) == index else f"{name} ({index + 1})" for index, name in enumerate(names)]
-    if len(names) > 1 and _ends_in_totals(rows) and not first_release.active():
+    heading = _bare(names) if header and len(names) > 1 else None
+    columns: dict[str, str] = {}  # a row without cells
+    for number, name in enumerate(names, 1):
+        name = name.strip() or str(number)
+        columns[f"{name} ({number})" if name in columns else name] = ""
+    if len(columns) > 1 and _ends_in_totals(rows):
         number, cells = rows.pop()
-        source.warn(f"skipping line {number}, {next(filter(_filled, cells)).strip()}, as a row of totals.")
+        source.note(f"skipping line {number}, {next(filter(_filled, cells)).strip()}, as a row of totals.")
     following = rows[0][0] if rows else 0
     for number, cells in rows:
-        yield from ((empty, dict.fromkeys(names, "")) for empty in range(following, number))  # they keep their places
+        yield from ((empty, columns) for empty in range(following, number))  # they keep their places
         following = number + 1 + sum(cell.count("\n") for cell in cells) * (source.ending not in WORKBOOKS)
-        record: dict[str, Any] = dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False))
+        record: dict[str, Any] = columns | dict(zip(columns, cells, strict=False))
         if heading and _bare(cells) == heading:
-            record = dict.fromkeys(names, "") | {OVERFLOW: Skipped(number, "with the header again")}
-        elif any(map(_filled, cells[len(names) :])):
+            record = columns | {OVERFLOW: Skipped(number, "with the header again", empty=True)}
+        elif any(map(_filled, cells[len(columns) :])):
             record[OVERFLOW] = Skipped(number, "with more cells than the header")
         yield number, record
 
@@ -180,8 +186,8 @@ def _filled(cell: str) -> bool:
 
 def _is_padded(lines: list[str], delimiter: str) -> bool:
     """Whether the space after a delimiter is layout, as in "text, label". Elsewhere it belongs to its cell."""
-    if delimiter == "\t" or first_release.active():
-        return delimiter != "\t"
+    if delimiter == "\t":
+        return False
     outline = re.sub(r'(?:"[^"]*")+', '""', "\n".join(lines[:200]))
     rows = [line.split(delimiter)[1:] for line in outline.split("\n") if delimiter in line] or [[]]
     before_quotes = any(re.fullmatch(r' +"" *', cell) for cells in rows for cell in cells)
@@ -213,6 +219,7 @@ def _delimiter(source: Source, sample: list[str], is_header: HeaderTest) -> str:
     if source.data.delimiter is not None:
         return _chosen_delimiter(source.data.delimiter)
     usual = "\t" if source.ending == ".tsv" else ","
+    sample = [re.sub(r"(?<![^;])(-?\d+),(\d+)(?![^;])", r"\1.\2", x) if ";" in x else x for x in sample]  # decimals
 
     def evidence(delimiter: str) -> tuple[bool, float, bool]:
         rows = [cells for _, cells in _split(sample, delimiter, strict=False) if any(map(_filled, cells))]
@@ -225,7 +232,7 @@ def _delimiter(source: Source, sample: list[str], is_header: HeaderTest) -> str:
 
     best = max(_DELIMITERS, key=evidence)
     if best != usual and any(best in line for line in sample):
-        source.warn(f"taking the {_DELIMITERS[best]} as the delimiter. Set data.delimiter if that is wrong.")
+        source.note(f"taking the {_DELIMITERS[best]} as the delimiter. Set data.delimiter if that is wrong.")
     return best
 
 
@@ -248,7 +255,7 @@ def _rows(source: Source, lines: list[str], delimiter: str) -> list[Row]:
     if not (swallowed and delimiter == "\t" and (regular or _quotes_enclose_rows(quoted, plain))):
         return quoted
     inner = next((cell for _, cells in quoted for cell in cells if '"' in cell), "")
-    if inner and not first_release.active() and '"{}"'.format(inner.replace('"', '""')) in "\n".join(lines):
+    if inner and '"{}"'.format(inner.replace('"', '""')) in "\n".join(lines):
         return quoted  # only a program that quotes would have doubled it
     source.warn("taking its quotes as text, and each line as a row. If cells hold line breaks, save it as CSV.")
     return plain
@@ -261,7 +268,7 @@ def _quotes_enclose_rows(quoted: list[Row], plain: list[Row]) -> bool:
     texts = ((number, "".join(cells)) for number, cells in quoted)
     spans = [range(n, n + text.count("\n") + 1) for n, text in texts if "\n" in text or "\t" in text]
     enclose = all({span[0], span[-1]} <= whole and 2 * len(whole.intersection(span)) > len(span) for span in spans)
-    return enclose and width > 1 and not first_release.active()
+    return enclose and width > 1
 
 
 def _looks_like_header(rows: list[list[str]]) -> bool:

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 from jaxformer.config import DataConfig
 from jaxformer.config.checks import stock
-from jaxformer.data import first_release
 from jaxformer.data.columns import as_text, with_input
 from jaxformer.data.datasets import DATA_SETS, STDLIB
 from jaxformer.data.grids import OVERFLOW, column_key, count_words
 from jaxformer.data.reader import Reader, Skipped
-from jaxformer.data.reading import Unreadable
+from jaxformer.data.reading import NotData
 from jaxformer.data.records import records
-from jaxformer.data.sources import ARROW, JSON, Source
+from jaxformer.data.sources import ARROW, Source
 from jaxformer.errors import InputError
 
 Message = dict[str, Any]
@@ -47,8 +46,6 @@ class Instruction(NamedTuple):
 def named_fields(record: dict[str, Any]) -> dict[str, Any]:
     """Under one spelling each. Of several that mean the same, the name itself comes first, unless it is empty."""
     given = {column_key(name): value for name, value in record.items() if value is not None}
-    if first_release.active():
-        return {"completion": given.get("response")} | given if "response" in given else given
     fields = {name: value for name, value in given.items() if name not in _FIELDS}
     for name in (name for name in _FIELDS if name in given):
         fields[name if fields.get(_FIELDS[name], "") != "" else _FIELDS[name]] = given[name]
@@ -63,8 +60,6 @@ def without_nulls(value: Any) -> Any:
 
 
 def _is_instruction(fields: dict[str, Any]) -> bool:
-    if first_release.active():
-        return "messages" in fields or {"prompt", "completion"} <= set(fields)
     messages = fields.get("messages")
     is_chat = isinstance(messages, list) or (isinstance(messages, str) and bool(re.match(r"\s*\[\s*\{", messages)))
     return is_chat or ("completion" in fields and not {"prompt", "instruction"}.isdisjoint(fields))
@@ -76,7 +71,7 @@ def _is_header(cells: Iterable[str]) -> bool:
 
 def _is_chat(value: Any) -> bool:
     """Whether it is a bare list of turns, with a reply. A table of mail has `from` and `content` too."""
-    return isinstance(value, list) and any(map(is_reply, value)) and not first_release.active()
+    return isinstance(value, list) and any(map(is_reply, value))
 
 
 def holds_instructions(data: DataConfig) -> bool:
@@ -84,13 +79,11 @@ def holds_instructions(data: DataConfig) -> bool:
     if data.text_column is not None or data.path in (STDLIB, *DATA_SETS):
         return False
     reader = Reader(data.path, data, quiet=True)
-    if first_release.active() and not all(source.ending in JSON + ARROW for source in reader.sources):
-        return False
-    tables = [source for source in reader.tables_only().kept if source.path.is_file()] if reader.of_tables else []
-    by_size = tables if first_release.active() else sorted(tables, key=lambda source: -source.path.stat().st_size)
+    tables = [source for source in reader.kept if source.is_table and source.path.is_file()] if reader.of_tables else []
+    by_size = sorted(tables, key=lambda source: -source.path.stat().st_size)
     for source in by_size[:2]:  # so that a manifest does not decide
         with contextlib.suppress(InputError):  # whichever reading follows will tell
-            first = itertools.islice(records(source, _is_header, is_chat=_is_chat), 1 if first_release.active() else 10)
+            first = itertools.islice(records(source, _is_header, is_chat=_is_chat), 10)
             if any(_is_instruction(named_fields(record)) for _, record in first):
                 return True
     return False
@@ -104,24 +97,20 @@ def read_instructions(name: str, data: DataConfig) -> list[Instruction]:
 def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
     for index, (number, record) in enumerate(records(source, _is_header, is_chat=_is_chat)):
         where, fields = f"{source.path}, line {number}", named_fields(record)
-        if source.ending in ARROW and not first_release.active():
+        if source.ending in ARROW:
             fields = without_nulls(fields)
         if {"messages", "prompt", "instruction", "completion"}.isdisjoint(fields):
-            raise (Unreadable if index == 0 and source.ending == ".json" else InputError)(
+            raise (NotData if index == 0 and source.ending == ".json" else InputError)(
                 f"{where}, needs messages, conversations, prompt and completion, or instruction and output."
             )
         if OVERFLOW in record:
             yield record[OVERFLOW]
-        elif first_release.active():
-            plain = fields.get("prompt"), fields.get("completion")
-            is_plain = all(isinstance(text, str) for text in plain)
-            yield Instruction(where, plain=plain) if is_plain else Instruction(where, fields["messages"])  # type: ignore[arg-type]
         elif instruction := instruction_from(fields, source, number):
             for name in _unread(fields, instruction):
                 source.warn(_UNREAD.format(name))
             yield instruction
         else:
-            yield Skipped(number, "without a prompt or a reply")
+            yield Skipped(number, "without a prompt or a reply", empty=not any(record.values()))
 
 
 def _unread(fields: dict[str, Any], instruction: Instruction) -> Iterator[str]:
@@ -189,7 +178,7 @@ def instruction_from(fields: dict[str, Any], source: Source, number: int) -> Ins
     if messages and messages[-1]["role"] == "user" and isinstance(fields.get("completion"), str):
         messages += as_turns("completion", "assistant")  # the last reply is kept apart
     for role in sorted({message["role"] for message in messages} - _USUAL_ROLES):
-        source.warn(f"the role {role!r} goes to the chat template as it is, and its turns are not trained on.")
+        source.note(f"the role {role!r} goes to the chat template as it is, and its turns are not trained on.")
     if text("system").strip():
         messages = messages[1:] if messages[:1] == [_turn("system", "")] else messages
         if messages and messages[0]["role"] != "system":

@@ -1,16 +1,19 @@
-"""A classifier's classes. Labels that are spelt differently are different classes."""
+"""A classifier's classes. Labels that leave them in doubt are refused, until `data.labels` lists them."""
 
 import collections
+import functools
 import logging
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxformer.data import first_release
 from jaxformer.errors import InputError
 
 log = logging.getLogger(__name__)
+
+_NONE = "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL"  # as R, Excel, pandas and SQL write no value
 
 
 def label_key(label: str) -> tuple[bool, float | str]:
@@ -30,14 +33,42 @@ def _by_key(labels: Iterable[str]) -> dict[tuple[bool, float | str], list[str]]:
     return groups
 
 
-def class_names(labels: Iterable[str], source: object) -> list[str]:
-    """The classes in a fixed order."""
-    groups = _by_key(label for label, _ in collections.Counter(map(str.strip, labels)).most_common())
-    if first_release.active():
-        return [groups[key][0] for key in sorted(groups)]
-    if alike := [" and ".join(map(repr, group)) for group in groups.values() if len(group) > 1]:
-        log.warning(f"{source}: these labels look alike, and are separate classes: {'; '.join(alike[:10])}.")
-    return [label for key in sorted(groups) for label in sorted(groups[key])]
+def why_no_label(label: str, listed: Sequence[str] | None) -> str | None:
+    """Why a row with this label is skipped, if it is. `listed` is `data.labels`."""
+    if listed is not None:
+        return None if label_key(label) in _keys(tuple(listed)) else "whose label is not in data.labels"
+    return f"whose label is {label.strip()} (if that is a class, list data.labels)" if label.strip() in _NONE else None
+
+
+@functools.cache
+def _keys(labels: tuple[str, ...]) -> set[tuple[bool, float | str]]:
+    return set(map(label_key, labels))
+
+
+def _plain(label: str) -> str:
+    """pandas writes whole numbers as 1.0 once their column has a gap."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", label.strip())
+
+
+def class_names(labels: Iterable[str], source: object, listed: Sequence[str] | None = None) -> list[str]:
+    """The classes in a fixed order: those that are `listed`, or else the labels, if it is clear that each is one."""
+    if listed is not None:
+        return list(dict.fromkeys(listed))
+    found = set(map(str.strip, labels))
+    groups = _by_key(sorted(label for label in found if label == _plain(label) or _plain(label) not in found))
+    numbers, words = ([key for key in sorted(groups) if key[0] == is_word] for is_word in (False, True))
+    doubts = [f"{' and '.join(map(repr, group))} look alike" for group in groups.values() if len(group) > 1]
+    if 0 < len(words) < len(numbers):
+        doubts.append(f"{groups[words[0]][0]!r} stands among numbers")
+    if [number for _, number in numbers[:4]] == [-1, 0, 1, 2]:
+        doubts.append("-1 may mark rows without a label, as it does on the hub")
+    classes = [groups[key][0] for key in numbers + words]
+    if doubts:
+        raise InputError(
+            f"of the labels of {source}, {doubts[0]}; correct them, or list the classes in data.labels, "
+            f"as in {','.join(classes[:3])}."
+        )
+    return classes
 
 
 def match_classes(labels: Iterable[str], classes: Sequence[str], or_numbers: bool = False) -> dict[str, int | None]:
@@ -65,7 +96,7 @@ def class_ids(labels: Sequence[str], classes: Sequence[str], source: object, or_
             )
         places[label] = place
     if respelt := [f"{label!r} as {classes[i]!r}" for label, i in places.items() if label.strip() != classes[i]]:
-        log.warning(f"{source}: taking the label {', '.join(respelt[:10])}.")
+        log.info(f"{source}: taking the label {', '.join(respelt[:10])}.")
     return [places[label] for label in labels]
 
 

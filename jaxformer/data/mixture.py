@@ -7,9 +7,10 @@ from jaxformer.config import DataConfig
 from jaxformer.data import datasets
 from jaxformer.data.cache import cached
 from jaxformer.data.corpus import read_splits
-from jaxformer.data.examples import split_rows
+from jaxformer.data.examples import read_both
+from jaxformer.data.fingerprints import reading_key
 from jaxformer.data.instructions import holds_instructions, read_instructions
-from jaxformer.data.token_files import data_digest, is_token_path, open_splits
+from jaxformer.data.token_files import is_token_path, open_splits
 from jaxformer.data.vocabularies import LEARNED, learn_tokenizer, load_tokenizer
 from jaxformer.tokenization.tokenizers import Tokenizer
 
@@ -28,16 +29,16 @@ def shared_tokenizer(sources: Sequence[DataConfig]) -> Tokenizer:
         train, valid = zip(*map(_texts, sources), strict=True)
         return learn_tokenizer(first.tokenizer, _in_turns(train), itertools.chain(*valid), first.bpe_vocab_size)
 
-    reading = first.text_column, first.encoding, first.delimiter, first.header
-    key = [[(data.path, data_digest(data)) for data in sources], reading, first.tokenizer, first.bpe_vocab_size]
+    key = [list(map(reading_key, sources)), first.tokenizer, first.bpe_vocab_size]
     return cached("vocabulary", key, lambda folder: learn().save(folder), load_tokenizer)
 
 
 def _texts(data: DataConfig) -> tuple[Texts, Texts]:
     if holds_instructions(data):
-        train, valid = split_rows([tuple(row.texts) for row in read_instructions(data.path, data)], data.path)
-        return itertools.chain(*train), itertools.chain(*valid)
-    train_stream, valid_stream, _ = read_splits(data)
+        splits = read_both(lambda name, _, own: read_instructions(name, own), data, lambda row: row.texts)
+        train, valid = ((text for row in rows for text in row.texts) for rows in splits)
+        return train, valid
+    train_stream, valid_stream = read_splits(data)
     return train_stream(), valid_stream()
 
 

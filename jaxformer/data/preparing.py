@@ -27,11 +27,12 @@ import numpy as np
 from jaxformer.config import DataConfig
 from jaxformer.data import datasets
 from jaxformer.data.cache import key_hash
-from jaxformer.data.corpus import documents, held_out, read_splits
+from jaxformer.data.corpus import documents, for_validation, has_validation, read_splits
 from jaxformer.data.preview import show_example
 from jaxformer.data.reader import Reader, Skipped
-from jaxformer.data.reading import BLOCK, Unreadable
+from jaxformer.data.reading import BLOCK, NotData
 from jaxformer.data.sources import Source
+from jaxformer.data.splits import HELD_OUT, RecordKey, hold_out
 from jaxformer.data.token_files import DESCRIPTION
 from jaxformer.data.tokenizing import encode_documents, encode_stream, id_type, write_splits
 from jaxformer.data.vocabularies import LEARNED, learn_tokenizer, load_tokenizer
@@ -39,7 +40,8 @@ from jaxformer.errors import InputError, RunError
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util import environment
 from jaxformer.util.console import recorded_messages, time_left
-from jaxformer.util.files import read_description, require_free, staged
+from jaxformer.util.files import read_description, staged
+from jaxformer.util.lock import new_folder
 
 log = logging.getLogger(__name__)
 
@@ -50,30 +52,32 @@ COPIED_AT_ONCE = 1 << 22  # ids
 
 def prepare(data: DataConfig, out: Path) -> dict[str, Any]:
     """Tokenise text into a new folder, and return its description. What an earlier attempt has finished is reused."""
-    require_free(out)
-    data, out = datasets.expand(data), out.resolve()
-    work, is_new = out / WORK, not out.exists()
-    for stale in out.glob(f".{glob.escape(out.name)}.*.partial"):
-        shutil.rmtree(stale)
-    try:
-        readers = [Reader(name, data, running_text=True) for name in (data.path, data.valid_path) if name is not None]
-        tokenizer = _tokenizer(data, readers, work)
-        splits = _from_shards(data, readers, tokenizer, work) if len(readers[0].kept) > 1 else None
-        with staged(out) as draft:
-            write_splits(draft, *(splits or _from_streams(data, tokenizer)), tokenizer)
-    except BaseException:
-        if not any(work.glob("*.npz")):
-            shutil.rmtree(out if is_new else work, ignore_errors=True)
-        raise
-    shutil.rmtree(work, ignore_errors=True)
+    data = datasets.expand(data)
+    with new_folder(out):
+        work = (out := out.resolve()) / WORK
+        for stale in out.glob(f".{glob.escape(out.name)}.*.partial"):
+            shutil.rmtree(stale)
+        try:
+            readers = [Reader(data.path, data)]
+            if has_validation(readers[0], data):
+                readers.append(Reader(*for_validation(data)))
+            tokenizer = _tokenizer(data, readers, work)
+            splits = _from_shards(data, readers, tokenizer, work) if len(readers[0].kept) > 1 else None
+            with staged(out) as draft:
+                write_splits(draft, *(splits or _from_streams(data, tokenizer)), tokenizer)
+        except BaseException:
+            if not any(work.glob("*.npz")):
+                shutil.rmtree(work, ignore_errors=True)
+            raise
+        shutil.rmtree(work, ignore_errors=True)
     show_example(tokenizer, (np.fromfile(out / "train.bin", id_type(tokenizer), 64), True))
     return read_description(out / DESCRIPTION)
 
 
 def _key(data: DataConfig, files: list[Path], *more: Any) -> str:
-    """Changes with the way of reading, and with any of the files, going by size and time as `make` does."""
+    """Changes with the way of reading, and with any of the files, going by their sizes and times of change."""
     reading = dataclasses.asdict(dataclasses.replace(data, path="", valid_path=None))
-    stamps = [(str(file.absolute()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    stamps = [(str(file.absolute()), (x := file.stat()).st_size, x.st_ctime_ns) for file in files if file.exists()]
     return key_hash([reading, stamps, more])
 
 
@@ -84,7 +88,7 @@ def _tokenizer(data: DataConfig, readers: list[Reader], work: Path) -> Tokenizer
     if not folder.is_dir():
         log.info(f"learning the {data.tokenizer} vocabulary.")
         with recorded_messages():  # the reading that tokenises will tell
-            train, valid, _ = read_splits(data)
+            train, valid = read_splits(data)
             learned = learn_tokenizer(data.tokenizer, train(), valid(), data.bpe_vocab_size)
         with staged(folder) as draft:
             learned.save(draft)
@@ -93,7 +97,7 @@ def _tokenizer(data: DataConfig, readers: list[Reader], work: Path) -> Tokenizer
 
 def _from_streams(data: DataConfig, tokenizer: Tokenizer) -> tuple[Iterator[np.ndarray], Iterator[np.ndarray]]:
     """One file is read by one process, and tokenised in its threads."""
-    (train, valid, _), meter, tokens = read_splits(data), _Meter(), 0
+    (train, valid), meter, tokens = read_splits(data), _Meter(), 0
 
     def ids_of(stream: Iterator[str | None]) -> Iterator[np.ndarray]:
         nonlocal tokens
@@ -107,25 +111,28 @@ def _from_streams(data: DataConfig, tokenizer: Tokenizer) -> tuple[Iterator[np.n
 def _from_shards(
     data: DataConfig, readers: list[Reader], tokenizer: Tokenizer, work: Path
 ) -> tuple[Iterator[np.ndarray], Iterator[np.ndarray]] | None:
-    """The ids of both splits. None if a path has but one document, which is split and ended in another way."""
-    identity = tokenizer.fingerprint, tokenizer.bos_id
+    """The ids of both splits. None if a split has but one document, or if the files' rows or sheets name splits."""
+    identity, keys = tokenizer.content_hash, []
     parts = {source.path: work / _key(data, [source.path], identity) for reader in readers for source in reader.kept}
-    with _working(data, tokenizer, parts, work) as wait_for:
-        counts = [sum(1 for _ in reader.read(functools.partial(_replayed, wait_for))) for reader in readers]
-    if min(counts) < 2:
+    with _working(data, tokenizer, parts, work) as wait_for, contextlib.suppress(_SplitWithin):
+        for reader in readers:
+            keys.append(np.fromiter(reader.read(functools.partial(_replayed, wait_for)), np.uint64))
+    if len(keys) < len(readers) or min(map(len, keys)) < 2:
         return None
     log.info("joining the shards.")
     first, last = ([parts[source.path] for source in reader.kept] for reader in (readers[0], readers[-1]))
-    if len(readers) > 1:
-        return _joined(first, id_type(tokenizer)), _joined(last, id_type(tokenizer))
-    in_valid = np.fromiter((held_out(index, counts[0]) for index in range(counts[0])), bool, counts[0])
-    return _joined(first, id_type(tokenizer), ~in_valid), _joined(first, id_type(tokenizer), in_valid)
+    train, valid = hold_out(keys[0], data) if len(readers) == 1 else (None, None)
+    return _joined(first, id_type(tokenizer), train), _joined(last, id_type(tokenizer), valid)
+
+
+class _SplitWithin(Exception):
+    """A file holds rows of a held-out split, so it is not one part."""
 
 
 @contextlib.contextmanager
 def _working(data: DataConfig, tokenizer: Tokenizer, parts: dict[Path, Path], work: Path) -> Iterator[Any]:
     """Start on the parts that are missing or damaged. Yields a function that waits for a file's part."""
-    left = {path: path.stat().st_size for path, part in parts.items() if not _is_done(part)}
+    left = {path: path.exists() and path.stat().st_size for path, part in parts.items() if not _is_done(part)}
     if len(left) < len(parts):
         log.info(f"resuming: {len(parts) - len(left):,} of {len(parts):,} files are done.")
     workers, meter, total = max(min(environment.cores(), len(left)), 1), _Meter(), sum(left.values()) or 1
@@ -160,7 +167,7 @@ def _is_done(part: Path) -> bool:
             stored = dict(np.load(file))  # all of it, so that the archive's own checksums are checked
         if stored["crc32"] == _checksum(part):
             return True
-    log.warning(f"{part} is damaged; making it again.")
+    log.info(f"{part} is damaged; making it again.")
     return False
 
 
@@ -182,19 +189,22 @@ _worker_tokenizer = functools.cache(load_tokenizer)
 def _make_part(path: Path, data: DataConfig, part: Path, threads: int) -> None:
     """Write a file's ids to `part`; then their checksum, the documents' ends and the reading's log to its .npz."""
     tokenizer = _worker_tokenizer(part.parent / "tokenizer")
-    skipped, ends, count, checksum, fault = [], [], 0, 0, None
+    skipped, ends, keys, count, checksum, fault = [], [], [], 0, 0, None
+    source = Source(path, data, set())
 
     def stream() -> Iterator[str | None]:
         nonlocal fault
         try:
-            for document in documents(Source(path, data, set())):
+            for document in documents(source):
                 if isinstance(document, Skipped):
                     skipped.append(document)
-                else:
-                    yield from document
-                    yield None
+                    continue
+                key = RecordKey()
+                yield from map(key.add, document)
+                keys.append(key.value)
+                yield None
         except InputError as error:
-            fault = isinstance(error, Unreadable), str(error)
+            fault = isinstance(error, NotData), str(error)
 
     with recorded_messages() as messages, part.open("wb") as file:
         for ids, own_ends in encode_documents(stream(), tokenizer, data.parse_special, threads):
@@ -204,29 +214,28 @@ def _make_part(path: Path, data: DataConfig, part: Path, threads: int) -> None:
             count += len(ids)
         file.flush()
         os.fsync(file.fileno())
-    account = json.dumps({"skipped": skipped, "messages": messages, "fault": fault})
+    account = json.dumps({"skipped": skipped, "messages": messages, "fault": fault, "splits": list(source.splits)})
     with staged(part.with_suffix(".npz")) as draft, draft.open("wb") as file:
         said = np.frombuffer(account.encode(), np.uint8)
-        np.savez(file, ends=np.concatenate(ends), account=said, crc32=checksum)
-        file.flush()
-        os.fsync(file.fileno())
+        np.savez(file, ends=np.concatenate(ends), keys=np.array(keys, np.uint64), account=said, crc32=checksum)
 
 
 def _replayed(wait_for: Any, source: Source) -> Iterator[Any]:
     """What reading the source here would have given its `Reader`, but for the text."""
     notes = wait_for(source.path).with_suffix(".npz")
     with np.load(notes) as stored:
-        ends, account = stored["ends"], json.loads(stored["account"].tobytes())
+        keys, account = stored["keys"], json.loads(stored["account"].tobytes())
+    if source.wanted and set(account["splits"]) - {"train"}:
+        raise _SplitWithin
+    if source.wanted in HELD_OUT:
+        return
     for level, message in account["messages"]:
-        if message.startswith(f"{source.path}: "):
-            source.warn(message.removeprefix(f"{source.path}: "))
-        else:
-            log.log(level, message)
+        source.note(message.removeprefix(f"{source.path}: "), level)
     yield from (Skipped(*row) for row in account["skipped"])
-    yield from ends
+    yield from keys
     if account["fault"]:
         notes.unlink()  # its cause, such as a missing package, may be gone next time
-        raise (Unreadable if account["fault"][0] else InputError)(account["fault"][1])
+        raise (NotData if account["fault"][0] else InputError)(account["fault"][1])
 
 
 def _joined(parts: list[Path], dtype: np.dtype, kept: np.ndarray | None = None) -> Iterator[np.ndarray]:

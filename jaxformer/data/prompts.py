@@ -17,7 +17,7 @@ from jaxformer.data.instructions import (
     without_nulls,
 )
 from jaxformer.data.reader import Reader, Skipped
-from jaxformer.data.reading import Unreadable
+from jaxformer.data.reading import NotData
 from jaxformer.data.records import records
 from jaxformer.data.sources import Source
 from jaxformer.errors import InputError
@@ -51,7 +51,7 @@ def _records(source: Source, needed: Iterable[set[str]], in_words: str) -> Itera
 
     for index, (number, record) in enumerate(records(source, has_all, nested=True)):
         if index == 0 and not has_all(record):
-            kind = Unreadable if source.ending == ".json" else InputError
+            kind = NotData if source.ending == ".json" else InputError
             raise kind(f"{source.path}, line {number}, needs {in_words}; it has {', '.join(list(record)[:20])}.")
         fields = named_fields(without_nulls(record))
         if source.data.text_column:
@@ -84,7 +84,7 @@ def _prompts(source: Source) -> Iterator[Prompt | Skipped]:
         elif _has_prompt(fields) and (asked := instruction_from(_answered(fields, "."), source, number)):
             yield Prompt(asked, record)
         else:
-            yield Skipped(number, "without a prompt")
+            yield Skipped(number, "without a prompt", empty=not any(record.values()))
 
 
 def _has_prompt(fields: dict[str, Any]) -> bool:
@@ -97,9 +97,9 @@ def _preferences(source: Source) -> Iterator[tuple[Instruction, Instruction] | S
         if OVERFLOW in record:
             yield record[OVERFLOW]
         elif any(reply in (None, "", []) for reply in replies):
-            yield Skipped(number, "without a chosen or a rejected reply")
+            yield Skipped(number, "without a chosen or a rejected reply", empty=not any(record.values()))
         elif replies[0] == replies[1]:
-            yield Skipped(number, "whose replies are the same")
+            yield Skipped(number, "whose replies are the same", empty=True)
         else:
             chosen, rejected = (
                 instruction_from(side, source, number)

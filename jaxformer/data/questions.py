@@ -21,6 +21,7 @@ class Question(NamedTuple):
     query: str
     choices: list[str]
     gold: int
+    where: str
 
 
 def read_questions(data: DataConfig) -> list[Question]:
@@ -46,4 +47,4 @@ def _questions(source: Source) -> Iterator[Question]:
             raise InputError(f'{where} needs two or more texts as its choices, such as ["yes", "no"].')
         if isinstance(gold, bool) or gold not in range(len(choices)):
             raise InputError(f"{where} has gold={gold!r}; give the right choice's number, 0 to {len(choices) - 1}.")
-        yield Question(query, list(map(str, choices)), int(gold))
+        yield Question(query, list(map(str, choices)), int(gold), where.removesuffix(","))

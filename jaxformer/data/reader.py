@@ -2,14 +2,15 @@
 
 import collections
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from jaxformer.config import DataConfig
-from jaxformer.data import first_release
-from jaxformer.data.reading import Unreadable, unpacked_size
-from jaxformer.data.sources import TABLES, Source, files_at, in_models, passed_over, splits_of, without_validation
+from jaxformer.data.reading import NotData, require_small, unpacked_size
+from jaxformer.data.sources import TABLES, Source, files_at, in_models, passed_over, unlisted, without_validation
+from jaxformer.data.splits import HELD_OUT, NoSuchSplit, files_of, split_named, splits_of
 from jaxformer.errors import InputError
 from jaxformer.hf.paths import local
 from jaxformer.util.files import user_path
@@ -17,71 +18,80 @@ from jaxformer.util.files import user_path
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+Skips = dict[str, list[tuple[Source, "Skipped"]]]  # under their reasons
+TO_SKIP = "or set data.skip=any (--skip=any) to go without"
 _SCRIPTS = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".log", ".out")
 
 
 class Skipped(NamedTuple):
-    """Stands in for a record that cannot be used. `why` follows "skipped 3 rows"."""
+    """Stands in for a record that cannot be used. `why` follows "skipped 3 rows". An `empty` one held no data."""
 
     number: int
     why: str
+    empty: bool = False
 
 
 class Reader:
-    """The files at `name`, which can be read many times. The first whole reading is logged.
+    """`data.split` of the files at `name`, which can be read many times. The first whole reading is logged.
 
     Attributes:
+        listed: every file at `name`.
+        candidates: those but for notes, models, and scripts among tables.
+        named: the split that each file of data is named as.
         of_tables: whether the data is mostly tables, by the size of its content.
+        split_by_name: the held-out split that the files to read are named as, if they are.
+        splits: those that the data names. The ones in its columns and sheets are known once it has been read.
     """
 
-    def __init__(self, name: str, data: DataConfig, running_text: bool = False, quiet: bool = False) -> None:
-        is_training = name in (data.path, data.target_path) and data.valid_path != data.path
-        apart = (data.valid_path, data.valid_target_path) if is_training else ()
-        self._listed = files_at(name)
-        files, self._overlap = without_validation(self._listed, [file for x in apart if x for file in files_at(x)])
-        self.name, warned = name, set[str]()
-        self._alone, self._reported, self._running_text = len(files) == 1, False, running_text
-        self._skipped: dict[Source, str] = {}
-        self.sources = [Source(file, data, None if quiet else warned) for file in files]
-        if first_release.active():
-            for source in self.sources:
-                source.ending = first_release.ending(source.path, running_text and not self._alone)
+    def __init__(self, name: str, data: DataConfig, quiet: bool = False) -> None:
+        self.name, self._data, self._reported, warned = name, data, False, set[str]()
+        self.listed = files_at(name)
+        self.sources = [Source(file, data, None if quiet else warned) for file in self.listed]
+        self._alone, models = len(self.listed) == 1, in_models(self.listed)
         notes = [source for source in self.sources if source.is_note]
-        if (len(notes) < len(files) or user_path(local(name)).is_dir()) and not first_release.active():
-            self._skipped = {source: f"{source.path} is a note on the data." for source in notes}
-        if not first_release.active():
-            models = in_models(files)
-            self._skipped |= {x: f"{x.path} is part of a model." for x in self.sources if x.path in models}
-        self.of_tables = _mostly_tables(self.kept)
-        if self.of_tables and not first_release.active():
-            scripts = [source for source in self.kept if source.ending in _SCRIPTS]
-            self._skipped |= {source: f"{source.path} is code or settings among tables." for source in scripts}
+        notes = notes if len(notes) < len(self.listed) or user_path(local(name)).is_dir() else []
+        self._skipped = {source: f"{source.path} is a note on the data." for source in notes}
+        self._skipped |= {x: f"{x.path} is part of a model." for x in self.sources if x.path in models}
+        self.of_tables = _mostly_tables([x for x in self.sources if x not in self._skipped and x.path.exists()])
+        if self.of_tables:
+            scripts = [source for source in self.sources if source.ending in _SCRIPTS]
+            self._skipped = {x: f"{x.path} is code or settings among tables." for x in scripts} | self._skipped
+        self.candidates = [source.path for source in self.sources if source not in self._skipped]
+
+        caches = unlisted(self.listed)
+        self._skipped |= {x: f"{x.path} is a cache of `datasets`." for x in self.sources if x.path in caches}
+        self.named = _named_splits([source for source in self.sources if source not in self._skipped])
+        files, self.split_by_name = files_of(data.split, self.named)
+        self.splits = {split or "train" for split in self.named.values()} if len(files) < len(self.named) else set()
+        if self.named and not files:
+            raise NoSuchSplit(f"{name} has {_listed(self.splits)}, but none for training; name one's files itself.")
+        if name in (data.path, data.target_path) and data.valid_path != data.path:
+            files = without_validation(name, files, data.valid_path, data.valid_target_path)
+        self._chosen = set(files)
+        self._split: str | None = None  # of the rows, once that is settled
 
     @property
     def kept(self) -> list[Source]:
-        """The files that have not been skipped."""
-        return [source for source in self.sources if source not in self._skipped]
-
-    @property
-    def data_files(self) -> list[Path]:
-        """Before any reading, all but those that are no data by their names. Validation files among them count."""
-        skipped = {source.path for source in self._skipped}
-        return [file for file in self._listed if file not in skipped]
+        """The files to read."""
+        return [source for source in self.sources if source.path in self._chosen and source not in self._skipped]
 
     def tables_only(self) -> "Reader":
-        """Leave out the files that are not tables by their ending. A single file is taken for one."""
-        if self.sources and not self._alone:
-            others = [source for source in self.sources if not source.is_table]
-            if len(others) == len(self.sources):
-                if len({source.ending for source in others if not source.is_note}) == 1:  # as in shards/*.txt
-                    others = [source for source in others if source.is_note]
-                else:
-                    raise InputError(f"{self.name} holds no table; the endings read are {', '.join(TABLES)}.")
-            self._skipped = {source: f"{source.path} is not a table." for source in others} | self._skipped
+        """Refuse files that are not tables by their ending, unless all have one ending, as in shards/*.txt."""
+        others = [source for source in self.kept if not source.is_table]
+        if len(others) == len(self.kept):
+            if len({source.ending for source in others}) > 1:
+                raise InputError(f"{self.name} holds no table; the endings read are {', '.join(TABLES)}.")
+            return self
+        for source in others:
+            is_note = source.ending == ".md" or source.is_media or source.path.stem.lower() in ("notes", "about")
+            if not is_note and self._data.skip != "any":
+                raise InputError(f"{source.path} lies among tables, but is not named as one; rename it, {TO_SKIP} it.")
+            self._skipped[source] = f"{source.path} is not a table."
         return self
 
     def rows(self, items_of: Callable[[Source], Iterator[Item | Skipped]]) -> list[Item]:
         """All of `read` at once. There has to be something."""
+        require_small(*(source.path for source in self.kept))
         if not (rows := list(self.read(items_of))):
             raise InputError(f"{self.name} has no rows.")
         return rows
@@ -92,74 +102,124 @@ class Reader:
 
     def read_all(self, items_of: Callable[[Source], Iterator[Item | Skipped]]) -> Iterator[Item | Skipped]:
         """The same with the skipped records in their places."""
-        counts = collections.Counter[Source]()
-        skipped: dict[str, list[tuple[Source, int]]] = collections.defaultdict(list)
-        for source in self.kept:
-            try:
-                for item in items_of(source):
+        counts, skipped = collections.Counter[Source](), Skips()
+        for split in [self._split] if self._reported else self._splits_to_try():
+            self._split = split
+            for source in self.kept:
+                for item in self._items(source, items_of):
                     if isinstance(item, Skipped):
-                        skipped[item.why].append((source, item.number))
+                        skipped.setdefault(item.why, []).append((source, item))
                     else:
                         counts[source] += 1
                     yield item
-            except InputError as error:
-                # A table among texts, such as the settings of a source tree, need not be one of texts.
-                stray = self._running_text and source.is_table and not self.of_tables
-                if self._alone or counts[source] or not (stray or isinstance(error, Unreadable)):
-                    raise
-                self._skipped[source] = str(error)
+            if counts or skipped:
+                break
         if not self._reported:
             self._require_data(counts, skipped)
             self._report(counts, skipped)
             self._reported = True
 
-    def _require_data(self, counts: dict[Source, int], skipped: dict[str, list[tuple[Source, int]]]) -> None:
+    def _splits_to_try(self) -> Iterator[str | None]:
+        """For the rows within files, in turn until one has some. None takes all rows."""
+        asked = self._data.split
+        if asked == "all" or self.split_by_name:
+            yield None
+        elif asked == "held_out":
+            yield "validation"
+            yield "test" if "test" in self.splits else None
+        else:
+            yield asked
+            if asked == "train" and len(self.splits) == 1:  # a column that says the same of all rows
+                yield None
+
+    def _items(
+        self, source: Source, items_of: Callable[[Source], Iterator[Item | Skipped]]
+    ) -> Iterator[Item | Skipped]:
+        source.wanted, begun = self._split, False
+        if self._split in HELD_OUT and not source.is_table and not self._alone:
+            return
+        try:
+            for item in items_of(source):
+                if self._split in HELD_OUT and not source.splits:  # it has no rows that could name a split
+                    break
+                begun = True
+                yield item
+        except InputError as error:
+            if self._alone or begun:
+                raise
+            if self._data.skip != "any" and not isinstance(error, NotData):
+                raise InputError(f"{error} To go without that file, set data.skip=any (--skip=any).") from error
+            self._skipped[source] = str(error)
+        self.splits |= source.splits
+
+    def _require_data(self, counts: dict[Source, int], skipped: Skips) -> None:
+        asked = self._data.split
+        if asked in HELD_OUT and (not (counts or skipped) or len(self.splits) < 2):
+            raise NoSuchSplit(f"{self.name} has no {asked} split beside another.")
+        if asked == "train" and not (counts or skipped) and self.splits.issuperset(HELD_OUT):
+            raise NoSuchSplit(f"{self.name} has {_listed(self.splits)}, but none for training; set data.split.")
         notes_last = sorted(self._skipped, key=lambda source: source.is_note)
         reasons = [self._skipped[source] for source in notes_last if not (source.is_note and self.kept)]
         if reasons and not counts:
             raise InputError(f"{self.name} holds no data that can be read: {reasons[0]}")
         if skipped and not counts:
-            why, ((source, number), *_) = next(iter(skipped.items()))
-            raise InputError(f"{source.path} has only rows {why}, from line {number} on.")
+            source, row = next(iter(skipped.values()))[0]
+            raise InputError(f"{source.path} has only rows {row.why}, from line {row.number} on.")
+        broken = [(source, row) for rows in skipped.values() for source, row in rows if not row.empty]
+        require_few(
+            [f"{x.path}, line {row.number}, is a row {row.why}" for x, row in broken], sum(counts.values()), self._data
+        )
 
-    def _report(self, counts: dict[Source, int], skipped: dict[str, list[tuple[Source, int]]]) -> None:
+    def _report(self, counts: dict[Source, int], skipped: Skips) -> None:
         if counts:
             log.info(f"{self.name}: read {_some(sum(counts.values()), 'record')} from {_some(len(counts), 'file')}.")
-        if counts and (empty := [source for source in self.kept if source not in counts]):
+        if self._split not in HELD_OUT and counts and (empty := [x for x in self.kept if x not in counts]):
             log.info(f"{self.name}: nothing came of {_some(len(empty), 'file')}, such as {empty[0].path}.")
-        self.report_files(list(counts))
+        self.report_files()
         for why, places in skipped.items():
             first = places[0][0]
-            lines = [str(number) for source, number in places[:5] if source is first]
-            where = ", ".join(lines + ["..."] * (len(lines) < len(places))) + (
-                "" if self._alone else f" of {first.path}"
-            )
-            log.warning(f"{self.name}: skipped {_some(len(places), 'row')} {why} (lines {where}).")
+            lines = [str(row.number) for source, row in places[:5] if source is first]
+            where = ", ".join(lines + ["..."] * (len(lines) < len(places)))
+            of_file = "" if self._alone else f" of {first.path}"
+            log.info(f"{self.name}: skipped {_some(len(places), 'row')} {why} (lines {where}{of_file}).")
 
-    def report_files(self, read: list[Source]) -> None:
-        """Say which files were left out, and whether those that were `read` are of several splits."""
-        if self._overlap:
-            log.warning(f"{self.name}: {self._overlap}")
-        if unlisted := passed_over(self.name, self._listed):
+    def report_files(self) -> None:
+        """Say which split was read, and which files were not."""
+        split = self.split_by_name or self._split or "train"
+        if self._data.split != "all" and len(self.splits) > 1:
+            log.info(f"{self.name}: that is its {split} split, without {_listed(self.splits - {split})}.")
+        if others := passed_over(self.name, self.listed):
             why = "hidden, written by jaxformer, linked twice or without a regular file"
-            log.info(f"{self.name}: leaving out what is {why}: {abridged(unlisted, 5)}.")
+            log.info(f"{self.name}: leaving out what is {why}: {abridged(others, 5)}.")
         if reasons := list(self._skipped.values()):
             more = f" And {len(reasons) - 5:,} more." if len(reasons) > 5 else ""
-            log.warning(f"{self.name}: skipped {_some(len(reasons), 'file')}. {' '.join(reasons[:5])}{more}")
-        splits = _splits(read)
-        if "train" in splits and len(splits) > 1:
-            log.warning(
-                f"{self.name} holds the splits {', '.join(sorted(splits))}, and all are read as one. "
-                f"Name one split's files with a glob, such as '{self.name}/*train*'."
-            )
+            log.info(f"{self.name}: skipped {_some(len(reasons), 'file')}. {' '.join(reasons[:5])}{more}")
 
 
-def _splits(sources: list[Source]) -> set[str]:
-    """Those that tables are named as; and texts, if half of all the files are. A source tree has its train.py too."""
-    tables = splits_of([source.path for source in sources if source.is_table])
-    texts = splits_of([source.path for source in sources if not source.is_table and source.ending not in _SCRIPTS])
-    mostly_named = 2 * sum(map(bool, tables + texts)) >= len(sources)
-    return set(filter(None, tables + texts if mostly_named else tables))
+def require_few(broken: Sequence[str], whole: int, data: DataConfig) -> None:
+    """Refuse more `broken` rows, beside so many `whole` ones, than `data.skip` allows. Each is a sentence."""
+    total = len(broken) + whole
+    allowed = {"none": 0, "few": max(total // 100, min(5, -(-total // 5))), "any": total}[data.skip]
+    if len(broken) > allowed:
+        raise InputError(
+            f"{broken[0]}, and {len(broken):,} of {total:,} rows would be lost; repair them, {TO_SKIP} them."
+        )
+
+
+def _named_splits(sources: list[Source]) -> dict[Path, str | None]:
+    """A table's name counts. So does a text's, if it is like test.txt or half of all files are named as splits.
+
+    A source tree has its test.py too, and a library its train robbery.
+    """
+    names = dict(zip(sources, splits_of([source.path for source in sources]), strict=True))
+    names |= {source: None for source in sources if source.ending in _SCRIPTS}
+    mostly_named = 2 * sum(map(bool, names.values())) >= len(names)
+
+    def counts(source: Source) -> bool:
+        bare = re.fullmatch(r"([a-z]+)[-_\d]*\.txt(\.\w+)?", source.path.name.lower())
+        return mostly_named or source.is_table or bool(bare and split_named(bare[1]))
+
+    return {source.path: split if counts(source) else None for source, split in names.items()}
 
 
 def _mostly_tables(sources: list[Source]) -> bool:
@@ -172,6 +232,10 @@ def _mostly_tables(sources: list[Source]) -> bool:
 def abridged(names: Sequence[object], most: int) -> str:
     """The first of them for the log, and how many others there are."""
     return ", ".join(map(str, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def _listed(splits: set[str]) -> str:
+    return f"the {' and '.join(sorted(splits))} split{'s' * (len(splits) > 1)}"
 
 
 def _some(count: int, noun: str) -> str:

@@ -8,20 +8,21 @@ import gzip
 import hashlib
 import io
 import itertools
-import logging
 import lzma
 import os
 import re
 import sys
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 
-from jaxformer.data import first_release
 from jaxformer.errors import InputError
+from jaxformer.util import environment
+from jaxformer.util.console import byte_size
 from jaxformer.util.reuse import once
 
 if sys.version_info >= (3, 14):
@@ -29,12 +30,10 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-log = logging.getLogger(__name__)
-
 BLOCK = 1 << 18
 SAMPLE = 1 << 12
 MAX_LINE = 1 << 28
-MAX_IN_MEMORY = 8 << 30
+MEMORY_PER_BYTE, BYTES_PER_LINE = 16, 32  # of a table as Python's rows, with room for what is made of them
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
@@ -44,12 +43,16 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
         zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}
     ),
 }
-# No other code page is offered: given the choice, charset-normalizer takes English with curly quotes for Japanese.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+_ENCODINGS = [
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "koi8-r"),
+    *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
+]
+LEAST_CONFIDENCE = 0.005  # a table of numbers with one accent gets 0.01, and text in another code page less than this
 
 
-class Unreadable(InputError):
-    """The file is not data of the kind that is needed. Among others it is skipped; named alone, it is refused."""
+class NotData(InputError):
+    """The file is a picture, settings or the like. Among others it is skipped; named alone, it is refused."""
 
 
 def suffix(path: Path) -> str:
@@ -58,12 +61,28 @@ def suffix(path: Path) -> str:
 
 
 def require_small(*paths: Path) -> None:
-    """Refuse at once what is too large to hold in memory."""
-    if (size := sum(path.stat().st_size for path in paths)) > MAX_IN_MEMORY:
-        raise InputError(
-            f"{paths[0]} has {size:,} bytes, and data of its kind is held in memory, up to {MAX_IN_MEMORY:,}; "
-            "use a part, or JSON Lines for running text."
-        )
+    """Refuse at once what is too large to hold in memory as rows."""
+    limit = left = (environment.memory() or 1 << 40) // MEMORY_PER_BYTE
+    for path in filter(Path.is_file, paths):
+        with contextlib.suppress(InputError):  # its reader will report that
+            for block in _unzipped(path):
+                if (left := left - len(block) - BYTES_PER_LINE * block.count(b"\n")) < 0:
+                    break
+        if left < 0:
+            raise InputError(
+                f"{path} takes the data past {byte_size(limit)} unpacked, which is all that this machine can hold as "
+                "rows; use a part of it, or JSON Lines for running text."
+            )
+
+
+def _unzipped(path: Path) -> Iterator[bytes]:
+    """`_blocks`; of a workbook, those of its parts."""
+    if not zipfile.is_zipfile(path):
+        yield from _blocks(path)
+        return
+    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:  # damage shows in many ways, to its reader
+        for part in archive.infolist():
+            yield from itertools.repeat(bytes(BLOCK), part.file_size // BLOCK)
 
 
 @contextlib.contextmanager
@@ -114,29 +133,20 @@ def digest(paths: Iterable[Path], sampled: Mapping[Path, Iterable[int]] = {}) ->
     return total.hexdigest()
 
 
-def _sample(blocks: Iterator[bytes]) -> bytes:
-    """The stretch where the file first departs from ASCII, in whole characters. Before it, encodings agree."""
-    for block in blocks:
-        if not block.isascii() or b"\0" in block:
-            plain = re.match(rb"[\x01-\x7f]*", block)
-            start = max(len(plain[0] if plain else b"") - 256, 0) // 4 * 4
-            sample = b"".join([block[start:], *itertools.islice(blocks, SAMPLE // BLOCK + 1)])
-            if len(sample) <= SAMPLE:
-                return sample
-            # After a space, or else before a character of UTF-8. Zeros complete one of UTF-16 or UTF-32.
-            ending = rb"(?s).{%d,}[\n ]|.{%d,}(?=[\xc2-\xf4])" % (SAMPLE // 2, SAMPLE - 4)
-            end = whole.end() if (whole := re.match(ending, sample[:SAMPLE])) else SAMPLE
-            return sample[:end] + bytes(-end % 4)
-    return b""
-
-
-def _detect_encoding(blocks: Iterator[bytes]) -> str | None:
-    sample = _sample(blocks)
-    # Valid UTF-8 gets no rival, since charset-normalizer misjudges a few words with a symbol. Zeros suggest UTF-16.
-    is_utf_8 = b"\0" not in sample[:-3] and sample.decode(errors="ignore").encode() == sample
-    candidates = ["utf_8"] if is_utf_8 else _ENCODINGS
-    match = charset_normalizer.from_bytes(sample, steps=1, chunk_size=SAMPLE, cp_isolation=candidates).best()
-    return match.encoding if match else None
+def _encoding(path: Path, blocks: Iterator[bytes]) -> str:
+    """By the first block that departs from ASCII. Before it, encodings agree."""
+    sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
+    found = chardet.detect(sample, max_bytes=BLOCK, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    if found["encoding"] is None or found["confidence"] < LEAST_CONFIDENCE:
+        raise InputError(
+            f"{path} is not text in a known encoding. If it is text, name its encoding in data.encoding; "
+            "utf-8 shows where such a file is damaged."
+        )
+    as_utf_8 = sample.decode(errors="replace")
+    faults, accents = as_utf_8.count("\ufffd"), len(as_utf_8) - len(as_utf_8.encode("ascii", "ignore"))
+    if not found["encoding"].lower().startswith("utf") and 2 * faults < accents:  # chardet takes that for a code page
+        raise InputError(f"{path} is UTF-8 with damaged bytes; data.encoding=utf-8 shows the first of their lines.")
+    return found["encoding"]
 
 
 class TextFile:
@@ -146,12 +156,7 @@ class TextFile:
         self.path = path
         # A pipe can be read only once.
         self._held = None if path.is_file() else list(_blocks(path))
-        detect = first_release.guess_encoding if first_release.active() else _detect_encoding
-        if not (name := encoding or detect(self._bytes())):
-            raise Unreadable(
-                f"{path} is not text in a known encoding. If it is text, name its encoding in data.encoding; "
-                "utf-8 shows where such a file is damaged."
-            )
+        name = encoding or _encoding(path, self._bytes())
         try:
             self.encoding = codecs.lookup(name).name
             " ".encode(self.encoding)
@@ -193,7 +198,6 @@ class TextFile:
                 raise InputError(f"{self.path} has a line of over {MAX_LINE:,} characters; split it.")
         last = "".join(parts)
         if not ended and last.count("\r") > 1:
-            log.warning(f"{self.path} has no line feed; taking its carriage returns as line ends.")
             yield from last.removesuffix("\r").split("\r")
         elif last:
             yield last

@@ -7,21 +7,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxformer.data.grids import (
+    OVERFLOW,
     HeaderTest,
     Record,
     column_key,
     delimited_rows,
     grid_records,
     is_sentence,
-    workbook_rows,
+    workbook_sheets,
 )
 from jaxformer.data.reading import require_small, unpacked
 from jaxformer.data.sources import ARROW, JSON, WORKBOOKS, Source
+from jaxformer.data.splits import split_named
 from jaxformer.errors import InputError
 
 ChatTest = Callable[[Any], bool]
 _DECODER = json.JSONDecoder(strict=False)
 TEXT_NAMES = ("text", "sentence", "content", "review", "document", "body")
+SPLIT_COLUMNS = "split", "set", "subset", "partition"
 # An object with one of these is a record itself, whatever lists it holds.
 _OWN_FIELDS = {"text", "messages", "conversations", "conversation", "completion", "output", "response"}
 # Not source, input or query, which settings have too.
@@ -33,16 +36,55 @@ _TEXT_COLUMNS = re.compile(
 def records(
     source: Source, is_header: HeaderTest, nested: bool = False, is_chat: ChatTest = lambda _: False
 ) -> Iterator[Record]:
-    """(line or row number, cells by column). `is_header` finds the header of a grid; `nested` keeps objects whole.
+    """(line or row number, cells by column), of the split that is wanted.
 
-    A list of which `is_chat` holds is one record's `messages`.
+    `is_header` finds the header of a grid, and `nested` keeps objects whole. A list of which `is_chat` holds is one
+    record's `messages`.
     """
     if source.ending in JSON + ARROW:
         values = _json(source, is_chat) if source.ending in JSON else enumerate(_arrow(source), 1)
-        return ((n, {"messages": x} if is_chat(x) else _flat(x, source, n, nested)) for n, x in values)
+        found = ((n, {"messages": x} if is_chat(x) else _flat(x, source, n, nested)) for n, x in values)
+        yield from _of_split(source, found, "train")
+        return
     require_small(source.path)
-    rows = workbook_rows if source.ending in WORKBOOKS else delimited_rows
-    return grid_records(source, rows(source, is_header), is_header)
+    if source.ending not in WORKBOOKS:
+        yield from _of_split(source, grid_records(source, delimited_rows(source, is_header), is_header), "train")
+        return
+    for name, rows in (sheets := workbook_sheets(source, is_header)).items():
+        split = split_named(name) if len(sheets) > 1 else None
+        yield from _of_split(source, grid_records(source, rows, is_header), split or "train")
+
+
+def _of_split(source: Source, rows: Iterator[Record], usual: str) -> Iterator[Record]:
+    """The rows of `source.wanted`, without the column that names their split. Where none does, that is `usual`."""
+    data, column = source.data, None
+    taken = {column_key(name or "") for name in (data.text_column, data.pair_column, data.label_column)}
+    for number, record in rows:
+        if data.split != "all":
+            column = column or _split_column(record, taken)
+        split = None
+        if column and column in record:
+            record = dict(record)
+            if (cell := str(record.pop(column) or "").strip()) and not (split := split_named(cell)):
+                if OVERFLOW not in record:
+                    raise InputError(
+                        f"{source.path}, line {number}, has the {column} {cell!r}, which is not train, validation or "
+                        "test; rename it, or set data.split=all to take all rows."
+                    )
+                split = source.wanted
+        if split or any(record.values()):
+            source.splits.add(split or usual)
+        if source.wanted in (None, split or usual):
+            yield number, record
+
+
+def _split_column(record: dict[str, Any], taken: set[str]) -> str | None:
+    """One called split; or set, subset or partition, if it names a split."""
+    for name, cell in record.items():
+        key = name.strip().lower()
+        if key in SPLIT_COLUMNS and key not in taken and (key == "split" or split_named(str(cell))):
+            return name
+    return None
 
 
 def _flat(record: Any, source: Source, number: int, nested: bool) -> dict[str, Any]:
@@ -156,14 +198,15 @@ def _unwrapped(value: Any, source: Source, is_chat: ChatTest) -> list[Any]:
     own = [name for name in value if column_key(name) in (text_column, *_OWN_FIELDS) and name not in lists]
     if not source.data.text_column:
         own += [name for name, item in value.items() if name not in lists and _is_own_text(name, item, lists)]
+    inner = (row for name in lists for row in value[name][:100] if isinstance(row, dict))
+    has_texts = any(is_sentence(cell) for row in inner for name, cell in row.items() if column_key(name) in TEXT_NAMES)
+    if own and has_texts and not source.data.text_column:
+        raise InputError(
+            f"{source.path} may be one record, with its text in {own[0]}, or hold records in {lists[0]}; "
+            f"set data.text_column={own[0]} for the first, or save the list as a file."
+        )
     if own or not lists:
-        texts = [name for name, item in value.items() if isinstance(item, list) and any(map(is_sentence, item))]
-        for name in lists + [name for name in texts if own and name not in own]:
-            source.warn(f"taking it for one record, since it has {own[0]}; the list in {name} is not read.")
         return [value]
     if len(lists) > 1:
-        raise InputError(f"{source.path} holds several lists of records, {', '.join(lists)}; save each as a file.")
-    beside = [name for name, item in value.items() if is_sentence(item) or (item and column_key(name) in TEXT_NAMES)]
-    if beside := [name for name in beside if name not in lists]:
-        source.warn(f"reading the records in {lists[0]}, and not the text in {', '.join(beside)}.")
+        raise InputError(f"{source.path} holds several lists of records, {', '.join(lists[:9])}; save each as a file.")
     return value[lists[0]]

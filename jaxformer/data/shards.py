@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer.data import first_release
 from jaxformer.data.reading import suffix
-from jaxformer.data.sources import files_at, is_glob, splits_of
+from jaxformer.data.sources import files_at, is_glob
+from jaxformer.data.splits import splits_of
 from jaxformer.errors import InputError
 from jaxformer.hf.paths import local
 from jaxformer.util.files import user_path
@@ -62,10 +62,12 @@ def token_files(name: str) -> list[Path]:
     path = user_path(name := local(name))
     if path.is_file():
         return [path] if path.suffix == ".bin" else []
-    if first_release.active() or (path / "tokens.json").is_file():
+    if (path / "tokens.json").is_file():
         return [train, *partner(train)] if (train := path / "train.bin").is_file() else []
     files = files_at(name) if path.is_dir() or is_glob(name) else []
     binary = [file for file in files if suffix(file) == ".bin"]
+    if missing := [file for file in binary if not file.exists()]:
+        raise InputError(f"{missing[0]} is a link that leads nowhere; restore its file, or delete it.")
     found = [file for file in binary if not _holds_no_text(file)]
     if len(binary) == len(files):
         found = found or binary  # which are refused by name
@@ -79,13 +81,6 @@ def token_files(name: str) -> list[Path]:
 def partner(train: Path) -> list[Path]:
     """The validation file beside a train.bin, if there is one."""
     return [file for name in ("val.bin", "valid.bin") if (file := train.with_name(name)).is_file()][:1]
-
-
-def by_split(files: list[Path]) -> tuple[list[Path], list[Path]]:
-    """The files for training and those for validation, by their names. Those named as a test set are neither."""
-    named = [(file, split or "train") for file, split in zip(files, splits_of(files), strict=True)]
-    train, valid, test = ([file for file, own in named if own == split] for split in ("train", "validation", "test"))
-    return (train, valid) if train else (valid or test, [])
 
 
 class Shards:

@@ -12,9 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jaxformer.config import DataConfig
-from jaxformer.data import first_release
 from jaxformer.data.datasets import STDLIB, locate
-from jaxformer.data.reading import TextFile, Unreadable, suffix
+from jaxformer.data.reading import NotData, TextFile, suffix
 from jaxformer.errors import InputError
 from jaxformer.hf.paths import FORM, local
 from jaxformer.util.files import user_path
@@ -25,14 +24,16 @@ JSON = (".jsonl", ".ndjson", ".jsonlines", ".jl", ".json")
 ARROW = (".parquet", ".arrow", ".feather")
 WORKBOOKS = (".xlsx", ".xlsm")
 TABLES = (*JSON, *ARROW, *WORKBOOKS, ".csv", ".tsv")
-# Formats that can pass for text, or for which there is better advice than to name an encoding.
-_NOT_TEXT = {
+# What is taken for no data, and what is data that cannot be read. Either could pass for text.
+_MEDIA = {
+    "a document; convert it to text": (".pdf", ".doc", ".docx", ".odt", ".epub"),
+    "a picture or a recording": (".png", ".jpg", ".jpeg", ".gif", ".webp", ".ico", ".bmp", ".mp3", ".mp4", ".wav"),
+    "binary": (".bin", ".npy", ".npz", ".pkl", ".pickle", ".pt", ".safetensors", ".pyc", ".so", ".sqlite", ".db"),
+}
+_UNREAD = {
     "a spreadsheet of a kind that is not read; save it as .xlsx or CSV": (".xls", ".xlsb", ".ods", ".numbers"),
     "an archive; unpack it": (".tar", ".tgz", ".tbz2", ".txz", ".tzst", ".zip", ".7z", ".rar"),
-    "a document; convert it to text": (".pdf", ".doc", ".docx", ".odt", ".epub"),
-    "binary": (".bin", ".npy", ".npz", ".pkl", ".pickle", ".pt", ".safetensors", ".pyc", ".sqlite", ".db"),
 }
-_SPLIT = re.compile(r"(?<![a-z])(train|test|dev|eval|val|valid|validation)(?![a-z])")
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors")
 _NOTE = r"(README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|DATASHEET)"
 _NOTES = re.compile(
@@ -47,12 +48,24 @@ class Source:
     """One file of the data. `warned` holds the warnings that its fellows have had, so that shards share one.
 
     Without it, nothing is reported.
+
+    Attributes:
+        wanted: the split whose rows are read. None takes all.
+        splits: those that its rows or sheets have been seen to name.
+        delimiter: of delimited text, once that is known.
     """
 
     def __init__(self, path: Path, data: DataConfig, warned: set[str] | None) -> None:
         self.path, self.data, self._warned, self.ending = path, data, warned, suffix(path)
-        if not self.ending and path.is_file() and not first_release.active() and self.json_ending:
-            self.ending = self.json_ending
+        self.wanted: str | None = None
+        self.splits, self.delimiter = set[str](), ""
+        if self.ending in ("", ".txt") and path.is_file():
+            self.ending = self.json_ending or self.ending
+
+    @property
+    def is_media(self) -> bool:
+        """Whether it is named as a picture, a document or another file that holds neither text nor rows."""
+        return any(self.ending in endings for endings in _MEDIA.values())
 
     @property
     def is_table(self) -> bool:
@@ -79,28 +92,23 @@ class Source:
     @functools.cached_property
     def text(self) -> TextFile:
         """The file as text."""
-        for what, endings in _NOT_TEXT.items():
-            if self.ending in endings and not self.data.encoding:
-                raise Unreadable(f"{self.path} is not text, but {what}.")
+        for what, endings in (_MEDIA | _UNREAD).items():
+            if self.ending in endings and (self.is_media or not self.data.encoding):
+                raise (NotData if self.is_media else InputError)(f"{self.path} is not text, but {what}.")
         file = TextFile(self.path, self.data.encoding)
-        if not self.data.encoding and file.encoding not in ("utf-8", "utf-16", "utf-32"):
+        if not self.data.encoding and not file.encoding.startswith("utf"):
             self.warn(f"it is not UTF-8; reading it as {file.encoding}. Set data.encoding if that is wrong.")
         return file
 
-    def running_text(self) -> TextFile:
-        """`text`, for a reader that takes it as it stands, with a warning if it holds records."""
-        if not first_release.active() and (ending := self.json_ending):
-            kind = "JSON Lines" if ending == ".jsonl" else "JSON"
-            self.warn(
-                f"it looks like {kind}, but is read as text, braces and all. Name it {ending} to read its records."
-            )
-        return self.text
-
     def warn(self, message: str) -> None:
-        """Report a guess, once."""
+        """Report a guess."""
+        self.note(message, logging.WARNING)
+
+    def note(self, message: str, level: int = logging.INFO) -> None:
+        """Report once how it is read."""
         if self._warned is not None and message not in self._warned:
             self._warned.add(message)
-            log.warning(f"{self.path}: {message}")
+            log.log(level, f"{self.path}: {message}")
 
 
 def files_at(name: str) -> list[Path]:
@@ -112,7 +120,7 @@ def files_at(name: str) -> list[Path]:
         path = locate(name)
         return _without_prepared(_walk(path), path) if path.is_dir() else [path]
     found = [Path(match) for match in glob.glob(os.path.expanduser(name), recursive=True)]
-    files = {file for path in _existing(found, name) for file in (_walk(path) if path.is_dir() else [path])}
+    files = {file for path in found for file in (_walk(path) if path.is_dir() else [path])}
     root = Path(os.path.expanduser(re.split(r"[*?\[]", name)[0] + "_")).parent
     if not (kept := _outside(_belongs_to_a_run, sorted(files, key=lambda file: file.parts), root)):
         raise InputError(f"{name} matches no file. Files on the hub are named as {FORM}.")
@@ -129,15 +137,27 @@ def passed_over(name: str, files: list[Path]) -> list[Path]:
     return sorted(filter(Path.exists, others), key=lambda entry: (entry.name.startswith("."), entry))
 
 
-def without_validation(files: list[Path], valid: list[Path]) -> tuple[list[Path], str]:
-    """The training files that are not among the `valid` ones, unless all are; and what to say of it, if anything."""
-    held = set() if first_release.active() else {file.resolve() for file in valid}
-    if not held or not (shared := {file for file in files if file.resolve() in held}):
-        return files, ""
-    if len(shared) == len(files):
-        return files, "all of it is validation data too, so validation scores what was trained on."
-    names = ", ".join(map(str, sorted(shared)[:5])) + ", ..." * (len(shared) > 5)
-    return [file for file in files if file not in shared], f"leaving the validation data out of training: {names}."
+def without_validation(name: str, files: list[Path], *valid_paths: str | None) -> list[Path]:
+    """The training files at `name` that lie at none of those paths."""
+    held = {file.resolve() for path in valid_paths if path for file in files_at(path)}
+    kept = [file for file in files if file.resolve() not in held] if held else files
+    if files and not kept:
+        raise InputError(f"all of {name} is in data.valid_path too; name other validation data, or leave that unset.")
+    return kept
+
+
+def unlisted(files: list[Path]) -> set[Path]:
+    """Those beside the files that a folder saved by `datasets` lists as its own, such as what `map` has cached."""
+    others = set[Path]()
+    for state in (file for file in files if file.name == "state.json" and "_data_files" in _keys(file)):
+        try:
+            own = {state.parent / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]}
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{state} does not list its files as `datasets` does.") from error
+        if missing := [file for file in own if not file.exists()]:
+            raise InputError(f"{state} lists {missing[0].name}, which is not there; save the data set again.")
+        others.update(file for file in files if file.parent == state.parent and file not in own)
+    return others
 
 
 def in_models(files: list[Path]) -> set[Path]:
@@ -147,13 +167,6 @@ def in_models(files: list[Path]) -> set[Path]:
     return found if any(file not in found and not _is_note(file) for file in files) else set()
 
 
-def splits_of(files: list[Path]) -> list[str | None]:
-    """`train`, `validation` or `test` for each file whose path, where it departs from the others', names a split."""
-    shared = len(os.path.commonpath([file.absolute().parent for file in files])) if files else 0
-    words = [_SPLIT.findall(str(file.absolute())[shared:].lower()) for file in files]
-    return [(found[-1] if found[-1] in ("train", "test") else "validation") if found else None for found in words]
-
-
 def is_glob(name: str) -> bool:
     """Whether `name` is a pattern. A file may have such characters in its name too."""
     return glob.has_magic(name) and not user_path(name).exists()
@@ -161,12 +174,11 @@ def is_glob(name: str) -> bool:
 
 def _walk(root: Path, left_out: set[str] | frozenset[str] = frozenset()) -> list[Path]:
     def refuse(error: OSError) -> None:
-        if not first_release.active():
-            raise InputError(f"cannot read {error.filename}: {error.strerror}.")
+        raise InputError(f"cannot read {error.filename}: {error.strerror}.")
 
     files, inside = [], root.resolve()
     seen = {inside}
-    for parent, folders, names in os.walk(root, onerror=refuse, followlinks=not first_release.active()):
+    for parent, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         folder, place = Path(parent), Path(parent).resolve()
         # A link that leads back into the tree, or to where another has led, would give its files twice.
         again = folder.is_symlink() and (place.is_relative_to(inside) or inside.is_relative_to(place))
@@ -176,14 +188,8 @@ def _walk(root: Path, left_out: set[str] | frozenset[str] = frozenset()) -> list
         seen.add(place)
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in left_out)
         files += [folder / name for name in names if not name.startswith(".")]
-    return sorted((file for file in _existing(files, root) if file.is_file()), key=lambda file: file.parts)
-
-
-def _existing(paths: list[Path], name: object) -> list[Path]:
-    broken = {path for path in paths if not path.exists()}
-    if broken and not first_release.active():
-        log.warning(f"{name}: leaving out links that lead nowhere, such as {min(broken)}.")
-    return [path for path in paths if path not in broken]
+    # A link that leads nowhere stays, for its reader to refuse.
+    return sorted((file for file in files if file.is_file() or not file.exists()), key=lambda file: file.parts)
 
 
 def _is_note(path: Path) -> bool:
@@ -205,7 +211,7 @@ def _without_prepared(files: list[Path], root: Path) -> list[Path]:
     """What `prepare` wrote below `root` is data only where there is nothing that it could have been made of."""
     rest = _outside(lambda folder: {"format_version", "dtype"} <= _keys(folder / "tokens.json"), files, root)
     has_text = any(suffix(file) not in (".bin", ".log", ".sh") and not _is_note(file) for file in rest)
-    return rest if has_text and not first_release.active() else files
+    return rest if has_text else files
 
 
 def _keys(path: Path) -> set[str]:
@@ -217,8 +223,6 @@ def _keys(path: Path) -> set[str]:
 
 def _belongs_to_a_run(folder: Path) -> bool:
     """Whether it is the folder of a run or a sweep, or a place for checkpoints. Each changes while a run trains."""
-    if first_release.runs_are_data():
-        return False
     return (
         {"format_version", "run"} <= _keys(folder / "config.json")
         or _keys(folder / "owner.json") == {"id", "run"}

@@ -10,7 +10,6 @@ from jaxformer.config import DataConfig
 from jaxformer.data.columns import as_text
 from jaxformer.data.grids import column_key
 from jaxformer.data.reader import Reader, Skipped
-from jaxformer.data.reading import require_small
 from jaxformer.data.records import records
 from jaxformer.data.sources import ARROW, JSON, Source
 from jaxformer.errors import InputError
@@ -28,7 +27,6 @@ def read_tagged(name: str, data: DataConfig) -> list[Sentence]:
 
 
 def _sentences(source: Source) -> Iterator[Sentence | Skipped]:
-    require_small(source.path)
     return _from_records(source) if source.ending in JSON + ARROW else _from_columns(source)
 
 
@@ -39,7 +37,7 @@ def _from_records(source: Source) -> Iterator[Sentence | Skipped]:
             raise InputError(f"{source.path}, line {number}, has {len(words)} words but {len(tags)} tags.")
         if not all(tags):
             raise InputError(f"{source.path}, line {number}, has an empty tag.")
-        yield (words, tags) if words else Skipped(number, "without words")
+        yield (words, tags) if words else Skipped(number, "without words", empty=True)
 
 
 def _list_for(role: str, record: dict[str, Any], source: Source, number: int) -> list[str]:

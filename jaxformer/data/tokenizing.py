@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import os
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from jaxformer.config import DataConfig
-from jaxformer.data import datasets, first_release
+from jaxformer.data import datasets
 from jaxformer.data.cache import cached
 from jaxformer.data.corpus import Stream, read_splits
-from jaxformer.data.reading import BLOCK, digest
+from jaxformer.data.fingerprints import reading_key
+from jaxformer.data.reading import BLOCK
 from jaxformer.data.token_files import DESCRIPTION, TokenData, is_token_path, open_splits, open_written
 from jaxformer.data.vocabularies import learn_tokenizer, load_tokenizer
 from jaxformer.errors import InputError
@@ -31,9 +31,7 @@ def load_tokens(data: DataConfig, tokenizer: Tokenizer | None = None) -> TokenDa
         raise InputError(f"{data.path} and {data.valid_path} must both be text, or both be token files.")
     if is_token_path(data.path):
         return open_splits(data, tokenizer)
-    train, valid, sources = read_splits(data)
-    files = [[(digest([source.path]), source.ending) for source in split] for split in sources]
-    text = [files, first_release.active(), data.text_column, data.encoding, data.delimiter, data.header]
+    (train, valid), text = read_splits(data), reading_key(data)
 
     def learn() -> Tokenizer:
         return learn_tokenizer(data.tokenizer, train(), valid(), data.bpe_vocab_size)
@@ -47,7 +45,7 @@ def load_tokens(data: DataConfig, tokenizer: Tokenizer | None = None) -> TokenDa
 
     return cached(
         "tokens",
-        [text, chosen.fingerprint, chosen.bos_id, data.parse_special],
+        [text, chosen.content_hash, data.parse_special],
         lambda folder: write_splits(folder, ids_of(train), ids_of(valid), chosen),
         lambda folder: open_written(folder, chosen),
     )
@@ -70,8 +68,6 @@ def write_splits(folder: Path, train: Iterable[np.ndarray], valid: Iterable[np.n
                 file.write(content)
                 checksums[name] = zlib.crc32(content, checksums[name])
                 counts[name] += len(ids)
-            file.flush()
-            os.fsync(file.fileno())
     description = {"dtype": id_type(tokenizer).name, "tokenizer": tokenizer.name, "vocab_size": tokenizer.vocab_size}
     write_description(folder / DESCRIPTION, description | {"tokens": counts, "crc32": checksums})
 
@@ -87,7 +83,7 @@ def encode_documents(
     stream: Iterable[str | None], tokenizer: Tokenizer, parse_special: bool, threads: int
 ) -> Iterator[tuple[np.ndarray, list[int]]]:
     """`encode_stream`'s arrays, each with the places in it at which a document has ended."""
-    start = np.array([] if tokenizer.bos_id is None or first_release.active() else [tokenizer.bos_id], np.int32)
+    start = np.array([] if tokenizer.bos_id is None else [tokenizer.bos_id], np.int32)
     end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int32)
 
     def encode(job: list[tuple[str, str | None]]) -> tuple[np.ndarray, list[int]]:

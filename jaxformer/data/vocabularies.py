@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from jaxformer.data import first_release
 from jaxformer.data.tiktoken_files import ENCODINGS, tiktoken_vocabulary
 from jaxformer.errors import InputError, suggest
 from jaxformer.hf.paths import model_name
@@ -84,7 +83,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     if (folder / DESCRIPTION).is_file():
         return PieceTokenizer.load(folder, read_description(folder / DESCRIPTION))
     files = ModelFiles(str(folder) if folder.exists() else str(name))
-    return read_tokenizer(files, as_saved=first_release.active() or _was_stored_here(folder))
+    return read_tokenizer(files, as_saved=_was_stored_here(folder))
 
 
 def _was_stored_here(folder: Path) -> bool:

@@ -3,10 +3,8 @@
 import contextlib
 import ctypes
 import math
-import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +12,7 @@ import jax
 from jaxformer.config import Config
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import OutOfMemory, is_device_exhaustion
+from jaxformer.util import environment
 
 BATCH_BYTES_PER_TOKEN = 64  # on the host, while a batch is being made
 
@@ -22,13 +21,7 @@ def capacity(devices: tuple[Any, ...]) -> int | None:
     """The bytes that one device can use, if that is known. CPU devices share the machine's, or its container's."""
     if devices[0].platform != "cpu":
         return (devices[0].memory_stats() or {}).get("bytes_limit")
-    limits = []
-    with contextlib.suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for name in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(name).read_text()))
-    return min(limits) // len(devices) if limits else None
+    return (total := environment.memory()) and total // len(devices)
 
 
 def tree_bytes(tree: Any) -> int:
@@ -54,18 +47,11 @@ def program_bytes(compiled: jax.stages.Compiled) -> int:
     return use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes + use.temp_size_in_bytes
 
 
-def least_activation_bytes(config: Config, layout: Layout) -> int:
-    """A bound that needs no batch: two bytes for each feature of each block's input, at one token an example."""
-    rows = config.train.batch_size // config.train.micro_batches // layout.size
-    tokens = config.sequence_length if config.task in ("lm", "masked_lm") else 1
-    return 2 * rows * tokens * config.model.d_model * config.model.num_layers
-
-
-def exceeds_host(config: Config, layout: Layout) -> bool:
+def exceeds_host(config: Config, least_activation_bytes: int) -> bool:
     """Whether a batch is so large that it cannot even be drawn on this machine."""
-    host = capacity(tuple(jax.local_devices(backend="cpu")[:1]))
     batch_bytes = BATCH_BYTES_PER_TOKEN * config.train.batch_size * config.sequence_length
-    return host is not None and min(least_activation_bytes(config, layout), batch_bytes) > host
+    host = capacity(tuple(jax.local_devices(backend="cpu")[:1]))
+    return host is not None and min(least_activation_bytes, batch_bytes) > host
 
 
 def require_fit(state: int, rest: int, layout: Layout, available: int | None = None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxformer.config import DataConfig
+from jaxformer.data.columns import Row
 from jaxformer.errors import InputError, suggest
 from jaxformer.evaluation import likelihood
 from jaxformer.evaluation.embeddings import embeddings
@@ -26,6 +27,9 @@ _OF_DATA = (
     "header",
     "parse_special",
     "mask_rate",
+    "split",
+    "skip",
+    "truncate",
 )
 _OF_REQUEST = tuple(field.name for field in dataclasses.fields(Request) if field.name != "data")
 
@@ -55,7 +59,7 @@ def evaluate(
         if name not in (*_OF_DATA, *_OF_REQUEST):
             raise InputError(f"jf.evaluate has no option {name}; {suggest(name, (*_OF_REQUEST, *_OF_DATA))}")
     reading = {name: value for name, value in options.items() if name in _OF_DATA}
-    source = DataConfig(
+    source = DataConfig.for_scoring(
         path=os.fspath(data), target_path=None if references is None else os.fspath(references), **reading
     )
     request = Request(source, **{name: value for name, value in options.items() if name in _OF_REQUEST})
@@ -63,16 +67,24 @@ def evaluate(
 
 
 def embed(
-    model: Any, variables: Any, tokenizer: Tokenizer, texts: Sequence[str], *, batch_size: int = 64
+    model: Any,
+    variables: Any,
+    tokenizer: Tokenizer,
+    texts: Sequence[str],
+    *,
+    batch_size: int = 64,
+    truncate: bool = False,
 ) -> np.ndarray:
     """One row for each text, pooled and normalised as the checkpoint's files for sentence-transformers say.
 
-    Without those it is the mean of the tokens' last hidden states, or a causal model's last one.
+    Without those it is the mean of the tokens' last hidden states, or a causal model's last one. A text that is too
+    long is refused, unless `truncate` lets it be cut.
     """
     _require_texts(texts, "texts")
     if batch_size < 1:
         raise InputError(f"batch_size={batch_size} is not allowed; use at least 1.")
-    return embeddings(in_memory(model, variables, tokenizer, None), list(texts), batch_size)
+    rows = [Row.at(f"text {number}", [text]) for number, text in enumerate(texts, 1)]
+    return embeddings(in_memory(model, variables, tokenizer, None), rows, batch_size, truncate)
 
 
 def log_likelihood(
@@ -84,11 +96,12 @@ def log_likelihood(
     *,
     window: int | None = None,
     batch_size: int | None = None,
+    truncate: bool = False,
 ) -> np.ndarray:
     """log p(continuation | context) in nats for each pair, as lm-evaluation-harness scores it.
 
     An empty context stands for the start of a text. One that is too long for `window`, by default the model's
-    `max_length`, loses its start.
+    `max_length`, is refused; with `truncate` it loses its start.
     """
     _require_texts(contexts, "contexts")
     _require_texts(continuations, "continuations")
@@ -100,7 +113,7 @@ def log_likelihood(
     )
     loaded.require("jf.log_likelihood", GPT)
     pairs = likelihood.encode_pairs(tokenizer, list(contexts), list(continuations))
-    return likelihood.score_pairs(loaded, pairs, request.window, request.batch_size).nats
+    return likelihood.score_pairs(loaded, pairs, request.window, request.batch_size, truncate).nats
 
 
 def harness_model(

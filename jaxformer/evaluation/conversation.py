@@ -73,4 +73,4 @@ class Conversation:
             length += 1
             yield token
         if length > window:
-            log.warning(f"the reply ends here, since the context of {window:,} tokens (--window) is full.")
+            log.info(f"the reply ends here, since the context of {window:,} tokens (--window) is full.")

@@ -1,12 +1,13 @@
 """One vector for each text."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxformer.data.batching import Inputs
+from jaxformer.data.batching import Inputs, Limit
+from jaxformer.data.columns import Row
+from jaxformer.data.examples import Rows
 from jaxformer.errors import InputError
 from jaxformer.evaluation.inference import map_rows
 from jaxformer.hf.sentence_embeddings import Pooling
@@ -15,8 +16,8 @@ from jaxformer.nn.models import EncoderDecoder, SingleStack
 from jaxformer.storage.loaded import Loaded
 
 
-def embeddings(loaded: Loaded, texts: Sequence[str], batch_size: int) -> np.ndarray:
-    """As the checkpoint's files for sentence-transformers say, or else as that library does without them."""
+def embeddings(loaded: Loaded, rows: Rows, batch_size: int, truncate: bool) -> np.ndarray:
+    """Of each cell, as the checkpoint's files for sentence-transformers say, or else as that library does."""
     model = loaded.model
     if not isinstance(model, SingleStack | EncoderDecoder):
         raise InputError(f"embed needs a model that reads one text, but {loaded.name} is a {type(model).__name__}.")
@@ -30,8 +31,9 @@ def embeddings(loaded: Loaded, texts: Sequence[str], batch_size: int) -> np.ndar
         vectors = jnp.concatenate([pool(hidden, batch[1], mode) for mode in how.modes], axis=-1)
         return unit(vectors) if how.normalize else vectors
 
-    rows = ([(how.prompt + text).lower() if how.lower_case else how.prompt + text] for text in texts)
+    texts = [Row.at(row.where, [how.prompt + text]) for row in rows for text in row]
+    texts = [Row.at(row.where, map(str.lower, row)) for row in texts] if how.lower_case else texts
     limit = min(how.max_length or model.config.max_length, model.config.max_length)
-    inputs = Inputs(rows, loaded.tokenizer, limit, "texts")
+    inputs = Inputs(texts, loaded.tokenizer, Limit(limit, truncate))
     vectors = map_rows(pooled, loaded, inputs, inputs.padded, batch_size)
     return np.array(vectors, np.float32).reshape(len(texts), len(how.modes) * model.config.d_model)[:, : how.dimensions]

@@ -31,10 +31,13 @@ class HarnessModel(LM):
         self.max_length = likelihood.context_window(loaded.model, window)
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        """For each (context, continuation): its log-likelihood, and whether it is the greedy one."""
+        """For each (context, continuation): its log-likelihood, and whether it is the greedy one.
+
+        By the harness's own protocol, a context that is too long loses its start.
+        """
         contexts, continuations = ([request.args[side] for request in requests] for side in (0, 1))
         pairs = likelihood.encode_pairs(self.loaded.tokenizer, contexts, continuations)
-        nats, greedy = likelihood.score_pairs(self.loaded, pairs, self.max_length, self.batch_size)
+        nats, greedy = likelihood.score_pairs(self.loaded, pairs, self.max_length, self.batch_size, truncate=True)
         return self._noted("loglikelihood", requests, list(zip(nats.tolist(), greedy.tolist(), strict=True)))
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
@@ -46,7 +49,7 @@ class HarnessModel(LM):
                 stop = min(start + size, len(ids))
                 pairs.append((ids[max(stop - size - 1, 0) : start], ids[start:stop]))
                 owners.append(number)
-        nats = likelihood.score_pairs(self.loaded, pairs, size, self.batch_size).nats
+        nats = likelihood.score_pairs(self.loaded, pairs, size, self.batch_size, truncate=False).nats
         totals = np.bincount(np.array(owners, int), nats, len(requests))
         return self._noted("loglikelihood_rolling", requests, totals.tolist())
 

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformer import decoding
-from jaxformer.data.batching import Batcher, InputsApart, Sequences
+from jaxformer.data.batching import Batcher, InputsApart, Limit, Sequences
 from jaxformer.data.chats import chat_prompt
+from jaxformer.data.examples import Rows
 from jaxformer.data.instructions import Message
 from jaxformer.data.preview import show_example
 from jaxformer.errors import InputError
@@ -105,7 +106,7 @@ def _without_first_space(pieces: Iterator[str]) -> Iterator[str]:
 
 
 def translate(
-    loaded: Loaded, lines: Sequence[str], batch_size: int, max_new_tokens: int | None = None, **options: Any
+    loaded: Loaded, rows: Rows, batch_size: int, truncate: bool, max_new_tokens: int | None = None, **options: Any
 ) -> list[str]:
     """One translation for each line."""
     loaded.require("translation", EncoderDecoder)
@@ -113,10 +114,18 @@ def translate(
     warn_of_other_rules(loaded, "forced_bos_token_id", "no_repeat_ngram_size", "min_length", "min_new_tokens")
     limit = max_new_tokens or loaded.model.config.max_length
     outputs, unfinished = translation.translate(
-        loaded.model, loaded.variables, loaded.tokenizer, lines, batch_size, show=True, max_new_tokens=limit, **options
+        loaded.model,
+        loaded.variables,
+        loaded.tokenizer,
+        rows,
+        batch_size,
+        truncate,
+        True,
+        max_new_tokens=limit,
+        **options,
     )
     if unfinished:
-        log.warning(f"{unfinished:,} of {len(lines):,} outputs had not ended after {limit} tokens, and stop there.")
+        log.warning(f"{unfinished:,} of {len(rows):,} outputs had not ended after {limit} tokens, and stop there.")
     return outputs
 
 
@@ -139,12 +148,10 @@ def map_rows(
     return outputs
 
 
-def logits_of(loaded: Loaded, rows: Sequence[Sequence[str]], batch_size: int) -> list[np.ndarray]:
+def logits_of(loaded: Loaded, rows: Rows, batch_size: int, truncate: bool) -> list[np.ndarray]:
     """A classifier's logits for each text or pair."""
     config = loaded.model.config
-    texts = encode_texts(
-        [[text.strip() for text in row] for row in rows], loaded.tokenizer, config, config.max_length, "texts"
-    )
+    texts = encode_texts([row.stripped() for row in rows], loaded.tokenizer, config, Limit(config.max_length, truncate))
     return map_rows(class_logits, loaded, texts, functools.partial(input_batch, texts, config), batch_size)
 
 
@@ -154,7 +161,7 @@ def outputs_mean(loaded: Loaded) -> str:
     return loaded.provenance.problem_type or default
 
 
-def classify(loaded: Loaded, rows: Sequence[Sequence[str]], batch_size: int) -> list[str]:
+def classify(loaded: Loaded, rows: Rows, batch_size: int, truncate: bool) -> list[str]:
     """A line for each text or pair, blank for a blank one: its label, all the labels that apply, or its scores."""
     loaded.require("classification", Classifier)
     labels, kind = loaded.class_names, outputs_mean(loaded)
@@ -165,7 +172,7 @@ def classify(loaded: Loaded, rows: Sequence[Sequence[str]], batch_size: int) -> 
         chosen = np.flatnonzero(logits > 0) if kind == "multi_label_classification" else [logits.argmax()]
         return "\t".join(" ".join(labels[index].splitlines()) for index in chosen)
 
-    outputs = map(line, logits_of(loaded, [row for row in rows if row[0].strip()], batch_size))
+    outputs = map(line, logits_of(loaded, [row for row in rows if row[0].strip()], batch_size, truncate))
     return [next(outputs) if row[0].strip() else "" for row in rows]
 
 
@@ -190,7 +197,7 @@ def fill_masks(loaded: Loaded, lines: Sequence[str], batch_size: int) -> list[st
         logits = decoding.ban(model(*batch), np.array(banned))
         return jnp.where(jnp.isnan(logits).any(axis=-1), jnp.nan, logits.argmax(axis=-1))
 
-    results, texts = [" ".join(line.split("\n")) for line in lines], Sequences(rows, limit, "lines")
+    results, texts = [" ".join(line.split("\n")) for line in lines], Sequences(rows, limit)
     predictions = [row.astype(int) for row in map_rows(likeliest, loaded, texts, texts.padded, batch_size)]
     for number, row, predicted in zip(gapped, rows, predictions, strict=True):
         words = ["".join(tokenizer.decode_stream([predicted[i]], row[:i])) for i, t in enumerate(row) if t == mask_id]

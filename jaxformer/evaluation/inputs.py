@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxformer.config import DataConfig
 from jaxformer.config.checks import stock
-from jaxformer.data.columns import Columns, column_names
+from jaxformer.data.columns import Columns, Row, column_names
 from jaxformer.data.examples import Rows, read_inputs
 from jaxformer.data.grids import column_key
 from jaxformer.data.reader import Reader
@@ -32,7 +32,7 @@ def as_in_training(loaded: Loaded, data: DataConfig) -> DataConfig:
         guessed_again = not getattr(trained, field) and (name.isdigit() or column_key(name) == "instruction")
         if name and tables and getattr(data, field) is None and not guessed_again:
             changes |= {field: name} if column_key(name) in column_names(tables[0], name) else {}
-    changes["chat_template"] = stock(trained, "chat_template")
+    changes |= {"chat_template": stock(trained, "chat_template"), "labels": trained.labels}
     rate = trained.mask_rate if data.mask_rate == DataConfig.mask_rate else data.mask_rate
     return dataclasses.replace(
         data, parse_special=data.parse_special or trained.parse_special, mask_rate=rate, **changes
@@ -62,17 +62,10 @@ def read_for(loaded: Loaded, data: DataConfig) -> Rows:
         tabbed and any(line for (line,) in rows) and "pair" in roles and not loaded.config and data.pair_column is None
     )
     if guessed:
-        log.warning(
-            f"{data.path}: taking each line as a pair, parted by its tab. Set --pair-column='' if that is wrong."
-        )
+        log.info(f"{data.path}: taking each line as a pair, parted by its tab. Set --pair-column='' if that is wrong.")
     if guessed or (_takes_pairs(loaded) and not columns.found):
-        rows = [tuple(line.split("\t", 1)) for (line,) in rows]
+        rows = [Row.at(row.where, row[0].split("\t", 1)) for row in rows]
     require_pairs(loaded, rows, data.path)
     if len({len(row) for row in rows if row[0].strip()}) > 1:
         raise InputError(f"{data.path} holds both single texts and pairs; give them apart.")
     return rows
-
-
-def read_texts(data: DataConfig) -> list[str]:
-    """One text for each line or record, whatever the model."""
-    return [text for (text,) in read_inputs(data.path, Columns("text"), data)]

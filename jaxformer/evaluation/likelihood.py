@@ -1,7 +1,6 @@
 """The log-likelihood of continuations, with lm-evaluation-harness's rules for cutting texts into tokens."""
 
 import functools
-import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxformer.data.batching import best_widths
+from jaxformer.data.batching import Limit, best_widths
 from jaxformer.errors import InputError
 from jaxformer.evaluation.inference import require_numbers
 from jaxformer.evaluation.prefix_trees import Branch, Row, ancestors, lay_out, pack, row_lengths
@@ -19,8 +18,6 @@ from jaxformer.nn.models import GPT, has_stock_call
 from jaxformer.ops.compiler import ModelProgram, compute_of
 from jaxformer.storage.loaded import Loaded
 from jaxformer.tokenization.tokenizers import Tokenizer
-
-log = logging.getLogger(__name__)
 
 Pair = tuple[list[int], list[int]]  # the ids of a context, which has at least one, and of its continuation
 CPU_SIZES, ACCELERATOR_SIZES = (2048, 256), (16384, 2048)  # the tokens in a batch, and in one call of the head
@@ -79,8 +76,10 @@ def encode_pairs(tokenizer: Tokenizer, contexts: Sequence[str], continuations: S
     return pairs
 
 
-def score_pairs(loaded: Loaded, pairs: Sequence[Pair], window: int | None, batch_size: int | None) -> Scores:
-    """A context that is too long loses its start."""
+def score_pairs(
+    loaded: Loaded, pairs: Sequence[Pair], window: int | None, batch_size: int | None, truncate: bool, rows: Any = None
+) -> Scores:
+    """With `truncate`, a context that is too long loses its start. `rows` say where the pairs are from."""
     loaded.require("scoring a continuation", GPT)
     limit = context_window(loaded.model, window)
     counts = np.array([len(continuation) for _, continuation in pairs], np.int64)
@@ -88,8 +87,9 @@ def score_pairs(loaded: Loaded, pairs: Sequence[Pair], window: int | None, batch
         raise InputError(
             f"continuation {counts.argmax() + 1} has {counts.max():,} tokens, but the model sees only {limit:,}."
         )
-    if cut := sum(len(context) + len(continuation) - 1 > limit for context, continuation in pairs):
-        log.warning(f"{cut:,} of {len(pairs):,} texts are too long; the model sees their last {limit} tokens.")
+    Limit(limit, truncate).check(
+        (len(context) + len(continuation) - 1 for context, continuation in pairs), rows or pairs
+    )
     texts = [(context + continuation)[-limit - 1 :] for context, continuation in pairs if continuation]
     scores, wanted = Scores(np.zeros(len(pairs)), np.ones(len(pairs), bool)), counts > 0
     scores.nats[wanted], scores.greedy[wanted] = _score_texts(loaded, texts, counts[wanted], limit, batch_size)

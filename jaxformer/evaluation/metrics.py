@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.data import windows
+from jaxformer.data.batching import Limit
 from jaxformer.data.columns import Columns
 from jaxformer.data.corpus import Corpus
 from jaxformer.data.datasets import DATA_SETS, FILES, QUESTION_SETS
@@ -24,7 +25,7 @@ from jaxformer.data.preview import show_example
 from jaxformer.data.prompts import read_preferences
 from jaxformer.data.questions import read_questions
 from jaxformer.data.tagged import read_tagged
-from jaxformer.data.token_files import is_token_path, open_validation
+from jaxformer.data.token_files import is_token_path, open_scored
 from jaxformer.data.tokenizing import encode_stream
 from jaxformer.errors import InputError, suggest
 from jaxformer.evaluation import entities, inference, likelihood
@@ -76,15 +77,16 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     """exp of the mean loss per token: of a text, of its masked tokens, or of targets given their sources."""
     loaded.require("--metric=perplexity", GPT, MaskedLM, EncoderDecoder)
     model, data, length = loaded.model, request.data, likelihood.context_window(loaded.model, request.window)
+    limit = Limit(length, data.truncate)
     if (request.stride or 0) > length:
         raise InputError(f"--stride={request.stride} would skip tokens; use at most the window, {length}.")
     if not isinstance(model, MaskedLM | EncoderDecoder) and holds_instructions(data):
-        examples = Instructions(read_instructions(data.path, data)[: request.limit], loaded.tokenizer, length, "scored")
+        examples = Instructions(read_instructions(data.path, data)[: request.limit], loaded.tokenizer, limit)
         show_example(loaded.tokenizer, *examples.pieces(0))
         return _score(loaded, InstructionTuning(), each_once(examples, request.batch_size or 4, 3))
     if isinstance(model, EncoderDecoder):
         rows = read_pairs(data.path, data.target_path, data)[: request.limit]
-        pairs = Pairs(rows, loaded.tokenizer, model.config.start_id, length, "scored")
+        pairs = Pairs(rows, loaded.tokenizer, model.config.start_id, limit)
         show_example(loaded.tokenizer, *pairs.pieces(0))
         return _score(loaded, Translation(), each_once(pairs, request.batch_size or 32, 3))
 
@@ -113,7 +115,7 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
 
 def _read_tokens(loaded: Loaded, data: DataConfig) -> Any:
     if is_token_path(data.path):
-        tokens = open_validation(data.path, loaded.tokenizer)
+        tokens = open_scored(data, loaded.tokenizer)
     else:
         stream = Corpus(data.path, data).stream()
         tokens = np.concatenate(list(encode_stream(stream, loaded.tokenizer, data.parse_special)))
@@ -151,9 +153,9 @@ def bleu(loaded: Loaded, request: Request) -> dict[str, Any]:
     rows = read_aligned(data.path, data.target_path, data) if data.target_path else read_pairs(data.path, None, data)
     if not rows:
         raise InputError(f"{data.path} is empty.")
-    sources, references = map(list, zip(*rows[: request.limit], strict=True))
+    sources, references = [row.inputs() for row in rows[: request.limit]], [row[1] for row in rows[: request.limit]]
     options: dict[str, Any] = {"beams": request.beams, "length_penalty": request.length_penalty}
-    outputs = inference.translate(loaded, sources, request.batch_size or 32, **options)
+    outputs = inference.translate(loaded, sources, request.batch_size or 32, data.truncate, **options)
     metric = sacrebleu.BLEU()
     score = metric.corpus_score(outputs, [references])
     return {"value": score.score, "examples": len(sources), **options, "signature": str(metric.get_signature())}
@@ -166,9 +168,9 @@ def accuracy(loaded: Loaded, request: Request) -> dict[str, Any]:
     if (kind := inference.outputs_mean(loaded)) != "single_label_classification" or len(labels) < 2:
         raise InputError(f"--metric=accuracy needs one class for each text, but {loaded.name} is made for {kind}.")
     rows = read_table(path, Columns("text", "pair", "label"), request.data)[: request.limit]
-    require_pairs(loaded, texts := [row[:-1] for row in rows], path)
+    require_pairs(loaded, texts := [row.inputs() for row in rows], path)
     wanted = class_ids([row[-1] for row in rows], labels, path, or_numbers=loaded.config is None)
-    predicted = np.argmax(inference.logits_of(loaded, texts, request.batch_size or 64), axis=-1)
+    predicted = np.argmax(inference.logits_of(loaded, texts, request.batch_size or 64, request.data.truncate), axis=-1)
     correct = int(np.sum(predicted == wanted))
     return {"value": correct / len(rows), "correct": correct, "examples": len(rows)}
 
@@ -181,13 +183,13 @@ def spearman(loaded: Loaded, request: Request) -> dict[str, Any]:
     if (has_head := isinstance(loaded.model, Classifier)) and loaded.model.config.num_classes != 1:
         raise InputError(f"--metric=spearman needs one score for each text, but {loaded.name} has several classes.")
     rows = read_table(path, Columns("text", "pair", "label", scores=True), request.data)[: request.limit]
-    texts, wanted = [row[:-1] for row in rows], as_scores([row[-1] for row in rows], path)
+    texts, wanted = [row.inputs() for row in rows], as_scores([row[-1] for row in rows], path)
     if has_head:
         loaded.require("--metric=spearman", Classifier)
         require_pairs(loaded, texts, path)
-        found = np.ravel(inference.logits_of(loaded, texts, size))
+        found = np.ravel(inference.logits_of(loaded, texts, size, request.data.truncate))
     elif len(texts[0]) == 2:
-        vectors = embeddings(loaded, [text for pair in texts for text in pair], size).reshape(len(rows), 2, -1)
+        vectors = embeddings(loaded, texts, size, request.data.truncate).reshape(len(rows), 2, -1)
         found = vectors.prod(axis=1).sum(axis=-1) / np.linalg.norm(vectors, axis=-1).prod(axis=1)
     else:
         raise InputError(f"{loaded.name} gives no scores, so --metric=spearman needs pairs; set --pair-column.")
@@ -212,7 +214,7 @@ def f1(loaded: Loaded, request: Request) -> dict[str, Any]:
         message = f"{path} has the tags {', '.join(unknown[:9])}, but {loaded.name} has {', '.join(names[:9])}"
         if len(unknown) == len(places):
             raise InputError(f"{message}; give its tags by name, or check --label-column.")
-        log.warning(f"{message}.")
+        log.info(f"{message}; those count as missed.")
     spelt = {tag: tag if place is None else names[place] for tag, place in places.items()}
     found = entities.tag_words(loaded, words, request.batch_size or 64)
     return entities.entity_scores([[spelt[tag] for tag in tags] for tags in wanted], found) | {"examples": len(words)}
@@ -222,17 +224,19 @@ def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
     """The fraction of passages whose last word is predicted: each of its tokens must be the likeliest."""
     loaded.require("--metric=lambada", GPT)
     tokenizer, path = loaded.tokenizer, request.data.path
-    passages = [text for (text,) in read_inputs(path, Columns("text"), request.data) if text.strip()][: request.limit]
+    passages = [row for row in read_inputs(path, Columns("text"), request.data) if row[0].strip()][: request.limit]
     if not passages:
         raise InputError(f"{path} is empty.")
-    parts = [text.rstrip().rpartition(" ") for text in passages]
+    parts = [text.rstrip().rpartition(" ") for (text,) in passages]
     contexts = [tokenizer.encode(context, add_special=True) for context, _, _ in parts]
     if not all(contexts):
         raise InputError(f"{path}: passage {contexts.index([]) + 1} has no words before its last one.")
     encoded = [tokenizer.encode_after(context, space + word).tolist() for context, space, word in parts]
     show_example(tokenizer, (contexts[0], False), (encoded[0], True))
     pairs = list(zip(contexts, encoded, strict=True))
-    nats, right = likelihood.score_pairs(loaded, pairs, request.window, request.batch_size)
+    nats, right = likelihood.score_pairs(
+        loaded, pairs, request.window, request.batch_size, request.data.truncate, passages
+    )
     counts = {"correct": int(right.sum()), "examples": len(right)}
     return {"value": float(right.mean()), **counts, "perplexity": _perplexity(-nats.mean()), "stderr": _stderr(right)}
 
@@ -244,7 +248,8 @@ def multiple_choice(loaded: Loaded, request: Request) -> dict[str, Any]:
     queries, answers = zip(*((q.query, f" {choice}") for q in questions for choice in q.choices), strict=True)
     pairs = likelihood.encode_pairs(loaded.tokenizer, queries, answers)
     show_example(loaded.tokenizer, (pairs[0][0], False), (pairs[0][1], True))
-    nats = likelihood.score_pairs(loaded, pairs, request.window, request.batch_size).nats
+    asked = [question for question in questions for _ in question.choices]
+    nats = likelihood.score_pairs(loaded, pairs, request.window, request.batch_size, request.data.truncate, asked).nats
     starts, gold = np.cumsum([len(q.choices) for q in questions])[:-1], [q.gold for q in questions]
     with np.errstate(divide="ignore", invalid="ignore"):  # an empty choice is the least likely per character
         per_character = np.nan_to_num(nats / [len(answer) - 1 for answer in answers], nan=-np.inf)
@@ -263,7 +268,8 @@ def preference(loaded: Loaded, request: Request) -> dict[str, Any]:
     """The fraction of pairs whose chosen reply has gained more log-probability over the reference than the rejected."""
     loaded.require("--metric=preference", GPT)
     rows, record = read_preferences(request.data.path, request.data)[: request.limit], loaded.provenance.record
-    pairs = ReplyPairs(rows, loaded.tokenizer, likelihood.context_window(loaded.model, request.window), "scored")
+    limit = Limit(likelihood.context_window(loaded.model, request.window), request.data.truncate)
+    pairs = ReplyPairs(rows, loaded.tokenizer, limit)
     show_example(loaded.tokenizer, *pairs.sides[0].pieces(0))
 
     def margins(scored: Loaded) -> np.ndarray:
@@ -286,7 +292,7 @@ def preference(loaded: Loaded, request: Request) -> dict[str, Any]:
             )
         gains = own - margins(reference)
     else:
-        log.warning(f"{loaded.name} names no reference, so this is how often the chosen reply is the likelier one.")
+        log.info(f"{loaded.name} names no reference, so this is how often the chosen reply is the likelier one.")
     right, likelier = gains > 0, float(np.mean(own > 0))
     return {
         "value": float(right.mean()),

@@ -40,7 +40,7 @@ def read_model(
         options, kind = options | {"architectures": [head_class]}, family.classes[str(head_class)]
     config = read_config(family, options, files.name)
     if (tensors := (listed_tensors if shapes_only else stored_tensors)(files, family)) is None:
-        log.warning(f"the weights of {files.name} are not within reach, so this goes by its config.json alone.")
+        log.info(f"the weights of {files.name} are not within reach, so this goes by its config.json alone.")
     else:
         if adapter:
             table, head, classes = (
@@ -115,7 +115,7 @@ def _as_the_weights_say(
     if config.tie_embeddings and (head := tensors.get(theirs("head/kernel"))):
         table = tensors.setdefault(theirs("tokens/embedding"), head)
         if table.path is None or head.path is None:
-            log.warning(f"{source} stores a head that its config.json calls tied; it is counted as a copy.")
+            log.info(f"{source} stores a head that its config.json calls tied; it is counted as a copy.")
         elif table.equals(head):
             del tensors[theirs("head/kernel")]
         else:

@@ -12,7 +12,7 @@ from typing import Any
 from jaxformer.config import flatten
 from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_weights
-from jaxformer.data.token_files import without_counts
+from jaxformer.data.fingerprints import without_counts
 from jaxformer.errors import InputError
 from jaxformer.hf.paths import local
 from jaxformer.report.tables import ABSENT
@@ -25,7 +25,15 @@ LARGE_SAMPLE = 2**20  # tokens. Each tokenizer picks its own windows of the vali
 _OF_VALIDATION = {
     *(f"data.{role}_column" for role in ("text", "pair", "label", "target")),
     *(f"data.{name}" for name in ("mask_rate", "packing", "parse_special", "chat_template")),
+    *(f"data.{name}" for name in ("split", "copies", "labels")),
     "train.eval_tokens",
+    "train.eval_windows",
+}
+_HINTS = {
+    "task": "If a subclass's loss is its base's in validation, set validates_as_base = True on it.",
+    "data": "Give them one data.valid_path.",
+    "tokenizer": "valid_bits_per_byte does, with train.eval_tokens=none.",
+    "context length": "It does with train.eval_tokens=none.",
 }
 _OF_TRAINING = {f"train.{name}" for name in ("label_smoothing", "teacher", "teacher_temperature", "teacher_weight")}
 
@@ -101,11 +109,13 @@ class Run:
 
 
 def caveat(runs: Sequence[Run], metric: str = "valid_loss") -> str | None:
-    """A warning, if the metric does not measure the same thing in all the runs."""
+    """A sentence, if the metric does not measure the same thing in all the runs."""
     of_runs = [_conditions(run, metric) for run in runs]
     names = dict.fromkeys(name for conditions in of_runs for name in conditions)
     differing = " and ".join(name for name in names if len({str(conditions.get(name)) for conditions in of_runs}) > 1)
-    return f"the runs differ in their {differing}, so their {metric} may not be comparable." if differing else None
+    hints = [hint for name, hint in _HINTS.items() if name in differing]
+    sentence = f"the runs differ in their {differing}, so their {metric} does not compare."
+    return " ".join([sentence, *hints[:1]]) if differing else None
 
 
 def _conditions(run: Run, metric: str) -> dict[str, Any]:
@@ -119,12 +129,17 @@ def _conditions(run: Run, metric: str) -> dict[str, Any]:
         return {}
     tokens = {"tokenizer": run.tokenizer_hash, "context length": config.sequence_length}
     task = "lm" if config.task == "distillation" else config.task  # it validates on the labels alone
-    conditions: dict[str, Any] = {"task": (task, record.custom.get("task", "").partition("(")[0])}
+    conditions: dict[str, Any] = {"task": (task, record.validation)}
     if not source:
         loss_weights = () if config.data.valid_path else tuple(source_weights(config.data).values())
         conditions["data"] = without_counts(record.data_fingerprint), loss_weights
-    if kind == "valid_bits_per_byte" and (config.train.eval_tokens or math.inf) >= LARGE_SAMPLE:
-        del tokens["tokenizer"]
+    if (
+        kind.startswith("valid_")
+        and (config.train.eval_tokens or math.inf) >= LARGE_SAMPLE
+        and not config.data.truncate
+    ):
+        del tokens["context length"]  # the same text is scored
+        tokens = {} if kind == "valid_bits_per_byte" else tokens
     if task not in ("classification", "regression", "token_classification"):
         conditions |= tokens
     fields = _OF_VALIDATION | (_OF_TRAINING if kind.startswith("train_") or kind == "valid_kl" else set())

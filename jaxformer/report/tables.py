@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
+from jaxformer.util.console import escaped
+
 ABSENT = "-"
 
 
@@ -27,10 +29,10 @@ class Table:
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_header=bool(self.header), show_edge=False)
         table.pad_edge = False
         for column, name in enumerate(self.header or [""] * len(self.rows[0])):
-            table.add_column(name, justify="right" if self.is_numeric(column) else "left", overflow="fold")
+            table.add_column(escaped(name), justify="right" if self.is_numeric(column) else "left", overflow="fold")
         for row in self.rows:
-            table.add_row(*row)
-        console = rich.console.Console(markup=False, emoji=False, highlight=False)
+            table.add_row(*map(escaped, row))
+        console = rich.console.Console(markup=False, emoji=False, highlight=False, color_system=None)
         if not console.is_terminal:
             console.width = 10_000
         with console.capture() as drawn:

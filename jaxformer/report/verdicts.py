@@ -28,6 +28,7 @@ _HIGHER_IS_BETTER = dict.fromkeys(("loss", "seconds", "bits_per_byte", "perplexi
     ),
     True,
 )
+BITS = "valid_bits_per_byte"
 NOTABLE_COST = 1.05  # a ratio of parameters or FLOPs that the verdict mentions
 
 
@@ -99,8 +100,16 @@ class Standings:
 
     @property
     def caveat(self) -> str | None:
-        """Why the groups' values may not be comparable."""
+        """Why the groups' values are not comparable."""
         return caveat([run for group in self.groups for run in group.runs.values()], self.metric)
+
+    def by_fairest_loss(self) -> "Standings":
+        """By bits per byte, if the groups have that and their tokenizers differ."""
+        runs = [run for group in self.groups for run in group.runs.values()]
+        is_fairer = len({run.tokenizer_hash for run in runs}) > 1 and all(
+            run.curve(BITS) or run.divergence for run in runs
+        )
+        return dataclasses.replace(self, metric=BITS) if is_fairer else self
 
     def _gap(self, group: Group, lead: str) -> str:
         """Why a group has no mean, if it has none."""
@@ -115,6 +124,8 @@ class Standings:
             return Verdict("diverged" if group.diverged else "none", f"{gap}, so it has no mean.")
         if self.mean(baseline) is None:
             return Verdict("none", f"No verdict on {name}: the baseline has no mean.")
+        if why := caveat([*baseline.runs.values(), *group.runs.values()], self.metric):
+            return Verdict("none", f"No verdict on {name}: {why}")
         ours, theirs = self.values(group), self.values(baseline)
         differences = [value - theirs[seed] for seed, value in ours.items() if seed in theirs]
         if not differences:

@@ -18,6 +18,7 @@ from jaxformer.storage.loaded import Loaded, in_memory
 from jaxformer.storage.loading import describe_custom, is_own_format
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import require_free, staged, user_path, write_description
+from jaxformer.util.lock import new_folder
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
         params = weights.select(loaded.unmerged, lora.is_adapter)
         base = weights.select(loaded.unmerged, lambda name: not lora.is_adapter(name))
         description["base"] = {"name": known.record.source, "sha256": weights.digest(base)}
-    with staged(out.resolve()) as draft:
+    with new_folder(out), staged(out.resolve()) as draft:
         if not own_format and not adapters_only:
             if kind == "Classifier" and config.siamese:  # sentence-transformers has the cosine, and no head on it
                 kind, params = "Encoder", weights.select(params, lambda name: not name.startswith("classifier/"))
@@ -86,8 +87,8 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
             loaded.tokenizer.save(draft / "tokenizer")
         if not own_format:
             if is_own_format(base_name := description["base"]["name"]):
-                log.warning(f"PEFT needs {base_name} itself as the base, and cannot read it; export that too.")
+                log.info(f"PEFT needs {base_name} itself as the base, and cannot read it; export that too.")
             try:
                 write_adapter(draft, kind, config, loaded.unmerged, base_name, known.model_type)
             except InputError as error:
-                log.warning(f"only jaxformer can load these adapters: {error}")
+                raise InputError(f"PEFT cannot hold these adapters: {error} Use --format=jaxformer.") from error

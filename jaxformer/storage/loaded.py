@@ -95,11 +95,11 @@ class Loaded:
             raise InputError(f"{purpose} needs the tokenizer of {self.name}, but {self.provenance.no_tokenizer}")
 
     def require_tokenizer(self, role: str, tokenizer: Tokenizer, refusal: str) -> None:
-        """Refuse a model that would misread the ids of `tokenizer`. Another chat template gets a warning."""
+        """Refuse a model that would misread the ids of `tokenizer`."""
         if not self.tokenizer.agrees_with(tokenizer):
             raise InputError(f"the {role} {self.name} has another tokenizer than {refusal}.")
         if self.tokenizer.chat_template not in (None, tokenizer.chat_template):
-            log.warning(f"the {role} {self.name} has a chat template of its own, but any chats reach it without that.")
+            log.info(f"the {role} {self.name} has a chat template of its own, but any chats reach it without that.")
 
 
 def with_provenance(model: Any, provenance: Provenance) -> Any:

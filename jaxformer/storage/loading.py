@@ -213,7 +213,7 @@ def _own_config(model: Any) -> ModelConfig:
 
 def _rebuild(source: Path, custom: str | None, kind: str, config: ModelConfig, model: Any, compute: Compute) -> Any:
     if model is None and (fields := own_fields(config)) and not custom:
-        log.warning(f"{source} has config fields that the stock model does not read: {', '.join(fields)}.")
+        log.info(f"{source} has config fields that the stock model does not read: {', '.join(fields)}.")
     if model is not None or kind in MODELS:
         model = build(model or MODELS[kind], config, compute)
     if model is None or (custom and describe_custom(model) is None):

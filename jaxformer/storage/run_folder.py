@@ -17,13 +17,12 @@ from jaxformer.config.sources import from_stored, redeclared_fields
 from jaxformer.data.datasets import PATH_FIELDS
 from jaxformer.data.orders import Place
 from jaxformer.data.vocabularies import load_tokenizer
-from jaxformer.errors import InputError
-from jaxformer.storage import lock
+from jaxformer.errors import Conflict, InputError
 from jaxformer.storage.checkpoint_store import CheckpointStore
 from jaxformer.tokenization.pieces import CHECKSUM
 from jaxformer.tokenization.tokenizers import Tokenizer
-from jaxformer.util import environment
-from jaxformer.util.files import read_description, staged, user_path, write_description, write_text
+from jaxformer.util import environment, lock
+from jaxformer.util.files import move_aside, read_description, staged, user_path, write_description, write_text
 
 # Fields that do not change what is learned. Paths are among them: the data is compared by content.
 _FREE = {
@@ -33,6 +32,7 @@ _FREE = {
     *(f"train.{name}" for name in ("replicas", "remat", "scan_layers", "fused_attention")),
     *(f"train.{name}" for name in ("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every")),
     "train.teacher",
+    "data.skip",
 }
 
 
@@ -58,6 +58,9 @@ class Record:
         kept_steps: the checkpoints that an earlier `train.keep_every` has kept.
         accumulations: what `train.accumulation=auto` has chosen, under the batch and devices that it is for.
         hub_commits: the commit that each revision in an hf:// path stood for when the run began.
+        identity: hashes of the user's own parts and of a local `init_from`; see `training/identity.py`.
+        allowed_changes: each time that the run went on although those had changed: the `step`, and the `changes`.
+        validation: what defines the validation loss, if that is not the config's task.
     """
 
     config: Config
@@ -77,6 +80,9 @@ class Record:
     reference_hash: str | None = None
     accumulations: dict[str, int] = dataclasses.field(default_factory=dict)
     hub_commits: dict[str, str] = dataclasses.field(default_factory=dict)
+    identity: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    allowed_changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    validation: str | None = None
 
     @property
     def own_parts(self) -> list[str]:
@@ -137,6 +143,15 @@ class RunFolder:
         """Keep other processes out. If no run comes of it, no trace is left."""
         self.record()  # refuses a folder that is someone else's
         return lock.holding(self.lock, self.path / "config.json")
+
+    def clear(self) -> None:
+        """Move the run, whole, into a new folder within this one. The user's other files stay."""
+        if not (self.path / "config.json").exists():
+            return
+        named = ["checkpoints", "damaged", "profile", "tensorboard", "wandb", "tokenizer", "config.json"]  # that, last
+        files = self.metrics, self.report, self._samples, self._environments, self._divergence, self._tracked
+        move_aside([*files, self.store.pointer, *(self.path / name for name in named)], self.path)
+        self.store = CheckpointStore(self.path)
 
     def set_aside(self, step: int) -> Any:
         """Move a checkpoint out of the run's way, without deleting it."""
@@ -225,9 +240,9 @@ class RunFolder:
             other_way = (
                 f", or go on with that one by its stored config: jaxformer resume {self.path}" if resumable else "."
             )
-            raise InputError(
+            raise Conflict(
                 f"{self.path} holds another experiment: {'; '.join(differences)}. "
-                f"Choose a new --workdir for this one{other_way}"
+                f"Choose a new --workdir for this one, or move that one aside with --restart{other_way}"
             )
 
 

@@ -4,15 +4,16 @@ import contextlib
 import itertools
 import json
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxformer.config import Config, flatten
 from jaxformer.config.arms import Arm
-from jaxformer.errors import InputError
-from jaxformer.storage import lock
-from jaxformer.util.files import read_description, user_path, write_description
+from jaxformer.errors import Conflict, InputError
+from jaxformer.util import lock
+from jaxformer.util.files import REPLACED, move_aside, read_description, user_path, write_description
 
 
 class SweepFolder:
@@ -62,17 +63,27 @@ class SweepFolder:
         settings = _settings(arm)
         return [f for f, entry in self.arms.items() if settings is not None and entry.get("settings") == settings]
 
-    def note_source(self, folder: str, name: str, digest: str) -> None:
+    def note_source(self, folder: str, name: str, digest: str, may_differ: bool) -> None:
         """Record the hash of `init_from`'s weights. They must be those that the sweep's other runs began with."""
-        if any(entry.get("sources", {}).get(name, digest) != digest for entry in self.arms.values()):
-            raise InputError(
-                f"the weights of init_from={name} have changed since {self.path} began; choose a new --workdir."
+        if not may_differ and any(x.get("sources", {}).get(name, digest) != digest for x in self.arms.values()):
+            raise Conflict(
+                f"the weights of init_from={name} have changed since {self.path} began. Begin again with --restart "
+                "(restart=True), or go on all the same with --allow-changes (allow_changes=True)."
             )
         self.arms[folder]["sources"] = {name: digest}
 
+    def clear(self, folders: set[str]) -> None:
+        """Move these arms' folders aside, with the results that they gave and a copy of the index."""
+        if self._index.exists():
+            paths = [self.results, self.report, *(self.path / folder for folder in sorted(folders))]
+            shutil.copy(self._index, move_aside(paths, self.path))
+        for folder, entry in self.arms.items():
+            for known in ("parameters", "flops") * (folder in folders) + ("sources",):
+                entry.pop(known, None)
+
     def _new_folder(self, name: str) -> str:
         plain = re.sub(r"[^A-Za-z0-9_=,+.-]+", "_", name)[:100].strip(".") or "arm"
-        taken = {name.lower() for name in (*self.arms, self.results.name, self.report.name, self._index.name)}
+        taken = {name.lower() for name in (*self.arms, self.results.name, self.report.name, self._index.name, REPLACED)}
         choices = (f"{plain}-{n}" if n > 1 else plain for n in itertools.count(1))
         return next(choice for choice in choices if choice.lower() not in taken)
 

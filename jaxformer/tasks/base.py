@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxformer.config import Config, ModelConfig, derived
+from jaxformer.data.fingerprints import data_fingerprint
 from jaxformer.data.orders import Place
-from jaxformer.data.token_files import data_fingerprint
 from jaxformer.errors import InputError
 from jaxformer.nn.models import GPT, Transformer
 from jaxformer.tasks.logits import predict
@@ -37,6 +37,8 @@ class Task(abc.ABC):
         examples_per_epoch: lets the log show epochs, and `train.epochs` give a run's length.
         tokens_per_example: on average; lets `train.tokens` give it.
         mixes_and_packs: whether it reads `data.mixture` and `data.packing`. If not, they are refused.
+        validates_as_base: for a subclass with a loss of its own: in validation that is still its base class's, so a
+            sweep may compare the two.
         steps_per_dispatch: the most steps that one compiled call runs.
     """
 
@@ -46,12 +48,17 @@ class Task(abc.ABC):
     examples_per_epoch: float | None = None
     tokens_per_example: float | None = None
     mixes_and_packs = False
+    validates_as_base = False
     steps_per_dispatch: int = 64
     config: Config
 
     def fingerprint(self, config: Config) -> str:
         """Identifies the data. A run resumes only if this is unchanged."""
         return ""
+
+    def default_length(self, config: Config) -> int | None:
+        """With `init_from`, `train.sequence_length` if the config gives no length. None is the model's context."""
+        return config.model.max_length
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         """Read the data, and return `config.model` with what the data decides, such as `vocab_size`, filled in.
@@ -66,7 +73,7 @@ class Task(abc.ABC):
     def train_batch(self, step: int) -> Batch:
         """`train.batch_size` examples. They must depend only on the seed and `step`, or a resumed run would differ.
 
-        The trainer calls it from a thread of its own, in order of the steps and a little ahead of them.
+        The trainer checks that at the start. It then calls from a thread of its own, a little ahead of the steps.
         """
 
     def train_rows(self, step: int, rows: slice) -> Batch:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
-from jaxformer.data.batching import Inputs, InputsApart
+from jaxformer.data.batching import Inputs, InputsApart, Limit
 from jaxformer.data.columns import Columns
 from jaxformer.data.examples import Rows, read_table
 from jaxformer.data.labels import class_ids, class_names, label_key
@@ -23,11 +23,9 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 
-def encode_texts(
-    rows: Sequence[Sequence[str]], tokenizer: Tokenizer, config: ModelConfig, limit: int, what: str
-) -> Inputs | InputsApart:
+def encode_texts(rows: Rows, tokenizer: Tokenizer, config: ModelConfig, limit: Limit) -> Inputs | InputsApart:
     """Texts or pairs, as a classifier of that config reads them."""
-    return (InputsApart if config.siamese else Inputs)(rows, tokenizer, limit, what)
+    return (InputsApart if config.siamese else Inputs)(rows, tokenizer, limit)
 
 
 def input_batch(texts: Inputs | InputsApart, config: ModelConfig, indices: np.ndarray, width: int) -> Batch:
@@ -47,10 +45,9 @@ def class_logits(model: Any, batch: Any, train: bool = False) -> Any:
 class Labelled:
     """Tokenised texts, or pairs of them, each with its class or its score."""
 
-    def __init__(self, rows: Rows, targets: np.ndarray, tokenizer: Tokenizer, config: Config, source: str) -> None:
-        texts = [row[:-1] for row in rows]
-        self.texts = encode_texts(texts, tokenizer, config.model, config.sequence_length, f"texts of {source}")
-        self.targets, self.lengths, self._model = targets, self.texts.lengths, config.model
+    def __init__(self, rows: Rows, targets: np.ndarray, tokenizer: Tokenizer, model: ModelConfig, limit: Limit) -> None:
+        self.texts = encode_texts([row.inputs() for row in rows], tokenizer, model, limit)
+        self.targets, self.lengths, self._model = targets, self.texts.lengths, model
 
     def batch(self, indices: np.ndarray, width: int) -> Batch:
         batch = input_batch(self.texts, self._model, indices, width)
@@ -90,7 +87,8 @@ class Classification(TextTask):
         (train, path), (valid, _) = splits = self.read_named_splits(config, tokenizer)
         valid_path = config.data.valid_path
         # A rare label may occur only in the held-out rows. That is our split's doing, not an error in the file.
-        labels = self.labels = class_names((row[-1] for row in (train if valid_path else train + valid)), path)
+        found = (row[-1] for row in (train if valid_path else train + valid))
+        labels = self.labels = class_names(found, path, config.data.labels)
         if len(labels) < 2:
             raise InputError(f"{path} has only the label {labels[0]!r}; a classifier needs two or more.")
         if len(labels) > 20 and len({label_key(row[-1]) for row in train}) > 0.9 * len(train):
@@ -99,18 +97,13 @@ class Classification(TextTask):
 
         def encoded(rows: Rows, name: str) -> Labelled:
             classes = np.array(class_ids([row[-1] for row in rows], labels, name), np.int32)
-            return Labelled(rows, classes, self.tokenizer, config, name)
+            return Labelled(rows, classes, self.tokenizer, config.model, self.limit)
 
         self.use(examples := encoded(*splits[0]), encoded(*splits[1]))
         show_example(self.tokenizer, (examples.texts[0], False), (" -> ", False), (labels[examples.targets[0]], True))
         counts = np.bincount(examples.targets, minlength=len(labels))
         shown = ", ".join(f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False))
         log.info(f"{len(labels)} classes in the training rows: {shown}")
-        if "-1" in labels and "0" in labels:
-            log.warning(f"{path} has the label -1, which becomes a class. On the hub it marks rows without a label.")
-        words = [label for label in labels if label_key(label)[0]]
-        if 0 < len(words) < len(labels):
-            log.warning(f"{path} has numbers as labels, but also {words[0]!r}, which becomes a class of its own.")
         return self.sized_model(num_classes=len(labels))
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxformer.config import Config, DataConfig
 from jaxformer.data import datasets
-from jaxformer.data.batching import Batcher
+from jaxformer.data.batching import Batcher, Limit
 from jaxformer.data.chats import with_template
-from jaxformer.data.examples import Rows, split_rows
+from jaxformer.data.examples import Rows, read_both
 from jaxformer.data.vocabularies import learn_tokenizer
 from jaxformer.tasks.base import Batch, FileTask
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -43,18 +43,22 @@ class ExampleTask(FileTask):
     def read(self, path: str, target_path: str | None, data: DataConfig) -> Rows:
         """The examples of one split."""
 
-    def texts(self, row: tuple[Any, ...]) -> Sequence[str]:
-        """What of an example a tokenizer is learned from."""
+    def texts(self, row: Any) -> Sequence[str]:
+        """What of an example a tokenizer is learned from, and what its copies share."""
         return row
+
+    def default_length(self, config: Config) -> int | None:
+        return None
+
+    @property
+    def limit(self) -> Limit:
+        """Of an example's tokens."""
+        return Limit(self.config.sequence_length, self.config.data.truncate)
 
     def read_splits(self, config: Config, tokenizer: Tokenizer | None) -> tuple[Rows, Rows]:
         """Both splits' rows. Sets `config`, and `tokenizer` from the rows' texts unless one is given."""
         self.config, data = config, datasets.expand(config.data)
-        train = self.read(data.path, data.target_path, data)
-        if data.valid_path is None:
-            train, valid = split_rows(train, data.path)
-        else:
-            valid = self.read(data.valid_path, data.valid_target_path, data)
+        train, valid = read_both(self.read, data, self.texts)
         texts = [(text for row in rows for text in self.texts(row)) for rows in (train, valid)]
         self.tokenizer = tokenizer or learn_tokenizer(data.tokenizer, texts[0], texts[1], data.bpe_vocab_size)
         self.tokenizer = with_template(self.tokenizer, data)

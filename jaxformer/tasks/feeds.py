@@ -68,7 +68,7 @@ class TextFeed(Feed):
         whose = f"{name}: " if stock(config.data, "mixture") else ""
         log.info(f"{whose}{train:,} training and {valid:,} validation tokens; validation scores {part}.")
         if self.packed and not packing.document_segments(np.asarray(data.train[: 1 << 20]), data.tokenizer)[-1]:
-            log.warning(f"data.packing finds no end of a document in the start of {name}, so it may part nothing.")
+            log.info(f"data.packing finds no end of a document in the start of {name}, so it may part nothing.")
 
     def rows(self, draws: np.ndarray, wanted: np.ndarray, seed: list[int], rng: np.random.Generator) -> Batch:
         if self.in_order:

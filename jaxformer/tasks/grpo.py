@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxformer.config import Config, DataConfig, ModelConfig
-from jaxformer.data.batching import Sequences
+from jaxformer.data.batching import Limit, Sequences
 from jaxformer.data.chats import encode_prompt
 from jaxformer.data.preview import show_example
 from jaxformer.data.prompts import Prompt, read_prompts
@@ -40,12 +40,12 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
 
 
 class Prompts:
-    """Tokenised prompts. One that is too long loses its start."""
+    """Tokenised prompts. One that is cut loses its start."""
 
-    def __init__(self, rows: list[Prompt], ids: list[list[int]], limit: int, new_tokens: int, first: int) -> None:
-        if cut := sum(len(prompt) > limit for prompt in ids):
-            log.warning(f"{cut:,} of {len(rows):,} prompts are too long; the model sees their last {limit} tokens.")
-        self.tokens, self._new_tokens, self._first = Sequences((x[-limit:] for x in ids), limit, ""), new_tokens, first
+    def __init__(self, rows: list[Prompt], ids: list[list[int]], limit: Limit, new_tokens: int, first: int) -> None:
+        limit.check(map(len, ids), [row.asked for row in rows])
+        self.tokens = Sequences((prompt[-limit.tokens :] for prompt in ids), limit.tokens)
+        self._new_tokens, self._first = new_tokens, first
         self.lengths = self.tokens.lengths
 
     def batch(self, indices: np.ndarray, width: int) -> Batch:
@@ -128,11 +128,11 @@ class GRPO(ExampleTask, OnPolicy):
         self.new_tokens = self.max_new_tokens or min(max(room, length // 4, 1), USUAL_NEW_TOKENS)
         if self.new_tokens > length:
             raise InputError(f"max_new_tokens={self.new_tokens} leaves no room for a prompt in {length} tokens.")
-        sizes = length + 1 - self.new_tokens, self.new_tokens
+        sizes = Limit(length + 1 - self.new_tokens, config.data.truncate), self.new_tokens
         self.use(Prompts(splits[0], ids[0], *sizes, 0), Prompts(splits[1], ids[1], *sizes, len(splits[0])), self.group)
         self.examples_per_epoch = len(splits[0]) * self.group * self.steps_per_rollout
         log.info(f"each prompt gets {self.group} completions of up to {self.new_tokens} tokens.")
-        show_example(self.tokenizer, (ids[0][0][-sizes[0] :], False))
+        show_example(self.tokenizer, (ids[0][0][-sizes[0].tokens :], False))
         note_unused_dropout(config.model)
         return self.sized_model()
 

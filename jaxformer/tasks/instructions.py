@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
-from jaxformer.data.batching import Sequences
+from jaxformer.data.batching import Limit, Sequences
 from jaxformer.data.chats import encode_instruction
 from jaxformer.data.instructions import Instruction, read_instructions
 from jaxformer.data.preview import show_example, stretches
@@ -22,18 +22,22 @@ log = logging.getLogger(__name__)
 class Instructions:
     """Tokenised examples, with a mark on each token of a reply."""
 
-    def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: int, split: str) -> None:
-        tokens, marks = [], []
+    def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: Limit) -> None:
+        tokens, marks, width = [], [], limit.tokens + 1  # the last token is only a target
         for row in rows:
             ids, is_reply = zip(*encode_instruction(tokenizer, row), strict=True)
             tokens.append(np.concatenate(ids).astype(np.int32))
-            marks.append(np.repeat(is_reply, list(map(len, ids)))[: limit + 1])
-        self.tokens, self.replies = Sequences(tokens, limit + 1, f"{split} examples"), Sequences(marks, limit + 1, "")
+            marks.append(np.repeat(is_reply, list(map(len, ids)))[:width])
+        limit.check((len(ids) - 1 for ids in tokens), rows)
+        self.tokens, self.replies = Sequences(tokens, width), Sequences(marks, width)
         self.lengths = self.tokens.lengths - 1
         if (idle := sum(not mark[1:].any() for mark in marks)) == len(rows):
-            raise InputError(f"no {split} example has a reply within its first {limit} tokens; raise model.max_length.")
+            raise InputError(
+                f"no example from {rows[0].where} on has a reply within its first {limit.tokens} tokens; "
+                "raise model.max_length."
+            )
         if idle:
-            log.warning(f"{idle:,} {split} examples have no reply within their first {limit} tokens, and add nothing.")
+            log.info(f"{idle:,} examples have no reply within their first {limit.tokens} tokens, and add nothing.")
 
     def pieces(self, index: int) -> list[tuple[list[int], bool]]:
         """An example's stretches of tokens, each with whether it is a reply."""
@@ -61,11 +65,7 @@ class InstructionTuning(ExampleTask):
     def read_examples(self, config: Config, tokenizer: Tokenizer | None) -> None:
         """Sets `examples` and `held_out`."""
         train, valid = self.read_splits(config, tokenizer)
-        common = self.tokenizer, config.sequence_length
-        self.held_out, self.examples = (
-            Instructions(valid, *common, "validation"),
-            Instructions(train, *common, "training"),
-        )
+        self.examples, self.held_out = (Instructions(rows, self.tokenizer, self.limit) for rows in (train, valid))
         self.bucket(self.examples, self.held_out)
 
     def announce(self, bucketed: bool = True) -> None:

@@ -166,6 +166,11 @@ class LanguageModeling(WindowTask):
         chats.announce()
         return self.sized_model()
 
+    def default_length(self, config: Config) -> int | None:
+        """Chats are kept whole. Running text loses nothing in short windows."""
+        is_chats = not stock(config.data, "mixture") and self._holds_chats(config.data)
+        return None if is_chats else super().default_length(config)
+
     def _holds_chats(self, data: DataConfig) -> bool:
         return self.detects_chats and holds_instructions(data)
 

@@ -44,7 +44,7 @@ def predict(model: Any, inputs: tuple, at: Array | None = None, **keywords: Any)
 def note_unused_dropout(config: ModelConfig) -> None:
     """For a task that trains on `log_probabilities`."""
     if any(map(config.dropout_at, typing.get_args(DropoutSite))):
-        log.warning("this task compares probabilities, so it trains without the config's dropout.")
+        log.info("this task compares probabilities, so it trains without the config's dropout.")
 
 
 def log_probabilities(

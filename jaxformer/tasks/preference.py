@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
 from jaxformer.config.checks import stock
+from jaxformer.data.batching import Limit
 from jaxformer.data.preview import show_example
 from jaxformer.data.prompts import read_preferences
 from jaxformer.errors import InputError
@@ -21,13 +22,13 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 
 
 class ReplyPairs:
-    """Tokenised prompts, each with its chosen and with its rejected reply."""
+    """Tokenised prompts, each with its chosen and with its rejected reply. One that is equal once cut has no weight."""
 
-    def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: int, split: str) -> None:
-        self.sides = [
-            Instructions([row[side] for row in rows], tokenizer, limit, f"{name} {split}")
-            for side, name in enumerate(("chosen", "rejected"))
-        ]
+    def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: Limit) -> None:
+        self.sides = chosen, rejected = [Instructions([row[side] for row in rows], tokenizer, limit) for side in (0, 1)]
+        self._differ = np.array([not np.array_equal(chosen.tokens[n], rejected.tokens[n]) for n in range(len(rows))])
+        if not self._differ.any():
+            raise InputError(f"from {rows[0][0].where} on, no two replies differ within a length of {limit.tokens}.")
         self.lengths = np.maximum(*(side.lengths for side in self.sides))
         self._scored = np.array([max(side.replies[n][1:].sum() for side in self.sides) for n in range(len(rows))])
 
@@ -35,6 +36,7 @@ class ReplyPairs:
         """Arrays of [pairs, 2, ...]. `at` is where the replies' `targets` are predicted: only there the head runs."""
         chosen, rejected = (side.batch(indices, width) for side in self.sides)
         both = {name: np.stack([chosen[name], rejected[name]], axis=1) for name in chosen}
+        both["weights"] &= self._differ[indices, None, None]
         most = self._scored[self.lengths <= width].max(initial=1)
         at = np.argsort(~both["weights"], axis=-1, kind="stable")[..., :most].astype(np.int32)
         return both | {"at": at} | {name: np.take_along_axis(both[name], at, -1) for name in ("targets", "weights")}
@@ -61,8 +63,7 @@ class Preference(ExampleTask):
         if config.init_from is None:
             raise InputError("the task preference needs init_from: the model to start from, which is its reference.")
         train, valid = self.read_splits(config, tokenizer)
-        common = self.tokenizer, config.sequence_length
-        pairs, self.held_out = ReplyPairs(train, *common, "training"), ReplyPairs(valid, *common, "validation")
+        pairs, self.held_out = (ReplyPairs(rows, self.tokenizer, self.limit) for rows in (train, valid))
         self.use(pairs, self.held_out)
         self.tokens_per_example = float(sum(side.lengths.mean() for side in pairs.sides))
         for side in pairs.sides:

@@ -30,7 +30,7 @@ class Regression(TextTask):
         if config.train.label_smoothing:
             raise InputError("train.label_smoothing is for classes; unset it for regression.")
         train, valid = (
-            Labelled(rows, as_scores([row[-1] for row in rows], name), self.tokenizer, config, name)
+            Labelled(rows, as_scores([row[-1] for row in rows], name), self.tokenizer, config.model, self.limit)
             for rows, name in self.read_named_splits(config, tokenizer)
         )
         self.use(train, valid)
@@ -39,7 +39,7 @@ class Regression(TextTask):
         show_example(self.tokenizer, (train.texts[0], False), (" -> ", False), (f"{scores[0]:g}", True))
         log.info(f"scores from {scores.min():g} to {scores.max():g}; their mean has a loss of {scores.var():.4g}.")
         if scores.std() > 10:
-            log.warning("the output will be slow to reach scores that lie so far apart; scale them down.")
+            log.info("the output will be slow to reach scores that lie so far apart; scale them down.")
         return self.sized_model(num_classes=1)
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:

@@ -86,8 +86,8 @@ class Passages:
             parts = (ids[start : min(start + room, stop)] for start in range(first, stop, room))
             rows += [np.concatenate([ids[:first], part, ids[stop:]]) for part in parts]
         if long := sum(len(places) > 0 and places[0, 0] != places[-1, 0] for places in self.places):
-            log.warning(f"{long:,} of {len(self.places):,} texts are over {limit} tokens, and are read in parts.")
-        self.rows = Sequences(rows, limit, "rows")
+            log.info(f"{long:,} of {len(self.places):,} texts are over {limit} tokens, and are read in parts.")
+        self.rows = Sequences(rows, limit)
 
     def first_tokens(self, index: int, words: Sequence[str]) -> np.ndarray:
         """For a text that is `words` with a space between each two: each one's first token, or -1 if it has none."""
@@ -133,7 +133,7 @@ class Tagged:
             raise InputError(f"no word of {source} has a token.")
         self.tokens, self.targets, self.lengths = (
             passages.rows,
-            Sequences(targets, limit, "tags"),
+            Sequences(targets, limit),
             passages.rows.lengths,
         )
 
@@ -157,7 +157,8 @@ class TokenClassification(ExampleTask):
         splits: Any = self.read_splits(config, tokenizer)
         path, valid_path = config.data.path, config.data.valid_path
         # A rare tag may occur only in the validation data, where it is an error of the model's and not of the file's.
-        labels = self.labels = class_names((tag for _, tags in itertools.chain(*splits) for tag in tags), path)
+        found = (tag for _, tags in itertools.chain(*splits) for tag in tags)
+        labels = self.labels = class_names(found, path, config.data.labels)
         if len(labels) < 2:
             raise InputError(f"{path} has only the tag {labels[0]!r}; check data.label_column.")
         require_classes(config, len(labels))
@@ -167,7 +168,7 @@ class TokenClassification(ExampleTask):
         show_example(self.tokenizer, (examples.tokens[0], False), (" -> ", False), (tags, True))
         log.info(f"{len(labels)} tags: {', '.join(labels[:40])}")
         if all(label.isdigit() for label in labels):
-            log.warning(f"the tags of {path} are numbers, which mark no entities; write them as B-PER, I-PER and O.")
+            log.info(f"the tags of {path} are numbers, which mark no entities; write them as B-PER, I-PER and O.")
         return self.sized_model(num_classes=len(labels))
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:

@@ -1,13 +1,12 @@
 """Predicting a target sentence from a source sentence."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
-from jaxformer.data.batching import Batcher, Inputs, Sequences
+from jaxformer.data.batching import Batcher, Inputs, Limit, Sequences
 from jaxformer.data.columns import Columns
 from jaxformer.data.examples import Rows, read_pairs
 from jaxformer.data.preview import show_example
@@ -22,15 +21,16 @@ from jaxformer.tokenization.tokenizers import START, Tokenizer
 class Pairs:
     """Tokenised pairs. The decoder reads the start token and the target, and predicts the target and the end token."""
 
-    def __init__(self, rows: Rows, tokenizer: Tokenizer, start_id: int, limit: int, split: str) -> None:
+    def __init__(self, rows: Rows, tokenizer: Tokenizer, start_id: int, limit: Limit) -> None:
         self.start_id = start_id
-        self.sources = Inputs((row[:1] for row in rows), tokenizer, limit, f"{split} sources")
+        self.sources = Inputs([row.inputs() for row in rows], tokenizer, limit)
         if tokenizer.eos_id is None:
             raise InputError(f"the tokenizer {tokenizer.name} has no end token, which targets need; use another.")
         # BART's decoder starts from the end token, and then writes a whole text, start token and all.
         first = [tokenizer.bos_id] if start_id == tokenizer.eos_id and tokenizer.bos_id is not None else []
-        targets = ([*first, *tokenizer.encode(target), tokenizer.eos_id] for _, target in rows)
-        self.targets = Sequences(targets, limit, f"{split} targets")
+        targets = [np.array([*first, *tokenizer.encode(target), tokenizer.eos_id], np.int32) for _, target in rows]
+        limit.check(map(len, targets), rows)
+        self.targets = Sequences(targets, limit.tokens)
         self.lengths = np.maximum(self.sources.lengths, self.targets.lengths)
 
     def pieces(self, index: int) -> list[tuple[Any, bool]]:
@@ -48,21 +48,22 @@ def translate(
     model: Any,
     variables: Any,
     tokenizer: Tokenizer,
-    texts: Sequence[str],
+    rows: Rows,
     batch_size: int,
+    truncate: bool,
     show: bool = False,
     **options: Any,
 ) -> tuple[list[str], int]:
-    """One line for each text, blank for a blank one; and how many reached `max_new_tokens` without ending."""
-    places = [place for place, text in enumerate(texts) if text.strip()]
-    sources = Inputs(([texts[p].strip()] for p in places), tokenizer, model.config.max_length, "inputs")
+    """One line for each row's text, blank for a blank one; and how many reached `max_new_tokens` without ending."""
+    places = [place for place, (text,) in enumerate(rows) if text.strip()]
+    sources = Inputs([rows[place].stripped() for place in places], tokenizer, Limit(model.config.max_length, truncate))
     if show and places:
         show_example(tokenizer, (sources[0], False))
     ends = tokenizer.stop_ids_below(model.config.vocab_size)
     banned = set(tokenizer.undecodable_ids(model.config.vocab_size)) | {model.config.start_id}
     options = {"banned_ids": sorted(banned - set(ends)), "eos_id": ends} | tokenizer.decoding_rules | options
     options.setdefault("early_stopping", True)  # as in Transformers
-    results, unfinished = [""] * len(texts), 0
+    results, unfinished = [""] * len(rows), 0
     for indices, width in Batcher(sources.lengths, max(min(batch_size, len(places)), 1), 2).each_once():
         # Rows that only fill the batch repeat the first: with no source, a model may never come to an end.
         filled = np.where(indices >= 0, indices, indices[0])
@@ -94,10 +95,10 @@ class Translation(ExampleTask):
         if config.init_from is None:
             self.tokenizer = self.tokenizer.with_special(START)
             start_id = self.tokenizer.special_tokens[START]
-        common = self.tokenizer, start_id, config.sequence_length
-        self.use(pairs := Pairs(train, *common, "training"), Pairs(valid, *common, "validation"))
+        common = self.tokenizer, start_id, self.limit
+        self.use(pairs := Pairs(train, *common), Pairs(valid, *common))
         show_example(self.tokenizer, *pairs.pieces(0))
-        self.shown = [source for source, _ in valid[:3]]
+        self.shown = [row.inputs() for row in valid[:3]]
         return self.sized_model(start_id=start_id)
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:
@@ -107,5 +108,7 @@ class Translation(ExampleTask):
 
     def sample(self, model: Any, variables: Any) -> str:
         length = min(self.config.train.sample_tokens, model.config.max_length)
-        outputs, _ = translate(model, variables, self.tokenizer, self.shown, 3, max_new_tokens=length, temperature=0.0)
-        return "\n".join(f"{source}\n  -> {output}" for source, output in zip(self.shown, outputs, strict=True))
+        outputs, _ = translate(
+            model, variables, self.tokenizer, self.shown, 3, True, max_new_tokens=length, temperature=0.0
+        )
+        return "\n".join(f"{source}\n  -> {output}" for (source,), output in zip(self.shown, outputs, strict=True))

@@ -14,7 +14,7 @@ import numpy as np
 import tiktoken
 
 from jaxformer.errors import InputError
-from jaxformer.tokenization.tokenizers import END, SAFE_CUT, Tokenizer
+from jaxformer.tokenization.tokenizers import END, Tokenizer
 from jaxformer.util.files import write_description
 
 DESCRIPTION = "description.json"
@@ -25,17 +25,13 @@ _MAX_RUN = 100_000
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PieceTokenizer(Tokenizer):
-    """A vocabulary of byte strings. `pattern` is what splits text into words before byte-pair encoding.
-
-    `cuts_at_punctuation` is off only for the runs of the first release, which cut long unspaced text anywhere.
-    """
+    """A vocabulary of byte strings. `pattern` is what splits text into words before byte-pair encoding."""
 
     kind: Literal["char", "byte", "bpe"]
     name: str
     pieces: dict[bytes, int]
     special_tokens: dict[str, int]
     pattern: str | None = None
-    cuts_at_punctuation: bool = True
     chat_template: str | None = None
 
     def __repr__(self) -> str:
@@ -95,8 +91,6 @@ class PieceTokenizer(Tokenizer):
         return ids
 
     def _last_cut(self, chunk: str, apart: bool = True) -> int | None:
-        if not self.cuts_at_punctuation:
-            return match.end() if (match := SAFE_CUT.match(chunk)) else None
         cut = super()._last_cut(chunk)
         # Characters and bytes can be cut anywhere, and `_short_runs` would cut so long a word anyway.
         return len(chunk) if cut is None and len(chunk) > _MAX_RUN // 2 else cut

@@ -2,7 +2,9 @@
 
 import abc
 import functools
+import hashlib
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,7 +83,15 @@ class Tokenizer(abc.ABC):
     @property
     @abc.abstractmethod
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same ids."""
+        """Equal for tokenizers whose ordinary ids mean the same."""
+
+    @property
+    def content_hash(self) -> str:
+        """Of all that `save` writes, and so of all that can shape the ids of a text."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(Path(folder))
+            files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
+            return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
     @abc.abstractmethod
     def with_special(self, token: str) -> "Tokenizer":

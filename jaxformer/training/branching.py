@@ -82,6 +82,7 @@ def branch(
         )
     progress = stored.origin if stored else checkpoint.read_progress(parent.checkpoints, step)
     origin |= {"asked": asked, "updates": progress["updates"], "tokens": progress["tokens"]}
+    record = dataclasses.replace(record, config=migrations.with_old_defaults(record.config, record))
     config = _changed(record, step, progress["updates"], changes or {}, cool_down)
     with hosts.together():  # all have seen the folder as it was
         pass
@@ -124,7 +125,7 @@ def _record(parent: Record, config: Config, task: Task, origin: dict[str, Any]) 
     """The parent's record, as if that run had had the new config, and had come to the same place."""
     pins().update(parent.hub_commits)
     old, new = flatten(parent.config), flatten(config)
-    fingerprint, _ = migrations.reading_as_before(parent, task, config)
+    fingerprint = migrations.fingerprint_as_stored(parent, task, config)
     if not (same_files := fingerprint == parent.data_fingerprint):
         _check_shared_sources(parent, config, task)
         # New data is read as the docs say.
@@ -146,15 +147,17 @@ def _check_shared_sources(parent: Record, config: Config, task: Task) -> None:
         return
     unchanged = True
     with contextlib.suppress(InputError):  # a source that the branch does without may be gone
-        unchanged = migrations.reading_as_before(parent, task, parent.config)[0] == parent.data_fingerprint
+        unchanged = migrations.fingerprint_as_stored(parent, task, parent.config) == parent.data_fingerprint
     if not unchanged:
         raise InputError("the data's content has changed since the parent run read it; restore it, or name other data.")
     was_whole, is_whole = (x.data.valid_path and not stock(x.data, "mixture") for x in (parent.config, config))
     if was_whole and not is_whole:
-        log.warning(
-            f"the parent had data.valid_path, so it may have trained on what the branch holds out of {shared[0]}; "
-            "that validation loss would be too low."
+        raise InputError(
+            f"the parent had data.valid_path, so it may have trained on what the branch would hold out of {shared[0]}; "
+            "keep that as the branch's data.path, with a data.valid_path."
         )
+    if not is_whole and not migrations.has_unseen_validation(parent, task, parent.config):
+        raise InputError(f"the parent has trained on what is now held out of {shared[0]}; name data.valid_path.")
 
 
 def _place(parent: Record, config: Config, step: int, same_files: bool) -> dict[str, Any]:

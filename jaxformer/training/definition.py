@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import optax
 
-from jaxformer.config import Config
+from jaxformer.config import Config, ModelConfig
 from jaxformer.config.checks import stock
 from jaxformer.config.sources import with_fields
 from jaxformer.data.chats import with_template
 from jaxformer.data.orders import Place
+from jaxformer.data.splits import NothingHeldOut
 from jaxformer.data.vocabularies import LEARNED
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
@@ -26,15 +27,17 @@ from jaxformer.storage import checkpoint
 from jaxformer.storage.loaded import Loaded
 from jaxformer.storage.loading import build, describe_custom
 from jaxformer.storage.run_folder import Record, RunFolder, differences
-from jaxformer.tasks import TASKS, Task
+from jaxformer.tasks import GRPO, TASKS, Task
 from jaxformer.tasks.base import FileTask, OnPolicy
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations, refusals
 from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
 from jaxformer.training.frozen import Frozen, frozen_models, open_named, set_to
+from jaxformer.training.identity import Hashes, identify
 from jaxformer.training.optimizer import at_unit_rates
 from jaxformer.training.transfer import adopt_architecture, as_siamese, with_usual_pooler
-from jaxformer.util.reuse import reusing
+from jaxformer.util.files import user_path
+from jaxformer.util.reuse import once, reusing
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +59,7 @@ class Definition:
         source: the model that fresh weights are taken from.
         frozen: the task's other models, under their names.
         planned: nothing will run, and the devices need not be here.
+        validates: False for a run of an earlier release that may have trained on what is now held out.
         accumulation: the micro-batches in a step. `task.config` has the same number, where the record may say auto.
     """
 
@@ -70,12 +74,27 @@ class Definition:
     source: Loaded | None
     frozen: dict[str, Frozen]
     planned: bool
+    validates: bool
     accumulation: int
 
     @property
     def frozen_variables(self) -> dict[str, Any]:
         """The variables of the task's other models that have their own."""
         return {name: variables for name, (_, variables) in self.frozen.items() if variables is not None}
+
+    @property
+    def least_activation_bytes(self) -> int:
+        """A bound that needs no batch: two bytes for each feature of each block's input."""
+        config = self.record.config
+        tokens = config.train.batch_size // self.accumulation // self.layout.size * (self.task.tokens_per_example or 1)
+        return int(2 * tokens * config.model.d_model * config.model.num_layers)
+
+    def note_parts(self) -> None:
+        """In the folder of a finished run, whose record is not written again otherwise."""
+        assert self.stored is not None
+        names = "custom", "identity", "allowed_changes"
+        if (noted := dataclasses.replace(self.stored, **{x: getattr(self.record, x) for x in names})) != self.stored:
+            self.run.write_record(noted)
 
     def on(self, paths: FastPaths) -> "Definition":
         """With its models on other fast paths."""
@@ -104,6 +123,7 @@ def define(
     tokenizer: Tokenizer | None = None,
     plan_for: Sequence[Any] | None = None,
     devices: Sequence[Any] | None = None,
+    allow_changes: bool = False,
 ) -> Definition:
     """Read the data and build the model, once it is clear that the folder is free or holds this same experiment.
 
@@ -118,22 +138,29 @@ def define(
 
     stored = run.record(like=asked)
     pins().update(stored.hub_commits if stored else {})
-    refusals.require_honoured(asked, task)
-    fingerprint, reading = migrations.reading_as_before(stored, task, asked)
+    asked = migrations.with_old_defaults(asked, stored)
+    refusals.require_honoured(asked, task, is_new=stored is None)
+    fingerprint = migrations.fingerprint_as_stored(stored, task, asked)
     if stored is not None:
-        with reading():
-            refusals.refuse_other_settings(run, stored, asked, fingerprint)
+        stored = dataclasses.replace(stored, config=migrations.with_old_defaults(stored.config, stored))
+        refusals.refuse_other_settings(run, stored, asked, fingerprint)
         if parts.task is not None:
             migrations.keep_reading_as_before(stored, task)
-        tokenizer = migrations.tokenizer_as_before(run.tokenizer(), stored)
+        tokenizer = run.tokenizer()
     source = _source(asked, run, stored, parts.model, own_task, planned)
     generation = _generation(source, stored)
     chosen = stored.accumulations if stored and asked.train.accumulation == "auto" else {}
     accumulation = chosen.get(batch_on_devices(asked, layout), asked.train.micro_batches)
-    with reading():
-        tokenizer = source.tokenizer if source else tokenizer
-        counted = with_fields(_with_architecture(asked, source, stored, task), {"train.accumulation": accumulation})
+    tokenizer = source.tokenizer if source else tokenizer
+    counted = with_fields(_with_architecture(asked, source, stored, task), {"train.accumulation": accumulation})
+    validates = migrations.has_unseen_validation(stored, task, asked)
+    try:
         resolved = _read_data(counted, task, tokenizer, generation, stored)
+    except NothingHeldOut:
+        if stored is None:
+            raise
+        regrouped, validates = with_fields(counted, {"data.copies": "together"}), False
+        resolved = dataclasses.replace(_read_data(regrouped, task, tokenizer, generation, stored), data=counted.data)
     resolved = with_fields(resolved, {"train.accumulation": asked.train.accumulation})
 
     fast_paths = choose_fast_paths(resolved, layout.devices[0], task.most_segments)
@@ -161,6 +188,8 @@ def define(
         reference_hash=reference_hash,
         accumulations=chosen,
         hub_commits=dict(pins()),
+        identity={} if planned else _identity(asked, model, task, parts, frozen, source, stored),
+        validation=_validation(task, TASKS[asked.task]),
     )
     if stored is not None:
         if stored.origin and not run.environments():  # a branch that has not begun has only its parent's length
@@ -170,13 +199,13 @@ def define(
                 f"the branch would end at step {resolved.train.steps:,}, but it begins at step "
                 f"{stored.origin['step']:,}. Lengths count from the parent's start; give a greater one, or --cool-down."
             )
-        found = [*differences(stored.config, resolved).values(), *refusals.other_parts(stored, record)]
-        run.refuse_if_different(found, resumable=not stored.own_parts)
+        run.refuse_if_different(list(differences(stored.config, resolved).values()), resumable=not stored.own_parts)
+        record = refusals.with_changes_allowed(run, stored, record, allow_changes)
         record = dataclasses.replace(
             record, extensions=stored.extensions, origin=stored.origin, kept_steps=_kept(run, stored, resolved)
         )
     return Definition(
-        run, record, stored, model, task, parts, layout, fast_paths, source, frozen, planned, accumulation
+        run, record, stored, model, task, parts, layout, fast_paths, source, frozen, planned, validates, accumulation
     )
 
 
@@ -229,7 +258,7 @@ def _model_class(task: Task, source: Loaded | None, stored: Record | None) -> ty
 
 
 def _with_architecture(config: Config, source: Loaded | None, stored: Record | None, task: Task) -> Config:
-    """With `init_from`, the config's own max_length says only how long the training sequences are."""
+    """With `init_from`, a max_length that the config sets says only how long the training sequences are."""
     if source is not None:
         architecture = source.model.config
         may_add_pooler = not config.train.lora_rank and (stored is None or stored.config.model.pooler)
@@ -241,7 +270,9 @@ def _with_architecture(config: Config, source: Loaded | None, stored: Record | N
         architecture = stored.config.model
     else:
         return config
-    train = dataclasses.replace(config.train, sequence_length=config.train.sequence_length or config.model.max_length)
+    is_set = config.model.max_length != ModelConfig.max_length
+    length = config.train.sequence_length or (config.model.max_length if is_set else task.default_length(config))
+    train = dataclasses.replace(config.train, sequence_length=length or architecture.max_length)
     return dataclasses.replace(config, model=adopt_architecture(config.model, architecture), train=train)
 
 
@@ -296,3 +327,40 @@ def _custom_parts(model: Any, task: Task | None, optimizer: Any, frozen: dict[st
         if variables is not None:
             parts[f"frozen model {name}"] = f"the one with the hash {weights.digest(variables)[:16]}"
     return {part: description for part, description in parts.items() if description}
+
+
+def _identity(
+    config: Config,
+    model: Any,
+    task: Task,
+    parts: Parts,
+    frozen: dict[str, Frozen],
+    source: Loaded | None,
+    stored: Record | None,
+) -> dict[str, Hashes]:
+    own = {"model": describe_custom(model) and model, "optimizer": parts.optimizer}
+    own |= {
+        "task": type(task) not in (GRPO, *TASKS.values()) and task,
+        "reward": isinstance(task, GRPO) and task.reward,
+    }
+    own |= {f"frozen model {name}": describe_custom(other) and other for name, (other, _) in frozen.items()}
+    identity = {name: identify(part) for name, part in own.items() if part not in (None, False)}
+    # On the hub, a commit pins the weights. A branch, and a run whose source is gone, rest on their own.
+    name, is_branch = config.init_from, stored is not None and stored.origin
+    if name is None or is_branch or not (user_path(name) / "config.json").is_file():
+        return identity | {x: hashes for x, hashes in (stored.identity if stored else {}).items() if x == "init_from"}
+
+    def of_weights() -> Hashes:
+        return {"weights": weights.digest((source or open_named(name, parts.model, planned=False)).variables)[:16]}
+
+    return identity | {"init_from": once(("weights", name), of_weights)}
+
+
+def _validation(task: Task, stock_task: type) -> str | None:
+    """The class that defines it, unless that is the config's own task. Of GRPO, it is the reward."""
+    if isinstance(task, GRPO):
+        return f"the reward {'/'.join(identify(task.reward).values())}"
+    hooks = {"loss", "token_loss", "valid_batches", "scored_validation"}
+    kinds = [kind for kind in type(task).__mro__ if kind is stock_task or not hooks.isdisjoint(vars(kind))]
+    kind = next((kind for kind in kinds if not vars(kind).get("validates_as_base")), type(task))
+    return None if kind is stock_task else kind.__name__

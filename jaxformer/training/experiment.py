@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -19,7 +20,7 @@ from jaxformer.ops.kernels import Use
 from jaxformer.params import lora
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import Record, RunFolder
-from jaxformer.tasks import GRPO, Task
+from jaxformer.tasks import GRPO, TASKS, Task
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations
 from jaxformer.training.definition import Definition, Parts, define
@@ -81,11 +82,12 @@ def set_up(
     parts: Parts = Parts(),
     tokenizer: Tokenizer | None = None,
     devices: Sequence[Any] | None = None,
+    allow_changes: bool = False,
 ) -> Experiment:
     """A run on this machine. One that is far too large for it is refused before a batch is drawn or a step compiled."""
-    definition = define(config, run, parts, tokenizer, devices=devices)
-    if memory.exceeds_host(config := definition.task.config, layout := definition.layout):
-        memory.require_fit(0, memory.least_activation_bytes(config, layout), layout)
+    definition = define(config, run, parts, tokenizer, devices=devices, allow_changes=allow_changes)
+    if memory.exceeds_host(definition.task.config, least := definition.least_activation_bytes):
+        memory.require_fit(0, least, definition.layout)
     experiment = build_experiment(definition)
     memory.require_fit(experiment.state_bytes, 0, experiment.layout)
     return experiment
@@ -122,7 +124,7 @@ def _traced(definition: Definition) -> Experiment:
     record, task = definition.record, definition.task
     config, objective = task.config, _objective(definition)
     frozen_shapes = jax.eval_shape(lambda x: x, definition.frozen_variables)
-    example = jax.tree.map(lambda x: x[:1], task.train_batch(0))
+    example = jax.tree.map(lambda x: x[:1], _first_batch(task))
 
     def parameter_shapes() -> Any:
         return jax.eval_shape(lambda batch: objective.init(jax.random.key(0), frozen_shapes, batch), example)
@@ -144,6 +146,20 @@ def _traced(definition: Definition) -> Experiment:
         )
     record = dataclasses.replace(record, roles=migrations.roles_to_record(inventory))
     return Experiment(definition, record, steps, shapes, example)
+
+
+def _first_batch(task: Task) -> Any:
+    """Refuse a task whose batches depend on more than the step, since a resumed run would repeat or skip its data."""
+    first = jax.tree.map(np.array, task.train_batch(0))
+    if type(task) not in (GRPO, *TASKS.values()):
+        task.train_batch(min(1, task.config.train.steps - 1))
+        arrays = jax.tree.leaves(first), jax.tree.leaves(task.train_batch(0))
+        if any(a.tobytes() != np.asarray(b).tobytes() for a, b in zip(*arrays, strict=False)):
+            raise InputError(
+                f"{type(task).__name__}.train_batch(0) gives another batch each time, so the run could not resume; "
+                "make a batch a function of its step, as with np.random.default_rng([self.config.seed, step])."
+            )
+    return first
 
 
 def _reads_segments(steps: Steps, params: Any, batch: Any) -> bool:
@@ -184,7 +200,7 @@ def _optimizer(definition: Definition, record: Record, inventory: Inventory) -> 
     config, compute = record.config, definition.fast_paths.compute
     if definition.parts.optimizer is not None:
         if derived.width_ratio(config.model) != 1:
-            log.warning("model.mup_base_width scales the model, but not the rates of your own optimiser.")
+            log.info("model.mup_base_width scales the model, but not the rates of your own optimiser.")
         return definition.parts.optimizer
     return make_optimizer(
         config.optimizer,

@@ -25,7 +25,7 @@ from jaxformer.storage import checkpoint
 from jaxformer.storage.checkpoint_store import absolute
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.tasks import Task
-from jaxformer.training import start
+from jaxformer.training import refusals, start
 from jaxformer.training.accumulation import until_it_fits
 from jaxformer.training.assembly import assembled
 from jaxformer.training.definition import Parts
@@ -58,6 +58,8 @@ def train(
     callbacks: Sequence[Callback] = (),
     checkpoint_dir: str | os.PathLike[str] | None = None,
     profile: bool = False,
+    restart: bool = False,
+    allow_changes: bool = False,
 ) -> TrainResult:
     """Train in `workdir`, from its newest checkpoint if it has one. After `jax.distributed.initialize`, on all hosts.
 
@@ -68,6 +70,8 @@ def train(
         callbacks: each is called as `callback(step, metrics, variables)` for every line of metrics.
         checkpoint_dir: a folder or gs:// URL for the checkpoints, in place of `workdir`. The run remembers it.
         profile: capture a profiler trace of some early steps, in `workdir`/profile.
+        restart: move the run that `workdir` holds, whole, to `workdir`/replaced/, and begin again.
+        allow_changes: resume although your own parts or the weights of `init_from` have changed. The run records that.
 
     Raises:
         InputError: on bad input, before anything is written; or if a device runs out of memory.
@@ -81,10 +85,13 @@ def train(
     run, place = RunFolder(os.fspath(workdir)), None if checkpoint_dir is None else absolute(checkpoint_dir)
 
     def prepare(tokenizer: Any) -> Experiment:
+        if restart and hosts.leads():
+            refusals.require_outside(config, run)
+            run.clear()
         run.store.choose(place)
-        return set_up(config, run, Parts(model, task, optimizer), tokenizer)
+        return set_up(config, run, Parts(model, task, optimizer), tokenizer, allow_changes=allow_changes)
 
-    flags = {"--profile": profile, "the number of callbacks": len(callbacks)}
+    flags = {"--profile": profile, "--restart": restart, "the number of callbacks": len(callbacks)}
     with assembled(config, run, place, flags, prepare) as experiment:
         return carry_out(experiment, callbacks, profile)
 
@@ -106,6 +113,7 @@ def carry_out(
         if resumed is not None and resumed[1].step >= config.train.steps:
             log.info(f"{run.path} has finished its {config.train.steps:,} steps; raise train.steps to go on.")
             hosts.by_leader(run.store.claim)
+            hosts.by_leader(experiment.definition.note_parts)
             return result_of(experiment, resumed[0].params, None)
         experiment, unused = with_extension(experiment, resumed[1].updates if resumed else 0), [resumed]
         del resumed
@@ -210,7 +218,11 @@ class _Loop:
 
     def _steps(self) -> None:
         config, first = self.config, self.progress.step
-        if first == 0 and self.experiment.definition.source is not None:  # what fine-tuning has to beat
+        if not self.experiment.definition.validates:
+            log.warning(
+                "the run goes on without validation: the release that began it trained on what is now held out."
+            )
+        elif first == 0 and self.experiment.definition.source is not None:  # what fine-tuning has to beat
             self._report({"step": 0, **self._validate()})
         if self.experiment.record.origin and not hosts.by_leader(lambda: checkpoint.saved_steps(self.saver.folder)):
             self.saved_step = 0
@@ -253,7 +265,7 @@ class _Loop:
                 raise self._diverged(f"the loss or gradient was not finite {progress.skipped_in_a_row} times in a row")
             if self._due(progress.step, config.log_every) and (line := progress.train_line()):
                 self._report(line | self.gauges.read(progress))
-            if evaluates := self._due(progress.step, config.eval_every):
+            if (evaluates := self._due(progress.step, config.eval_every)) and self.experiment.definition.validates:
                 self._report(progress.valid_line(self._validate()))
             if (
                 any(self._due(progress.step, every) for every in self.save_periods)

@@ -1,32 +1,119 @@
-"""A stored run goes on as it began.
+"""A stored run goes on with the settings that it began under, though today's code reads its data.
 
-| `Record.revision` | a given `LanguageModeling` reads chats | LoRA acts on a stranger's layers | sown losses | data |
-| 0 | as running text | no | are dropped | is read as `data/first_release.py` says |
-| 1 | as the stock task does | yes | are trained on | likewise |
-| 2 | likewise | yes | likewise | is read as the docs say |
+| `Record.revision` | differs from the next in that |
+| 0 | a given `LanguageModeling` read chats as text, LoRA left strangers' layers alone, and sown losses were dropped |
+| 1 | a folder's notes and tables were read as text, as were Alpaca's records; and one text of a pair was read |
+| 2 | all splits were read as one, a tenth was held out by position, and what did not fit was skipped or cut |
 """
 
+import contextlib
 import dataclasses
-import functools
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from jaxformer.config import Config
-from jaxformer.data import first_release
-from jaxformer.data.token_files import without_counts
+from jaxformer.config import Config, DataConfig, ModelConfig, flatten
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import source_configs
+from jaxformer.config.sources import redeclared_fields, with_fields
+from jaxformer.data import datasets
+from jaxformer.data.columns import column_names
+from jaxformer.data.fingerprints import data_fingerprint, without_counts
+from jaxformer.data.grids import workbook_sheets
+from jaxformer.data.instructions import holds_instructions
+from jaxformer.data.reader import Reader
+from jaxformer.data.reading import digest, suffix
+from jaxformer.data.records import SPLIT_COLUMNS
+from jaxformer.data.shards import token_files
+from jaxformer.data.sources import WORKBOOKS, Source, files_at
+from jaxformer.errors import InputError
 from jaxformer.nn.parts import Role
 from jaxformer.params import weights
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import Record
 from jaxformer.tasks import LanguageModeling, Task
-from jaxformer.tokenization.pieces import PieceTokenizer
-from jaxformer.tokenization.tokenizers import Tokenizer
+from jaxformer.tasks.base import FileTask
 
 log = logging.getLogger(__name__)
 
-REVISION = 2
+REVISION = 3
+
+
+def with_old_defaults(config: Config, stored: Record | None, of_its_data: bool = True) -> Config:
+    """`config`, with the values that the stored run began under where it has today's defaults."""
+    if stored is None or stored.revision >= REVISION:
+        return config
+    began = stored.config
+    old: dict[str, Any] = {"data.order": stock(began.data, "order"), "data.copies": "train"}
+    old |= {"data.skip": "any", "data.truncate": True}
+    if config.init_from and config.model.max_length == ModelConfig.max_length:
+        old["train.sequence_length"] = began.train.sequence_length
+    if of_its_data and began.task in ("classification", "token_classification"):
+        old["data.labels"] = stored.labels
+    if of_its_data and stored.revision < 2:
+        old |= {"data.pair_column": ""} if began.task == "classification" else {}
+        old |= {"data.text_column": "text"} if began.task == "lm" and _was_running_text(config.data) else {}
+    now, defaults = flatten(config), flatten(Config())
+    theirs = redeclared_fields(config)
+    return with_fields(
+        config, {name: x for name, x in old.items() if now[name] == defaults[name] and name not in theirs}
+    )
+
+
+def _was_running_text(data: DataConfig) -> bool:
+    """Whether the records are instructions today, but were not then."""
+    with contextlib.suppress(InputError):
+        if holds_instructions(data):
+            names = set(column_names(Reader(data.path, data, quiet=True).kept[0], "text"))
+            return "messages" not in names and not ("prompt" in names and names & {"completion", "response"})
+    return False
+
+
+def fingerprint_as_stored(stored: Record | None, task: Task, config: Config) -> str:
+    """The data's fingerprint; or the stored one, if that is of the same files as they were then chosen."""
+    fingerprint = task.fingerprint(config)
+    if stored is None or stored.revision >= REVISION or not isinstance(task, FileTask):
+        return fingerprint
+    if stored.revision < 2:
+        data = datasets.expand(config.data)
+        names = [name for field in datasets.PATH_FIELDS if (name := getattr(data, field))]
+        kept = slice(1) if data.valid_path else slice(None)
+        earlier = digest(x for name in names for x in token_files(name)[kept] or files_at(name) if x.exists())
+    elif fingerprint != stored.data_fingerprint:
+        earlier = data_fingerprint(config.data, lambda reader, *_: [reader.candidates])
+    else:
+        return fingerprint
+    is_same = stored.data_fingerprint in (earlier, without_counts(fingerprint))
+    return stored.data_fingerprint if is_same else fingerprint
+
+
+def has_unseen_validation(stored: Record | None, task: Task, config: Config) -> bool:
+    """False if what is held out today may be what the run has trained on."""
+    if stored is None or stored.revision >= REVISION or not isinstance(task, FileTask):
+        return True
+    data = datasets.expand(config.data)
+    if data.valid_path and not stock(data, "mixture"):
+        trained, valid = ({file.resolve() for file in files_at(name)} for name in (data.path, data.valid_path))
+        return stored.revision == 2 or trained.isdisjoint(valid)
+    for source in map(datasets.expand, source_configs(data).values()):
+        if not token_files(source.path):
+            reader = Reader(source.path, source, quiet=True)
+            read = [x.path for x in reader.kept]
+            then = reader.candidates if stored.revision == 2 else reader.listed
+            has_tables = len(read) > 1 and any(suffix(file) in (".json", ".csv", ".tsv") for file in read)
+            if read != then or any(map(_is_read_otherwise, reader.kept)) or (stored.revision < 2 and has_tables):
+                return False
+    return True
+
+
+def _is_read_otherwise(source: Source) -> bool:
+    with contextlib.suppress(InputError):  # it is skipped, as it was
+        if source.ending in WORKBOOKS:
+            return len(workbook_sheets(source, lambda _: False)) > 1
+        if source.is_table:
+            whole = Source(source.path, dataclasses.replace(source.data, split="all"), None)
+            return suffix(source.path) == ".txt" or not set(column_names(whole, "split")).isdisjoint(SPLIT_COLUMNS)
+        return not (source.data.encoding or source.text.encoding.startswith(("utf", "cp1252")))
+    return False
 
 
 def _first_release_roles(shapes: Any) -> dict[str, Role]:
@@ -61,7 +148,7 @@ def inventory_as_before(inventory: Inventory, stored: Record) -> Inventory:
     changed = [name for name, role in inventory.roles.items() if role != roles[name]]
     if changed and "optimizer" not in stored.custom:
         name = changed[0]
-        log.warning(
+        log.info(
             f"the run keeps the roles that it began with, which differ for {len(changed)} parameters: {name} stays a "
             f"{roles[name]}, and would be a {inventory.roles[name]} in a new --workdir."
         )
@@ -72,29 +159,3 @@ def keep_reading_as_before(stored: Record, given: Task) -> None:
     """A `LanguageModeling` that was passed in, and so began by reading chats as running text, goes on doing so."""
     if isinstance(given, LanguageModeling) and stored.revision == 0:
         given.detects_chats = False
-
-
-def reading_as_before(
-    stored: Record | None, task: Task, config: Config
-) -> tuple[str, Callable[[], AbstractContextManager]]:
-    """The data's fingerprint, and what makes the context to read the data in."""
-    if stored is None or stored.revision >= 2:
-        fingerprint = task.fingerprint(config)
-        if stored and stored.data_fingerprint == without_counts(fingerprint):
-            fingerprint = stored.data_fingerprint
-        return fingerprint, nullcontext
-    with first_release.reading():
-        fingerprint = task.fingerprint(config)
-    with_runs = functools.partial(first_release.reading, with_runs=True)
-    with with_runs():
-        if fingerprint != stored.data_fingerprint == task.fingerprint(config):
-            log.warning(f"the run began by reading the run folders inside {config.data.path} as data, and goes on so.")
-            return stored.data_fingerprint, with_runs
-    return fingerprint, first_release.reading
-
-
-def tokenizer_as_before(tokenizer: Tokenizer | None, stored: Record) -> Tokenizer | None:
-    """With the cuts that the run's text has had."""
-    if isinstance(tokenizer, PieceTokenizer) and stored.revision < 2:
-        return dataclasses.replace(tokenizer, cuts_at_punctuation=False)
-    return tokenizer

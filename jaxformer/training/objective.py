@@ -61,9 +61,7 @@ class Objective:
         if not (isinstance(sums, dict) and {"loss", "weight"} <= set(sums)) or any(map(jnp.ndim, sums.values())):
             raise InputError("a task's loss must return a dict of scalar sums, with the keys loss and weight.")
         if dropped := sorted(set(sown) - {"losses", LOADS}):
-            warnings.warn(
-                f"the trainer drops the variables {dropped}; it trains on what is sown in 'losses'.", stacklevel=1
-            )
+            raise InputError(f"the trainer would drop the variables {dropped}; sow into 'losses' or 'intermediates'.")
         if not self.trains_on_sown and sown.get("losses"):
             warnings.warn("this run began without its sown losses, and goes on so; use a new --workdir.", stacklevel=1)
             sown = {}

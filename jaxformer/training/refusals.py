@@ -13,12 +13,15 @@ from jaxformer.data.datasets import DATA_SETS, PATH_FIELDS, QUESTION_SETS, STDLI
 from jaxformer.data.sources import files_at
 from jaxformer.data.token_files import is_token_path
 from jaxformer.data.vocabularies import ENCODINGS, LEARNED, load_tokenizer
-from jaxformer.errors import InputError
+from jaxformer.errors import Conflict, InputError
 from jaxformer.evaluation.metrics import require_known
 from jaxformer.nn.models import GPT
+from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import Record, RunFolder, differences
 from jaxformer.tasks import Distillation, Task
 from jaxformer.tasks.base import FileTask, OnPolicy
+from jaxformer.tasks.language import WindowTask
+from jaxformer.training.identity import has_changed
 from jaxformer.training.trackers import require_client
 from jaxformer.util.files import user_path
 
@@ -31,17 +34,15 @@ def checked_config(config: Config, model: Any) -> Config:
     if isinstance(own, ModelConfig):
         unused = differences(dataclasses.replace(config, model=own), config)
         if unused and config.model != ModelConfig():
-            log.warning(f"the model has its own config, so {', '.join(unused)} of the run's config will not be used.")
+            log.info(f"the model has its own config, so {', '.join(unused)} of the run's config will not be used.")
         config = dataclasses.replace(config, model=own)
     if config.train.lora_rank and config.init_from is None:
         raise InputError("train.lora_rank adapts a trained model; name one in init_from.")
     if config.init_from is None and config.sequence_length < config.model.max_length:
         raise InputError("train.sequence_length is for init_from; from scratch, lower model.max_length instead.")
-    if loose := undeclared_fields(config):
-        log.warning(f"{loose[0]} is no field, so the run will not save it; make its class a frozen dataclass.")
     windows = (derived.window_at(config.model, layer) for layer in range(config.model.num_layers))
     if model is None and config.model.window and not any(windows):
-        log.warning("no layer takes model.window: each is a global one, or a subclass has declared the field its own.")
+        log.info("no layer takes model.window: each is a global one, or a subclass has declared the field its own.")
     if model is None and config.model.num_experts and not derived.has_experts(config.model):
         raise InputError("a subclass declares model.num_experts, so the stock model does not read it; pass model=.")
     require_storable(config)
@@ -56,13 +57,21 @@ def require_apart(config: Config, run: RunFolder) -> None:
             raise InputError(f"--workdir={run.path} is data.{field} itself; choose a folder inside it, or elsewhere.")
 
 
-def require_honoured(config: Config, task: Task) -> None:
-    """Refuse the settings that this run could not carry out."""
+def require_outside(config: Config, run: RunFolder) -> None:
+    """Before a restart moves the run away."""
+    named = {"init_from": config.init_from, "train.teacher": stock(config.train, "teacher")}
+    for field, name in (named | {"data.tokenizer": config.data.tokenizer}).items():
+        if name and user_path(name).resolve() in (run.path.resolve(), run.path.resolve() / "tokenizer"):
+            raise InputError(f"--restart would move {field}={name} away; choose a new --workdir instead.")
+
+
+def require_honoured(config: Config, task: Task, is_new: bool) -> None:
+    """Refuse the settings that this run could not carry out. One that has begun may keep those that do nothing."""
+    if is_new:
+        _require_effect(config, task)
     for field in "mixture", "packing":
         if stock(config.data, field) and not task.mixes_and_packs:
             raise InputError(f"the task {type(task).__name__} does not read data.{field}; lm and masked_lm do.")
-    if stock(config.train, "teacher") and not isinstance(task, Distillation):
-        log.warning(f"train.teacher does nothing under task={config.task}; only distillation reads it.")
     if stock(config.data, "chat_template") and not (isinstance(task, FileTask) and task.model_class is GPT):
         raise InputError(f"the task {type(task).__name__} does not read data.chat_template.")
     if isinstance(task, OnPolicy):
@@ -77,10 +86,19 @@ def require_honoured(config: Config, task: Task) -> None:
         if metric != "harness":
             files_at(QUESTION_SETS.get(data, data))
     require_client(config)
-    if stock(config.train, "metric_examples") and not stock(config.train, "metrics"):
-        log.warning("train.metric_examples does nothing without train.metrics.")
     if stock(config.data, "mixture") and config.data.path != STDLIB:
         log.info(f"data.mixture stands in for data.path={config.data.path}.")
+
+
+def _require_effect(config: Config, task: Task) -> None:
+    if loose := undeclared_fields(config):
+        raise InputError(f"{loose[0]} is no field, so the run would not save it; make its class a frozen dataclass.")
+    if stock(config.train, "teacher") and not isinstance(task, Distillation):
+        raise InputError(f"train.teacher does nothing under task={config.task}; unset it, or set task=distillation.")
+    if stock(config.train, "metric_examples") and not stock(config.train, "metrics"):
+        raise InputError("train.metric_examples does nothing without train.metrics; unset it, or name some.")
+    if stock(config.train, "epochs") and stock(config.data, "order") == "random" and isinstance(task, WindowTask):
+        raise InputError("under data.order=random, an epoch leaves a third of the text unseen; set data.order=epochs.")
 
 
 def _same_folder(name: str, folder: Path) -> bool:
@@ -108,15 +126,27 @@ def _tokenizer_has_changed(config: Config, run: RunFolder) -> bool:
     saved = run.tokenizer()
     if saved is None or any(map(is_token_path, source_weights(config.data))):
         return False
-    return saved.fingerprint != load_tokenizer(name).fingerprint
+    now = load_tokenizer(name)  # the run may have added special tokens of its own
+    return saved.fingerprint != now.fingerprint or not now.special_tokens.items() <= saved.special_tokens.items()
 
 
-def other_parts(stored: Record, record: Record) -> list[str]:
-    """How the user's own parts differ from those that the run began with."""
-    found = []
+def with_changes_allowed(run: RunFolder, stored: Record, record: Record, allowed: bool) -> Record:
+    """Refuse parts other than those that the run began with; or if that is `allowed`, note them in the record."""
+    found = {}
+    for part in stored.identity.keys() & record.identity.keys():
+        if has_changed(stored.identity[part], record.identity[part]):
+            what = "the weights of" if part == "init_from" else "the code or the arguments of the"
+            found[part] = f"{what} {part} have changed"
     for part in dict.fromkeys(("model", "task", "optimizer", *stored.custom, *record.custom)):
         default = "absent" if part.startswith("frozen") else "the stock one"
         there, here = stored.custom.get(part, default), record.custom.get(part, default)
         if there != here:
-            found.append(f"the {part} is {there} there and {here} here")
-    return found
+            found[part] = f"the {part} is {there} there and {here} here"
+    changes = [found[part] for part in sorted(found)]
+    if changes and not allowed:
+        raise Conflict(
+            f"{run.path} holds another experiment: {'; '.join(changes)}. Move it aside and begin again with --restart "
+            "(restart=True), or go on all the same with --allow-changes (allow_changes=True)."
+        )
+    noted = [{"step": max(checkpoint.saved_steps(run.checkpoints), default=0), "changes": changes}] if changes else []
+    return dataclasses.replace(record, allowed_changes=stored.allowed_changes + noted)

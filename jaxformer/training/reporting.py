@@ -18,7 +18,7 @@ from jaxformer.report import write_report
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.progress import Progress
 from jaxformer.training.trackers import Tracker
-from jaxformer.util.console import abbreviated, time_left
+from jaxformer.util.console import abbreviated, escaped, time_left
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Reporter:
             parts.append(f"{abbreviated(line['tokens'])} tokens")
             parts += [f"epoch {line['epoch']:.2f}"] if "epoch" in line else []
             parts += [f"{line['skipped_steps']} non-finite steps skipped"] if "skipped_steps" in line else []
-            self._status = "  ".join(parts)
+            self._status = escaped("  ".join(parts))
             if self._bar:
                 return
             parts.append(self._time_left(progress))

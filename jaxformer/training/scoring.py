@@ -1,6 +1,7 @@
 """`train.metrics`: the metrics of `jaxformer eval`, scored at each evaluation of a run."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +50,8 @@ def scores(experiment: Experiment, params: Any, trial: bool = False) -> dict[str
     for name, (metric, data) in wanted.items():
         try:
             with contextlib.nullcontext() if trial else recorded_messages():
-                source = DataConfig(path=data, target_path=references.get(data))
+                source = DataConfig.for_scoring(path=data, target_path=references.get(data), truncate=own.truncate)
+                source = dataclasses.replace(source, skip="any") if own.skip == "any" else source
                 request = Request(source, limit, window=record.config.model.max_length)
                 values[name] = score(loaded, metric, request)["value"]
         except InputError as error:

@@ -68,7 +68,7 @@ def compiled(
     """
     state_bytes, layout = experiment.state_bytes, experiment.layout
     available = budget(experiment, memory.capacity(layout.devices))
-    memory.require_fit(state_bytes, memory.least_activation_bytes(experiment.steps.config, layout), layout, available)
+    memory.require_fit(state_bytes, experiment.definition.least_activation_bytes, layout, available)
     with memory.explaining_exhaustion(state_bytes, layout), ThreadPoolExecutor(1) as pool:
         begin = (lambda: resumed) if resumed else _beginning(experiment, programs, pool)
         programs.begin_validation(pool)
@@ -104,7 +104,7 @@ def _carry_over(source: Loaded, experiment: Experiment, programs: Programs) -> A
     elif columns := _class_columns(labels or [], source):
         old |= {name: np.asarray(value)[..., columns] for name, value in head.items()}
     for name in [name for name in wanted if name in old and not _carries(name, old[name].shape, wanted[name].shape)]:
-        log.warning(
+        log.info(
             f"{name} has the shape {wanted[name].shape}, but {old.pop(name).shape} in {source.name}; it starts anew."
         )
     new = [name for name in wanted if name not in old and "/lora/" not in name]
@@ -112,7 +112,7 @@ def _carry_over(source: Loaded, experiment: Experiment, programs: Programs) -> A
         kind = type(source.model).__name__
         raise InputError(f"init_from={source.name} is of the kind {kind}, and has nothing for this task's {stacks[0]}.")
     if getattr(source.model, "causal", None) != getattr(steps.objective.model, "causal", None):
-        log.warning(f"only one of {source.name} and this task's model is causal, so the weights were not made for it.")
+        log.info(f"only one of {source.name} and this task's model is causal, so the weights were not made for it.")
     whole = {name: old[name] for name in wanted if name in old and old[name].shape == wanted[name].shape}
     shardings = steps.layout.shardings(wanted)
     places = {name: shardings[name] for name in wanted if name not in whole}

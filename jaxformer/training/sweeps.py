@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import json
 import logging
@@ -17,7 +18,7 @@ from typing import Any
 from jaxformer.config import Config
 from jaxformer.config.arms import Arm, resolve_arms
 from jaxformer.distributed import gpus, hosts
-from jaxformer.errors import Diverged, InputError, Interrupted
+from jaxformer.errors import Conflict, Diverged, InputError, Interrupted
 from jaxformer.hf.paths import pinning
 from jaxformer.params import weights
 from jaxformer.report import verdicts
@@ -26,12 +27,12 @@ from jaxformer.report.sweep_page import sweep_page
 from jaxformer.report.verdicts import Group, Standings
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.storage.sweep_folder import SweepFolder
-from jaxformer.training import sweep_progress, trials
+from jaxformer.training import migrations, sweep_progress, trials
 from jaxformer.training.experiment import Experiment
 from jaxformer.training.loop import Watcher, carry_out
 from jaxformer.training.trials import Lane, Trial
 from jaxformer.util.console import show_progress
-from jaxformer.util.files import write_text
+from jaxformer.util.files import as_json, write_text
 from jaxformer.util.reuse import reusing
 from jaxformer.util.signals import StopRequest
 
@@ -46,8 +47,10 @@ def sweep(
     arms: Mapping[str, Mapping[str, Any]],
     seeds: int = 5,
     *,
-    metric: str = "valid_loss",
+    metric: str | None = None,
     higher_is_better: bool | None = None,
+    restart: bool = False,
+    allow_changes: bool = False,
 ) -> dict[str, Any]:
     """Train each arm with the seeds from `config.seed` on, log the verdicts, and return what results.json holds.
 
@@ -56,16 +59,19 @@ def sweep(
     Args:
         arms: for each name, the config fields that it changes, such as `"model.d_model"`, and its own `"model"`,
             `"task"` or `"optimizer"`, as `jf.train` takes them. The first is the baseline.
-        metric: any that the runs log. Its value at the last step counts.
+        metric: any that the runs log. Its value at the last step counts. By default `valid_loss`, or
+            `valid_bits_per_byte` where the arms' tokenizers differ.
         higher_is_better: needed if the metric's name does not tell.
+        restart: move the arms that have changed, or else all, to `workdir`/replaced/, and train them again.
+        allow_changes: keep the runs although their own parts or the weights of `init_from` have changed.
 
     Raises:
         InputError: on a bad arm, before anything trains.
         Interrupted: on SIGINT, SIGTERM or SIGHUP, after saving.
     """
-    standings = run_sweep(config, workdir, arms, seeds, metric, higher_is_better)
+    standings = run_sweep(config, workdir, arms, seeds, metric, higher_is_better, restart, allow_changes)
     log.info("\n".join(verdict.sentence for verdict in standings.verdicts))
-    return json.loads(json.dumps(standings.as_json()))
+    return json.loads(as_json(standings.as_json()))
 
 
 def run_sweep(
@@ -73,8 +79,10 @@ def run_sweep(
     workdir: str | os.PathLike[str],
     arms: Mapping[str, Mapping[str, Any]],
     seeds: int,
-    metric: str,
+    metric: str | None,
     higher_is_better: bool | None,
+    restart: bool,
+    allow_changes: bool,
 ) -> Standings:
     """`sweep`, for a caller that shows the result itself."""
     show_progress()
@@ -87,16 +95,17 @@ def run_sweep(
     if not hosts.alone():
         raise InputError("a sweep runs in one process, on its devices; start it without a cluster.")
     gpus.warn_if_idle()
-    higher = verdicts.higher_is_better(metric, higher_is_better)
+    higher = verdicts.higher_is_better(metric or "valid_loss", higher_is_better)
     with folder.opened(), reusing(), pinning(), sweep_progress.summarised() as heard:
-        job = _Sweep(folder, resolved, range(config.seed, config.seed + seeds), metric, higher)
+        job = _Sweep(folder, resolved, range(config.seed, config.seed + seeds), metric, higher, allow_changes)
+        if restart:
+            job.clear()
+        job.find_what_is_left()
         lanes = job.check()
         heard.symmetric_difference_update({"jaxformer", __name__, sweep_progress.__name__})
         job.train(lanes)
         standings = job.write_page(job.seeds)
-        write_text(folder.results, json.dumps(standings.as_json(), indent=2) + "\n")
-    if standings.caveat:
-        log.warning(standings.caveat)
+        write_text(folder.results, as_json(standings.as_json(), indent=2) + "\n")
     log.info(f"the curves are in {folder.report}")
     return standings
 
@@ -104,19 +113,55 @@ def run_sweep(
 class _Sweep:
     """Runs go seed by seed, so that the arms have the same number whenever the sweep is stopped."""
 
-    def __init__(self, folder: SweepFolder, arms: Sequence[Arm], seeds: range, metric: str, higher: bool) -> None:
-        self.folder, self.arms, self.seeds, self.metric, self.higher = folder, arms, seeds, metric, higher
+    def __init__(
+        self, folder: SweepFolder, arms: Sequence[Arm], seeds: range, metric: str | None, higher: bool, changes: bool
+    ) -> None:
+        self.folder, self.arms, self.seeds, self.higher, self.allow_changes = folder, arms, seeds, higher, changes
+        self.metric, self._chooses_metric = metric or "valid_loss", metric is None
         self.places = folder.folders_of(arms)
-        every = [self._trial(arm, seed) for seed in seeds for arm in arms]
-        self.left = {trial.name: trial for trial in every if not trial.has_ended()}  # equal arms share their runs
-        self.finished_before = len({trial.name for trial in every}) - len(self.left)
         self.steps: dict[str, int] = {}  # of each arm's folder
         self._data: dict[str, str] = {}  # the hash of each arm's data, under its name
         self._reporting = threading.Lock()
 
     def _trial(self, arm: Arm, seed: int) -> Trial:
         name = f"{self.places[arm.name]}/seed-{seed}"
-        return Trial(arm, seed, name, RunFolder(self.folder.path / name))
+        return Trial(arm, seed, name, RunFolder(self.folder.path / name), self.allow_changes)
+
+    def _stored(self, arm: Arm) -> list[Trial]:
+        """Its runs on disk, whatever their seeds."""
+        folders = (self.folder.path / self.places[arm.name]).glob("seed-*/config.json")
+        return [self._trial(arm, int(x)) for file in folders if (x := file.parent.name[5:]).isdecimal()]
+
+    def _arms_as_begun(self) -> list[Arm]:
+        """New seeds and arms of a sweep that an earlier release began get its defaults, so that they compare."""
+        records = (trial.run.record() for arm in self.arms for trial in self._stored(arm))
+        oldest = min(filter(None, records), key=lambda record: record.revision, default=None)
+        return [
+            dataclasses.replace(arm, config=migrations.with_old_defaults(arm.config, oldest, of_its_data=False))
+            for arm in self.arms
+        ]
+
+    def clear(self) -> None:
+        """Move the arms that are in the way aside; or all, if none is or the sweep is an earlier release's."""
+
+        def has_changed(arm: Arm) -> bool:
+            try:
+                for trial in self._stored(arm):
+                    trial.has_ended()
+            except Conflict:
+                return True
+            return False
+
+        is_old = [arm.config for arm in self._arms_as_begun()] != [arm.config for arm in self.arms]
+        changed = [] if is_old else list(filter(has_changed, self.arms))
+        self.folder.clear({self.places[arm.name] for arm in changed or self.arms})
+
+    def find_what_is_left(self) -> None:
+        """Refuse a run on disk that is of another experiment."""
+        self.arms = self._arms_as_begun()
+        every = [self._trial(arm, seed) for seed in self.seeds for arm in self.arms]
+        self.left = {trial.name: trial for trial in every if not trial.has_ended()}  # equal arms share their runs
+        self.finished_before = len({trial.name for trial in every}) - len(self.left)
 
     def check(self) -> list[Lane]:
         """Refuse any arm that cannot run, note the arms' costs, and give the lanes."""
@@ -145,7 +190,7 @@ class _Sweep:
             raise InputError("its data has changed since the sweep began; restore it, and the same command resumes.")
         if (source := experiment.definition.source) is not None:
             digest = weights.digest(source.variables["params"])
-            self.folder.note_source(self.places[arm.name], str(arm.config.init_from), digest)
+            self.folder.note_source(self.places[arm.name], str(arm.config.init_from), digest, self.allow_changes)
 
     def train(self, lanes: Sequence[Lane]) -> None:
         """The first lane works in this thread, which hears the signals."""
@@ -203,6 +248,7 @@ class _Sweep:
             read = {trial.seed: Run.read(trial.run, trial.name) for trial in runs}
             groups.append(Group(arm.name, arm.fields, read, entry["parameters"], entry["flops"]))
         standings = Standings(groups, self.metric, self.higher)
+        standings = standings.by_fairest_loss() if self._chooses_metric else standings
         note = f"So far {len(seeds)} of {len(self.seeds)} seeds." if seeds != self.seeds else ""
         write_text(self.folder.report, sweep_page(self.folder.path.resolve().name, standings, note))
         return standings

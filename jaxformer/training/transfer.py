@@ -33,9 +33,7 @@ def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
         log.warning(f"{', '.join(lost)} {'are' if lost[1:] else 'is'} not used: the architecture is that of init_from.")
     for name in own_fields(own):
         if getattr(source, name, getattr(own, name)) != getattr(own, name):
-            log.warning(
-                f"model.{name} is {getattr(own, name)}, but init_from was trained with {getattr(source, name)}."
-            )
+            log.info(f"model.{name} is {getattr(own, name)}, but init_from was trained with {getattr(source, name)}.")
     return extended(own, dataclasses.asdict(source) | {name: getattr(own, name) for name in names})
 
 
@@ -65,5 +63,5 @@ def as_siamese(source: Loaded) -> ModelConfig:
         f"further steps ({how.refusal})": how.refusal,
     }
     if lost := [name for name, is_used in steps.items() if is_used]:
-        log.warning(f"model.siamese trains, embeds and exports {source.name} without its {' and '.join(lost)}.")
+        log.info(f"model.siamese trains, embeds and exports {source.name} without its {' and '.join(lost)}.")
     return dataclasses.replace(source.model.config, siamese=True, pooling=how.modes[0] if is_possible else "mean")

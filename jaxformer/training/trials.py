@@ -41,6 +41,7 @@ class Trial:
     seed: int
     name: str
     run: RunFolder
+    allow_changes: bool
 
     @property
     def config(self) -> Config:
@@ -60,7 +61,7 @@ class Trial:
 
     def set_up(self, lane: Lane) -> Experiment:
         """The run on these devices."""
-        return set_up(self.config, self.run, self.parts, devices=lane)
+        return set_up(self.config, self.run, self.parts, devices=lane, allow_changes=self.allow_changes)
 
     def has_ended(self) -> bool:
         """Whether it has finished or diverged. A folder that holds another experiment is refused."""
@@ -69,12 +70,13 @@ class Trial:
         with naming(self.arm):
             # A single run may change these, but would then not be like the seeds that start afresh.
             devices = jax.devices()[:1] if _fits_a_lane(self) else None
-            asked = define(self.config, self.run, self.parts, devices=devices).record.config
-            there, here = flatten(stored.config), flatten(asked)
+            definition = define(self.config, self.run, self.parts, devices=devices, allow_changes=self.allow_changes)
+            there, here = flatten(stored.config), flatten(asked := definition.record.config)
             names = [name for name, x in here.items() if name.startswith("train.") and x != there.get(name, x)]
             names = [name for name in names if name.removeprefix("train.") not in _NO_EFFECT]
             found = [f"{name} is {there[name]} there and {here[name]} here" for name in names]
             self.run.refuse_if_different(found + ["it was extended"] * bool(stored.extensions), resumable=False)
+            definition.note_parts()
         return bool(self.run.divergence()) or asked.train.steps in checkpoint.saved_steps(self.run.checkpoints)
 
 

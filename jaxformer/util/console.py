@@ -5,13 +5,35 @@ import logging
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
+
+
+def escaped(text: str) -> str:
+    """With its control codes spelt out, but for line breaks and tabs. A terminal would obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)
+
+
+class Escaping:
+    """A stream on which text cannot command the terminal."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(escaped(text))
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self._stream.writelines(map(escaped, lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def tell(text: str) -> None:
     """Print to standard error. A closed pipe or terminal is no reason to stop what is being told of."""
     with contextlib.suppress(OSError):
-        print(text, file=sys.stderr)  # looked up each time: the progress bar swaps it, to keep messages above itself
+        print(escaped(text), file=sys.stderr)  # looked up each time, since the progress bar swaps it
 
 
 class _StandardError(logging.Handler):

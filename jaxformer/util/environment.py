@@ -17,6 +17,19 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def memory() -> int | None:
+    """The bytes that this process may use: the machine's, its container's, or its own limit."""
+    limits = []
+    with contextlib.suppress(AttributeError, ImportError, ValueError):
+        import resource
+
+        limits += [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for name in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(name).read_text()))
+    return min((limit for limit in limits if limit > 0), default=None)
+
+
 def describe(devices: Sequence[Any]) -> dict[str, str]:
     """This process on these JAX devices. It names no host, user or path, since run folders get shared."""
     return {

@@ -2,17 +2,20 @@
 
 import contextlib
 import contextvars
+import itertools
 import json
+import logging
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxformer.errors import InputError
 
 FORMAT_VERSION = 1
+REPLACED = "replaced"
 # These go into a folder last, so that one that a crash has left half-filled does not open.
 _OPENED_FIRST = "config.json", "train.bin"
 
@@ -36,6 +39,9 @@ def staged(path: Path) -> Iterator[Path]:
     draft = (path if fill else path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         yield draft
+        for path_within in [draft] if draft.is_file() else filter(Path.is_file, draft.rglob("*")):
+            with path_within.open("rb+") as file:
+                os.fsync(file.fileno())  # a network's file system tells of a full disk only now
         if fill and draft.is_dir():
             for entry in sorted(draft.iterdir(), key=lambda entry: entry.name in _OPENED_FIRST):
                 entry.replace(path / entry.name)
@@ -60,12 +66,25 @@ def require_free(folder: Path) -> None:
         raise InputError(f"{folder} already has something in it; delete it, or choose another --out.")
 
 
+def move_aside(paths: Iterable[Path], home: Path) -> Path:
+    """Move those that exist, in order, into the first free one of `home`/replaced/1, 2 and so on."""
+    folder = next(x for x in (home / REPLACED / str(number) for number in itertools.count(1)) if not x.exists())
+    folder.mkdir(parents=True)
+    for path in filter(Path.exists, paths):
+        path.rename(folder / path.name)
+    logging.getLogger(__name__).info(f"what was in the way is now in {folder}")
+    return folder
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace a file's content in one step."""
-    with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+    with staged(path) as draft:
+        draft.write_text(text, "utf-8")
+
+
+def as_json(value: Any, indent: int | None = None) -> str:
+    """With null for a number that is not finite, which JSON lacks."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
 
 def write_description(path: Path, content: dict[str, Any]) -> None:

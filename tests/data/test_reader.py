@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.data import first_release, reading
+from jaxformer.data import reading
 from jaxformer.data.columns import Columns
 from jaxformer.data.corpus import Corpus
 from jaxformer.data.examples import read_aligned, read_inputs, read_pairs, read_table
@@ -327,8 +327,6 @@ def test_validation_files_inside_the_training_data_are_left_out_of_it(tmp_path, 
     data = jf.DataConfig(path=tmp_path / "tables", valid_path=tmp_path / "en/../tables/held.csv")
     assert read_table(data.path, Columns("text", "label"), data) == [(name, "1") for name in others]
     assert read_table(data.valid_path, Columns("text", "label"), data) == [("held", "1")]
-    with first_release.reading():
-        assert ("held", "1") in read_table(data.path, Columns("text", "label"), data)
     paths = {"path": "en", "target_path": "de", "valid_path": "en/held", "valid_target_path": "de/held"}
     data = jf.DataConfig(**{field: tmp_path / name for field, name in paths.items()})
     assert read_pairs(data.path, data.target_path, data) == [(name, name.upper()) for name in others]

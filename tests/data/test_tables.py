@@ -10,12 +10,13 @@ import pyarrow.parquet
 import pytest
 
 import jaxformer as jf
-from jaxformer.data import first_release, reading
+from jaxformer.data import reading
 from jaxformer.data.batching import Batcher
 from jaxformer.data.columns import Columns
-from jaxformer.data.examples import read_pairs, read_table, split_rows
+from jaxformer.data.examples import read_pairs, read_table
 from jaxformer.data.labels import class_ids, class_names
 from jaxformer.data.sources import Source
+from jaxformer.data.splits import hold_out
 from tests.data.samples import workbook
 
 ROWS = [("a fine, warm film", "1"), ("dull; far too long", "0"), ("you must see it", "1"), ("not worth the time", "0")]
@@ -96,8 +97,8 @@ def test_a_column_called_source_is_not_the_text(tmp_path):
 
 
 def test_labels_that_take_turns_are_all_held_out_and_all_trained():
-    train, valid = split_rows([(str(index), str(index % 10)) for index in range(1000)], "file")
-    assert len(valid) == 100 and len({label for _, label in train}) == len({label for _, label in valid}) == 10
+    labels, (train, valid) = np.arange(1000) % 10, hold_out(np.arange(1000), jf.DataConfig())
+    assert valid.sum() == 100 and len(set(labels[train])) == len(set(labels[valid])) == 10
 
 
 def test_skipped_rows_are_counted_with_their_lines(tmp_path, messages):
@@ -131,8 +132,8 @@ def test_unreadable_tables_are_named(tmp_path, content, fields, message):
 
 
 def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_IN_MEMORY", 10)
-    with pytest.raises(jf.InputError, match="up to 10"):
+    monkeypatch.setattr(reading.environment, "memory", lambda: 160)
+    with pytest.raises(jf.InputError, match="all that this machine can hold"):
         read(tmp_path, TWINS["comma"])
 
 
@@ -236,8 +237,6 @@ def test_a_cell_keeps_its_leading_space(tmp_path):
     (path := tmp_path / "a.csv").write_text(written([("prompt", "completion"), ("It is", " Paris.")]))
     source = Source(path, jf.DataConfig(), None)
     assert list(Columns("text", "target")(source)) == [("It is", " Paris.")]
-    with first_release.reading():
-        assert list(Columns("text", "target")(source)) == [("It is", "Paris.")]
 
 
 @pytest.mark.parametrize("ragged", [0, 2, 5])

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.data import cache, first_release, reading, sources, tokenizing
+from jaxformer.data import cache, reading, sources, tokenizing
+from jaxformer.data.fingerprints import data_fingerprint
 from jaxformer.data.preparing import prepare
-from jaxformer.data.token_files import data_digest, data_fingerprint, open_validation
+from jaxformer.data.token_files import open_scored
 from jaxformer.data.tokenizing import load_tokens
 from jaxformer.tokenization.pieces import PieceTokenizer
 from jaxformer.tokenization.tokenizers import END
@@ -244,8 +245,6 @@ def test_a_prepared_folder_is_data_only_where_there_is_no_other(tmp_path, name):
     prepare(jf.DataConfig(path=text, tokenizer="byte"), tmp_path / "tokens")
     write(text, "new text. "), write(tmp_path / "README.md", "A note.")
     assert "".join(texts(tmp_path / name)) == "new text. "
-    with first_release.reading():
-        assert tmp_path / "tokens/tokens.json" in sources.files_at(str(tmp_path))
     text.unlink()
     assert "".join(texts(tmp_path / name)) == "old text. "
 
@@ -260,7 +259,7 @@ def test_a_valid_path_inside_the_data_is_not_trained_on(tmp_path, messages, endi
     assert texts(path, valid_path=path) == ("bbb", "bbb") and not any("validation data too" in x for x in messages)
     assert texts(f"{path}*", valid_path=path) == ("bbb", "bbb") and any("validation data too" in x for x in messages)
     with pytest.raises(jf.InputError, match="would be trained on"):
-        data_digest(jf.DataConfig(mixture=f"{tmp_path}=1", valid_path=path))
+        data_fingerprint(jf.DataConfig(mixture=f"{tmp_path}=1", valid_path=path))
 
 
 def test_llm_cs_other_files_are_not_shards(tmp_path, messages):
@@ -295,26 +294,26 @@ def test_scoring_takes_held_out_shards_and_names_the_rest(tmp_path, messages, sp
     for token, split in enumerate(splits.split()):
         shard(tmp_path / f"x_{split}_0.bin", [token] * 2)
     write(tmp_path / "more.txt", "text")
-    assert open_validation(str(tmp_path), jf.load_tokenizer("byte")).tolist() == [scored] * 2
+    assert open_scored(jf.DataConfig.for_scoring(path=tmp_path), jf.load_tokenizer("byte")).tolist() == [scored] * 2
     assert f"leaving out {len(splits.split())} other files" in messages[-1] and "more.txt" in messages[-1]
 
 
 def test_the_datas_hash_leaves_out_what_is_skipped_by_name(tmp_path):
     write(tmp_path / "a.jsonl", '{"text": "a"}\n' * 99)
-    before = data_digest(data := jf.DataConfig(path=tmp_path))
+    before = data_fingerprint(data := jf.DataConfig(path=tmp_path))
     for name in "README.md", "train.log", "nohup.out", "export/model.safetensors", "export/config.json":
         write(tmp_path / name, "more")
-        assert data_digest(data) == before
+        assert data_fingerprint(data) == before
     write(tmp_path / "b.txt", "more")
-    assert data_digest(data) != before
+    assert data_fingerprint(data) != before
 
 
 def test_the_datas_hash_changes_when_a_file_moves_to_validation(tmp_path):
     for name in "a.txt", "b.txt", "val/c.txt":
         write(tmp_path / name, name)
-    before = data_digest(data := jf.DataConfig(path=tmp_path, valid_path=tmp_path / "val"))
+    before = data_fingerprint(data := jf.DataConfig(path=tmp_path, valid_path=tmp_path / "val"))
     (tmp_path / "b.txt").rename(tmp_path / "val/b.txt")
-    assert data_digest(data) != before
+    assert data_fingerprint(data) != before
 
 
 @pytest.mark.parametrize("field", ["path", "mixture"])

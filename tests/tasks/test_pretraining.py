@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.data import token_files
+from jaxformer.data.fingerprints import data_fingerprint
 from jaxformer.ops.attend import recording_choices
 from jaxformer.report import curves
 from tests.support import (
@@ -302,7 +302,7 @@ def test_huge_token_files_are_sampled_at_the_start_and_checked_as_they_are_read(
         with (folder / name).open("wb") as file:
             file.truncate(20_000_000_000)  # sparse
     config = changed(config, data__path=folder, data__order="epochs", train__eval_tokens=100)
-    before, task = token_files.data_digest(config.data), set_up(config)
+    before, task = data_fingerprint(config.data), set_up(config)
     assert task.examples_per_epoch == math.ceil((10**10 - 1) / 12) and not task.train_batch(10**9)["inputs"].any()
 
     def spoil(place):
@@ -314,6 +314,6 @@ def test_huge_token_files_are_sampled_at_the_start_and_checked_as_they_are_read(
     with pytest.raises(jf.InputError, match="id 65535"):
         task.train_batch(0)
     spoil(10**10 - 1)
-    assert token_files.data_digest(config.data) != before
+    assert data_fingerprint(config.data) != before
     with pytest.raises(jf.InputError, match=re.escape("train.bin holds the id 65535")):
         set_up(config)

@@ -7,14 +7,11 @@ import signal
 import subprocess
 import threading
 import time
-from unittest import mock
 
 import pytest
 
 import jaxformer as jf
-from jaxformer.data import first_release
 from jaxformer.storage import checkpoint
-from jaxformer.training import migrations
 from tests.support import assert_same_bits, changed, config_file, finish, losses, start, tiny_config
 from tests.training.research import Memorising, memorising_config
 from tests.training.test_signals import wait_for_step
@@ -162,17 +159,3 @@ def test_a_file_that_moves_between_splits_is_noticed_and_a_bare_hash_resumes(fil
     assert "(files:2,1)" in stored.read_text()
     stored.write_text(stored.read_text().replace("(files:2,1)", ""))
     assert jf.train(longer, tmp_path / "run").metrics["step"] == 4
-
-
-def test_a_run_that_began_with_another_runs_files_in_its_data_goes_on_so(files, trained, tmp_path, messages):
-    (data := tmp_path / "data/earlier").mkdir(parents=True)
-    shutil.copy(trained("lm")[1] / "config.json", data)
-    shutil.copy(files / "text.txt", data.parent)
-    config = tiny_config("lm", files, data__path=data.parent, train__steps=2)
-    with first_release.reading(with_runs=True), mock.patch.object(migrations, "REVISION", 0):
-        first = jf.train(config, tmp_path / "run")
-    second = jf.train(changed(config, train__steps=4), tmp_path / "run")
-    assert second.metrics["epoch"] == pytest.approx(2 * first.metrics["epoch"])
-    (data.parent / "text.txt").write_text("other words " * 50)
-    with pytest.raises(jf.InputError, match=r"content differs\. Choose a new --workdir for this one\.$"):
-        jf.train(changed(config, train__steps=4), tmp_path / "run")

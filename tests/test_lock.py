@@ -7,8 +7,8 @@ import os
 import pytest
 
 import jaxformer as jf
-from jaxformer.storage import lock
 from jaxformer.storage.run_folder import RunFolder
+from jaxformer.util import lock
 from tests.support import start
 
 HOLDER = """
