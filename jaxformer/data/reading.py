@@ -7,7 +7,6 @@ import functools
 import gzip
 import hashlib
 import io
-import itertools
 import lzma
 import os
 import re
@@ -64,9 +63,9 @@ def require_small(*paths: Path) -> None:
     """Refuse at once what is too large to hold in memory as rows."""
     limit = left = (environment.memory() or 1 << 40) // MEMORY_PER_BYTE
     for path in filter(Path.is_file, paths):
-        with contextlib.suppress(InputError):  # its reader will report that
-            for block in _unzipped(path):
-                if (left := left - len(block) - BYTES_PER_LINE * block.count(b"\n")) < 0:
+        with contextlib.suppress(Exception):  # damage shows in many ways, and its reader will report that
+            for size, lines in _sizes(path):
+                if (left := left - size - BYTES_PER_LINE * lines) < 0:
                     break
         if left < 0:
             raise InputError(
@@ -75,14 +74,18 @@ def require_small(*paths: Path) -> None:
             )
 
 
-def _unzipped(path: Path) -> Iterator[bytes]:
-    """`_blocks`; of a workbook, those of its parts."""
-    if not zipfile.is_zipfile(path):
-        yield from _blocks(path)
-        return
-    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:  # damage shows in many ways, to its reader
-        for part in archive.infolist():
-            yield from itertools.repeat(bytes(BLOCK), part.file_size // BLOCK)
+def _sizes(path: Path) -> Iterator[tuple[int, int]]:
+    """The bytes and the lines or rows of each piece of the file, once that is unpacked."""
+    if suffix(path) == ".parquet":
+        import pyarrow.parquet
+
+        with unpacked(path) as file:
+            yield from ((x.nbytes, x.num_rows) for x in pyarrow.parquet.ParquetFile(file).iter_batches(1024))
+    elif zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            yield from ((part.file_size, 0) for part in archive.infolist())
+    else:
+        yield from ((len(block), block.count(b"\n")) for block in _blocks(path))
 
 
 @contextlib.contextmanager

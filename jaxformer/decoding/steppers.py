@@ -1,13 +1,13 @@
 """Each kind of model as the one thing that decoding sees: a callable from (state, tokens) to (state, logits)."""
 
 import dataclasses
-import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxformer.errors import InputError
 from jaxformer.nn.cache import Cache
 from jaxformer.nn.models import EncoderDecoder, has_stock_call
 
@@ -43,9 +43,7 @@ class Stepper:
         if isinstance(self.model, EncoderDecoder):
             if not has_stock_call(self.model):
                 name = type(self.model).__name__
-                warnings.warn(
-                    f"decoding calls encode, decode and logits, not {name}.__call__; override those.", stacklevel=1
-                )
+                raise InputError(f"decoding calls encode, decode and logits, not {name}.__call__; override those.")
             source = self.model.apply(self.variables, prompts, mask, method="encode"), mask
             prompts, mask = jnp.full_like(prompts[:, :1], self.model.config.start_id), jnp.ones_like(mask[:, :1])
         limit = self.model.config.max_length

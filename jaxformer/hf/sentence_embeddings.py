@@ -2,15 +2,12 @@
 
 import dataclasses
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
 from jaxformer.hf.hub import ModelFiles
-
-log = logging.getLogger(__name__)
 
 _FILES = _MODULES, _POOLING, _TEXT, _GENERAL = (
     "modules.json",
@@ -119,13 +116,15 @@ def _modes(options: dict) -> tuple[str, ...]:
 
 
 def write_pooling(folder: Path, pooling: Pooling, config: ModelConfig) -> None:
-    """Make sentence-transformers treat the model in `folder` as `pooling` says, or warn that it will not."""
+    """Make sentence-transformers treat the model in `folder` as `pooling` says."""
     usual = _usual_modes(json.loads((folder / "config.json").read_bytes()))
     if not pooling.stated and (pooling.refusal or tuple(pooling.modes) == usual):
         return
     if pooling.refusal and not pooling.files:
-        log.warning(f"the export is the Transformer alone, and embeds otherwise than its source: {pooling.refusal}.")
-        return
+        raise InputError(
+            f"the export would be the Transformer alone, and embed otherwise than its source: {pooling.refusal}. "
+            "Use --format=jaxformer for that."
+        )
     contents = pooling.files or _as_files(pooling, config.d_model)
     if pooling.max_length and pooling.max_length < config.max_length:
         contents = contents | {_TEXT: contents[_TEXT] | {"max_seq_length": pooling.max_length}}

@@ -1,11 +1,11 @@
 """All that an attention layer is told besides its input."""
 
 import dataclasses
-import warnings
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxformer.errors import InputError
 from jaxformer.nn.cache import LayerCache
 from jaxformer.ops import Mask
 
@@ -63,7 +63,7 @@ class Context:
         elif mask is None or visibility is None:
             visibility = Mask(bool(causal))
         elif causal not in (None, visibility.triangular):
-            warnings.warn("causal= only reports on a context's mask; to change that, give mask=.", stacklevel=3)
+            raise InputError("causal= only reports on a context's mask; to change that, give mask=.")
         if cache is not None and visibility.triangular:  # the first query follows the cached tokens
             visibility = dataclasses.replace(visibility, offset=cache.index)
         values = visibility, positions, key_positions, memory, cache, train, bias, layer

@@ -129,7 +129,7 @@ def enter_stock_attend(context: Any, queries: int, keys: int) -> None:
 
 @contextlib.contextmanager
 def expecting_stock_attend(layer: Any, context: Any, length: int) -> Iterator[None]:
-    """Warn of what a subclass's `attend` goes without, if it does not call the stock one."""
+    """Refuse a subclass's `attend` that would go without a part of the config, by not calling the stock one."""
     calls: list[None] = []
     token = _stock_calls.set(calls)
     try:
@@ -142,12 +142,14 @@ def expecting_stock_attend(layer: Any, context: Any, length: int) -> Iterator[No
         "apply model.attention_scale": config.attention_scale is not None,
         "divide the scores by muP's further factor": derived.width_ratio(config) != 1 and not config.head_dim,
         "apply attention dropout": context.train and config.dropout_at("attention") > 0,
-        "keep its memory linear in the length": takes_blocks(length, context.visibility, layer.compute),
     }
-    if not calls and not layer.attends_alone and any(duties.values()):
-        warnings.warn(
-            f"{type(layer).__name__}.attend does not call super().attend, so it must itself "
-            f"{'; '.join(duty for duty, due in duties.items() if due)}. Call super().attend, with score_mod= to "
-            "change the scores; or set attends_alone = True on the class if it does all that it should.",
-            stacklevel=1,
-        )
+    if calls or layer.attends_alone:
+        return
+    own = f"{type(layer).__name__}.attend does not call super().attend"
+    way_out = (
+        "Call it, with score_mod= to change the scores; or set attends_alone = True on the class if that is meant."
+    )
+    if due := [duty for duty, is_due in duties.items() if is_due]:
+        raise InputError(f"{own}, so it must itself {'; '.join(due)}. {way_out}")
+    if takes_blocks(length, context.visibility, layer.compute):
+        warnings.warn(f"{own}, so it must itself keep its memory linear in the length. {way_out}", stacklevel=1)

@@ -63,6 +63,8 @@ def branch(
     show_progress()
     parent, child = RunFolder(local(os.fspath(run))), RunFolder(os.fspath(workdir))
     require_writable(child.path)
+    if options.get("restart"):
+        raise InputError("a branch cannot be restarted, which would lose its parent's weights; choose a new workdir.")
     origin: dict[str, Any] = {"run": str(parent.path.resolve()), "step": step}
     asked = json.loads(json.dumps({"changes": dict(changes or {}), "cool_down": cool_down}, default=str))
     if (stored := child.record()) is not None and {name: stored.origin.get(name) for name in origin} != origin:

@@ -88,6 +88,8 @@ def train(
         if restart and hosts.leads():
             refusals.require_outside(config, run)
             run.clear()
+        if task is None:
+            refusals.require_teacher_read(config, run)
         run.store.choose(place)
         return set_up(config, run, Parts(model, task, optimizer), tokenizer, allow_changes=allow_changes)
 

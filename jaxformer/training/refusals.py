@@ -18,7 +18,7 @@ from jaxformer.evaluation.metrics import require_known
 from jaxformer.nn.models import GPT
 from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import Record, RunFolder, differences
-from jaxformer.tasks import Distillation, Task
+from jaxformer.tasks import Task
 from jaxformer.tasks.base import FileTask, OnPolicy
 from jaxformer.tasks.language import WindowTask
 from jaxformer.training.identity import has_changed
@@ -93,12 +93,16 @@ def require_honoured(config: Config, task: Task, is_new: bool) -> None:
 def _require_effect(config: Config, task: Task) -> None:
     if loose := undeclared_fields(config):
         raise InputError(f"{loose[0]} is no field, so the run would not save it; make its class a frozen dataclass.")
-    if stock(config.train, "teacher") and not isinstance(task, Distillation):
-        raise InputError(f"train.teacher does nothing under task={config.task}; unset it, or set task=distillation.")
     if stock(config.train, "metric_examples") and not stock(config.train, "metrics"):
         raise InputError("train.metric_examples does nothing without train.metrics; unset it, or name some.")
     if stock(config.train, "epochs") and stock(config.data, "order") == "random" and isinstance(task, WindowTask):
         raise InputError("under data.order=random, an epoch leaves a third of the text unseen; set data.order=epochs.")
+
+
+def require_teacher_read(config: Config, run: RunFolder) -> None:
+    """Of a new run with its stock task. A sweep's arms may share a teacher that only some of them read."""
+    if stock(config.train, "teacher") and config.task != "distillation" and run.record() is None:
+        raise InputError(f"train.teacher does nothing under task={config.task}; unset it, or set task=distillation.")
 
 
 def _same_folder(name: str, folder: Path) -> bool:

@@ -46,12 +46,13 @@ def test_an_export_keeps_the_files_whole_also_through_our_format(base, tmp_path)
         assert json.loads((out / after).read_text()) == json.loads((base / before).read_text())
 
 
-def test_a_further_module_is_refused_by_embed_and_announced_by_an_export(base, tmp_path, caplog):
+def test_a_further_module_is_refused_by_embed_and_by_an_export(base, tmp_path):
     list_modules(base, "Pooling", "Dense")
     with pytest.raises(jf.InputError, match="Dense"):
         jf.embed(*jf.load(base), ["a"])
-    jf.export(*jf.load(base), tmp_path / "out")
-    assert "Transformer alone" in caplog.text and "Dense" in caplog.text
+    with pytest.raises(jf.InputError, match=r"Transformer alone.*Dense"):
+        jf.export(*jf.load(base), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_a_chat_model_without_the_files_cannot_embed_but_exports_quietly(tmp_pat
     with pytest.raises(jf.InputError, match="chat template"):
         jf.embed(*jf.load(folder), ["a"])
     jf.export(*jf.load(folder), tmp_path / "out")
-    assert "Transformer alone" not in caplog.text and not (tmp_path / "out/modules.json").exists()
+    assert not (tmp_path / "out/modules.json").exists()
 
 
 def test_a_siamese_model_pools_as_its_source_unless_told_otherwise_and_names_what_it_drops(base, caplog):

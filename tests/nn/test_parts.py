@@ -188,7 +188,7 @@ def test_the_released_names_of_a_context_all_read_the_one_mask():
     assert_same_bits([context.mask, context.made_of[0]], [(CAUSAL & REAL[:, None])[:, None]] * 2)
     assert_same_bits(context.key_positions[1], np.maximum(PLACES - 3, 0))
     assert dataclasses.replace(context, train=True).visibility is context.visibility
-    with pytest.warns(UserWarning, match="to change that, give mask="):
+    with pytest.raises(jf.InputError, match="to change that, give mask="):
         assert dataclasses.replace(context, causal=False).causal
     for changed in dataclasses.replace(context, mask=NEAR), Context(NEAR, True, made_of=context.made_of):
         assert (changed.causal, changed.rules, changed.made_of) == (False, None, None) and changed.mask is NEAR
@@ -256,10 +256,14 @@ def test_an_attend_that_skips_the_stock_one_is_told_what_it_loses(fields, length
     def told(attention):
         model = jf.GPT(small(num_layers=1, **fields), Compute(blockwise_attention=True), attention)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            jax.eval_shape(lambda key: model.init(key, random_tokens(length), train=True), jax.random.key(0))
+            try:
+                jax.eval_shape(lambda key: model.init(key, random_tokens(length), train=True), jax.random.key(0))
+            except jf.InputError as error:
+                return [f"refused: {error}"]
         return [str(warning.message) for warning in caught if "super().attend" in str(warning.message)]
 
     assert [loss in text for text in told(Bare)] == [True] * (loss is not None)
+    assert all(text.startswith("refused") != ("memory" in text) for text in told(Bare))
     assert not told(OnPurpose) and not told(ScoresCapped)
 
 

@@ -42,7 +42,10 @@ def test_the_step_never_holds_all_logits(student, tmp_path):
 
 def test_without_weight_on_the_teacher_a_student_is_its_twin(student, tmp_path, cli):
     student = changed(student, train__steps=6, train__teacher_weight=0)
-    taught, twin = (jf.train(changed(student, task=task), tmp_path / task).metrics for task in ("distillation", "lm"))
+    with pytest.raises(jf.InputError, match="does nothing under task=lm"):
+        jf.train(changed(student, task="lm"), tmp_path / "lm")
+    taught = jf.train(student, tmp_path / "distillation").metrics
+    twin = jf.train(changed(student, task="lm", train__teacher=None), tmp_path / "lm").metrics
     assert taught["valid_loss"] == pytest.approx(twin["valid_loss"], abs=1e-3) and taught["valid_kl"] > 0
     assert cli("resume", tmp_path / "distillation")[0] == 0
 
