@@ -9,7 +9,14 @@ from tests.fixtures.interface import describe
 from tests.support import finish, start
 
 # Markers that tell "not given" from the old default, and mean the same as it.
-CHANGED_DEFAULTS = {("jf.nn.Context", "mask=None"): "mask=...", ("jf.nn.Context", "causal=False"): "causal=None"}
+CHANGED_DEFAULTS = {
+    ("jf.nn.Context", "mask=None"): "mask=...",
+    ("jf.nn.Context", "causal=False"): "causal=None",
+    ("jf.TrainConfig", "*accumulation=1"): "*accumulation='auto'",
+    ("jf.DataConfig", "*order='random'"): "*order='epochs'",
+    ("config", "*train.accumulation=1"): "*train.accumulation='auto'",
+    ("config", "*data.order='random'"): "*data.order='epochs'",
+}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import collections
 import logging
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -10,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from jaxformer.config import DataConfig
 from jaxformer.data.reading import NotData, require_small, unpacked_size
 from jaxformer.data.sources import TABLES, Source, files_at, in_models, passed_over, unlisted, without_validation
-from jaxformer.data.splits import HELD_OUT, NoSuchSplit, files_of, split_named, splits_of
+from jaxformer.data.splits import HELD_OUT, Naming, NoSuchSplit, UnclearSplit, files_of, namings
 from jaxformer.errors import InputError
 from jaxformer.hf.paths import local
 from jaxformer.util.files import user_path
@@ -60,7 +59,7 @@ class Reader:
 
         caches = unlisted(self.listed)
         self._skipped |= {x: f"{x.path} is a cache of `datasets`." for x in self.sources if x.path in caches}
-        self.named = _named_splits([source for source in self.sources if source not in self._skipped])
+        self.named = _named_splits([source for source in self.sources if source not in self._skipped], data)
         files, self.split_by_name = files_of(data.split, self.named)
         self.splits = {split or "train" for split in self.named.values()} if len(files) < len(self.named) else set()
         if self.named and not files:
@@ -206,20 +205,26 @@ def require_few(broken: Sequence[str], whole: int, data: DataConfig) -> None:
         )
 
 
-def _named_splits(sources: list[Source]) -> dict[Path, str | None]:
-    """A table's name counts. So does a text's, if it is like test.txt or half of all files are named as splits.
+def _named_splits(sources: list[Source], data: DataConfig) -> dict[Path, str | None]:
+    """A source tree has its test.py too, and a library its train robbery, so not every name counts."""
+    found = dict(zip(sources, namings([source.path for source in sources]), strict=True))
+    found |= {x: Naming() for x, naming in found.items() if x.ending in _SCRIPTS and not naming.by_folder}
+    splits = [naming.split for naming in found.values()]
+    has_train, mostly_named = "train" in splits, 2 * splits.count(None) <= len(splits)
 
-    A source tree has its test.py too, and a library its train robbery.
-    """
-    names = dict(zip(sources, splits_of([source.path for source in sources]), strict=True))
-    names |= {source: None for source in sources if source.ending in _SCRIPTS}
-    mostly_named = 2 * sum(map(bool, names.values())) >= len(names)
+    def counts(source: Source, naming: Naming) -> bool:
+        if source.ending in _SCRIPTS:
+            return has_train
+        if naming.is_clear:
+            return naming.by_folder or source.is_table or source.ending == ".txt" or mostly_named
+        if source.is_table and not has_train and len(set(splits)) > 1 and naming.split and data.split != "all":
+            raise UnclearSplit(
+                f"{source.path} may be a {naming.split} split, but no file is named as one for training; "
+                "rename it or the others, or set data.split=all (--split=all) to read all files alike."
+            )
+        return has_train and (source.is_table or mostly_named)
 
-    def counts(source: Source) -> bool:
-        bare = re.fullmatch(r"([a-z]+)[-_\d]*\.txt(\.\w+)?", source.path.name.lower())
-        return mostly_named or source.is_table or bool(bare and split_named(bare[1]))
-
-    return {source.path: split if counts(source) else None for source, split in names.items()}
+    return {source.path: naming.split if counts(source, naming) else None for source, naming in found.items()}
 
 
 def _mostly_tables(sources: list[Source]) -> bool:

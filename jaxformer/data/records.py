@@ -18,7 +18,7 @@ from jaxformer.data.grids import (
 )
 from jaxformer.data.reading import require_small, unpacked
 from jaxformer.data.sources import ARROW, JSON, WORKBOOKS, Source
-from jaxformer.data.splits import split_named
+from jaxformer.data.splits import UnclearSplit, split_named
 from jaxformer.errors import InputError
 
 ChatTest = Callable[[Any], bool]
@@ -67,7 +67,7 @@ def _of_split(source: Source, rows: Iterator[Record], usual: str) -> Iterator[Re
             record = dict(record)
             if (cell := str(record.pop(column) or "").strip()) and not (split := split_named(cell)):
                 if OVERFLOW not in record:
-                    raise InputError(
+                    raise UnclearSplit(
                         f"{source.path}, line {number}, has the {column} {cell!r}, which is not train, validation or "
                         "test; rename it, or set data.split=all to take all rows."
                     )
@@ -82,7 +82,7 @@ def _split_column(record: dict[str, Any], taken: set[str]) -> str | None:
     """One called split; or set, subset or partition, if it names a split."""
     for name, cell in record.items():
         key = name.strip().lower()
-        if key in SPLIT_COLUMNS and key not in taken and (key == "split" or split_named(str(cell))):
+        if key in SPLIT_COLUMNS and key not in taken and (key == "split" or split_named(str(cell), alone=True)):
             return name
     return None
 

@@ -1,38 +1,90 @@
 """What belongs to training, validation and test: by the names that the data gives, or else by holding a tenth out."""
 
+import collections
 import hashlib
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxformer.config import DataConfig
+from jaxformer.data.reading import suffix
 from jaxformer.errors import InputError
 
 HELD_OUT = "validation", "test"  # in the order in which they are taken for scoring
 _WORDS = dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation")
-_WORDS |= {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_WORDS |= dict.fromkeys(("test", "testing", "holdout", "heldout"), "test")
+_WORDS |= dict.fromkeys(("train", "training", "trainval"), "train")
+_FILLERS = "data", "dataset", "set", "split", "of"
+_WORDS |= {word + filler: split for word, split in _WORDS.items() for filler in _FILLERS[:3]}
 
 
 class NoSuchSplit(InputError):
     """The data names no split of the kind that was asked for."""
 
 
+class UnclearSplit(InputError):
+    """A name may or may not be that of a split."""
+
+
 class NothingHeldOut(InputError):
     """Every record that could be held out has a copy in training."""
 
 
-def split_named(text: str) -> str | None:
-    """train, validation or test, by the last word that names one."""
-    return next((_WORDS[word] for word in reversed(re.findall("[a-z]+", text.lower())) if word in _WORDS), None)
+class Naming(NamedTuple):
+    """The split that a file's path names, if any.
+
+    Attributes:
+        by_folder: a folder's name does that, not the file's own.
+        is_clear: the name says nothing else, as test-00.csv, or has a twin, as wiki.test.txt has in wiki.valid.txt.
+    """
+
+    split: str | None = None
+    by_folder: bool = False
+    is_clear: bool = False
+
+
+def _words(text: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)]
+
+
+def split_named(text: str, alone: bool = False) -> str | None:
+    """train, validation or test, by a word of the text, or with `alone` by its only word. train_test names none."""
+    words = _words(text)
+    splits = {_WORDS[word] for word in words if word in _WORDS}
+    if splits >= {"train", "test"} or (alone and len(words) > 1):
+        return None
+    return next((split for split in ("train", "test", "validation") if split in splits), None)
+
+
+def namings(files: list[Path]) -> list[Naming]:
+    """Of each path, where it departs from the others': its outermost clear name, or else its innermost."""
+    shared = len(Path(os.path.commonpath([file.absolute().parent for file in files])).parts) if files else 0
+    paths, twins = [], collections.defaultdict(set)
+    for file in files:
+        idle = {*_WORDS, *_FILLERS, *_words(file.suffix), suffix(file)[1:]}
+        names = file.absolute().parts[shared:]
+        paths.append([(split_named(name), tuple(x for x in _words(name) if x not in idle)) for name in names])
+        for split, rest in paths[-1]:
+            twins[rest].add(split)
+
+    def naming(path: list[tuple[str | None, tuple[str, ...]]]) -> Naming:
+        found = [
+            Naming(split, depth < len(path), not rest or len(twins[rest]) > 1)
+            for depth, (split, rest) in enumerate(path, 1)
+            if split
+        ]
+        return next((x for x in found if x.is_clear), found[-1] if found else Naming())
+
+    return list(map(naming, paths))
 
 
 def splits_of(files: list[Path]) -> list[str | None]:
-    """The split that each file's path names, where it departs from the others'."""
-    shared = len(os.path.commonpath([file.absolute().parent for file in files])) if files else 0
-    return [split_named(str(file.absolute())[shared:]) for file in files]
+    """Where any name counts, as among token files."""
+    return [naming.split for naming in namings(files)]
 
 
 def files_of(asked: str, names: dict[Path, str | None]) -> tuple[list[Path], str | None]:

@@ -47,13 +47,13 @@ def share_of_process() -> list[int] | None:
     variables = os.environ
     if "JAX_LOCAL_DEVICE_IDS" in variables:
         return None
+    is_uneven = False
     if "OMPI_MCA_orte_hnp_uri" in variables:
         place, tasks = (int(variables[f"OMPI_COMM_WORLD_LOCAL_{name}"]) for name in ("RANK", "SIZE"))
     elif {"SLURM_LOCALID", "SLURM_NTASKS", "SLURM_STEP_NUM_NODES"} <= variables.keys():
         place = int(variables["SLURM_LOCALID"])
         tasks, extra = divmod(int(variables["SLURM_NTASKS"]), int(variables["SLURM_STEP_NUM_NODES"]))
-        if extra or "," in variables.get("SLURM_STEP_TASKS_PER_NODE", ""):  # such as 2(x3),1
-            raise InputError("the nodes have different numbers of tasks; give srun --ntasks-per-node.")
+        is_uneven = bool(extra) or "," in variables.get("SLURM_STEP_TASKS_PER_NODE", "")  # such as 2(x3),1
     else:
         return None
     on_node = int(variables.get("SLURM_GPUS_ON_NODE", 0))
@@ -62,6 +62,8 @@ def share_of_process() -> list[int] | None:
     per_task = variables.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
     if visible <= 1 or visible * tasks == on_node or per_task == str(visible):  # it sees only its own
         return list(range(visible)) or None
+    if is_uneven:
+        raise InputError("the nodes have different numbers of tasks; give srun --ntasks-per-node.")
     if visible % tasks:
         raise InputError(f"{tasks} tasks cannot share a node's {visible} GPUs equally; start one task on each node.")
     return list(range(place * visible // tasks, (place + 1) * visible // tasks))

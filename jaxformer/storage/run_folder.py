@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -130,6 +130,8 @@ class RunFolder:
                 run = content.pop("run")
                 later = [f"{group}.{name}" for group, names in LATER_FIELDS.items() for name in names]
                 own = run.pop("own_fields", [] if run.get("revision") else later)  # the first release had none of them
+                if "order" not in content["data"]:  # the only one there was, but not today's default
+                    content["data"]["order"], own = "random", [name for name in own if name != "data.order"]
                 return Record(from_stored(content, like, own), **run)
             except (KeyError, TypeError, AttributeError, InputError) as error:
                 raise InputError(f"{self.path / 'config.json'} is damaged: {error}") from error
@@ -144,14 +146,23 @@ class RunFolder:
         self.record()  # refuses a folder that is someone else's
         return lock.holding(self.lock, self.path / "config.json")
 
-    def clear(self) -> None:
-        """Move the run, whole, into a new folder within this one. The user's other files stay."""
+    @contextlib.contextmanager
+    def cleared(self) -> Iterator[None]:
+        """Move the run, whole, into a new folder within this one; and back, if its successor is refused."""
         if not (self.path / "config.json").exists():
+            yield
             return
         named = ["checkpoints", "damaged", "profile", "tensorboard", "wandb", "tokenizer", "config.json"]  # that, last
         files = self.metrics, self.report, self._samples, self._environments, self._divergence, self._tracked
-        move_aside([*files, self.store.pointer, *(self.path / name for name in named)], self.path)
+        aside = move_aside([*files, self.store.pointer, *(self.path / name for name in named)], self.path)
         self.store = CheckpointStore(self.path)
+        try:
+            yield
+        except InputError as error:
+            for entry in aside.iterdir():
+                entry.rename(self.path / entry.name)
+            aside.rmdir()
+            raise InputError(f"{error} The earlier run is back in its place.") from error
 
     def set_aside(self, step: int) -> Any:
         """Move a checkpoint out of the run's way, without deleting it."""

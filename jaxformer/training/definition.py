@@ -159,9 +159,13 @@ def define(
     except NothingHeldOut:
         if stored is None:
             raise
-        regrouped, validates = with_fields(counted, {"data.copies": "together"}), False
-        resolved = dataclasses.replace(_read_data(regrouped, task, tokenizer, generation, stored), data=counted.data)
+        whole, validates = migrations.without_held_out(counted), False
+        resolved = dataclasses.replace(_read_data(whole, task, tokenizer, generation, stored), data=counted.data)
     resolved = with_fields(resolved, {"train.accumulation": asked.train.accumulation})
+    if stored and not validates and stock(asked.train, "epochs") and resolved.train.steps < stored.config.train.steps:
+        # It counted its epochs on more data than is read today.
+        resolved = with_fields(resolved, {"train.steps": stored.config.train.steps})
+        task.config = with_fields(task.config, {"train.steps": stored.config.train.steps})
 
     fast_paths = choose_fast_paths(resolved, layout.devices[0], task.most_segments)
     model = build(parts.model or _model_class(task, source, stored), resolved.model, fast_paths.compute)

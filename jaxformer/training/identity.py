@@ -5,12 +5,15 @@ attributes that it reads, but not those that it writes to, which are its state. 
 count, and the arguments that its factories, such as `optax.adam`, were given.
 """
 
+import argparse
 import collections
+import contextlib
 import dataclasses
 import dis
 import enum
 import functools
 import hashlib
+import importlib.util
 import numbers
 import os
 import re
@@ -51,7 +54,10 @@ _PLAIN = (
 def identify(part: Any) -> Hashes:
     """Of a class, a function or an object."""
     walk = _Walk()
-    walk.visit(part, f"Python {sys.version_info.major}.{sys.version_info.minor}")
+    walk.visit(part, version := f"Python {sys.version_info.major}.{sys.version_info.minor}")
+    for flags in walk.flags:
+        takes_all = not walk.names.isdisjoint(("vars", "getattr", "__dict__"))
+        walk.visit(sorted((name, x) for name, x in vars(flags).items() if takes_all or name in walk.names), version)
     return {version: total.hexdigest()[:16] for version, total in walk.hashes.items()}
 
 
@@ -78,7 +84,10 @@ def _is_own_function(function: Any) -> bool:
 
 
 def _unwrapped(function: Any) -> Any:
+    """Without the decorators of libraries."""
     while isinstance(inner := getattr(function, "__wrapped__", None), types.FunctionType):
+        if not _is_library(function.__code__.co_filename):
+            break
         function = inner
     return function
 
@@ -92,35 +101,40 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 @functools.cache
-def _written(code: types.CodeType) -> tuple[set[str], set[str]]:
-    """The names that it assigns to, and those whose items it changes, as in `seen[key] = 1` or `seen.append(1)`."""
-    assigned, names_at, changed_at = set[str](), collections.defaultdict(set), set()
+def _written(code: types.CodeType, scopes: tuple[str, ...]) -> tuple[set[str], set[str]]:
+    """The names of those scopes that it assigns to, and those whose items it changes, as in `seen.append(1)`."""
+    assigned, names_at, changed_at = set[str](), collections.defaultdict[Any, set[str]](set), set()
     for instruction in _instructions(code):
         operation, name, span = instruction.opname, instruction.argval, instruction.positions
         start = span and (span.lineno, span.col_offset)
-        if operation in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
-            assigned.add(name)
-        if operation in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR"):
-            names_at[start].add(name)
+        action, _, scope = operation.partition("_")
+        if scope in scopes:
+            (names_at[start] if action == "LOAD" else assigned).add(name)
         if operation == "STORE_SUBSCR" or (operation in ("LOAD_ATTR", "LOAD_METHOD") and name in _MUTATORS):
             changed_at.add(start)
     return assigned, {name for start in changed_at for name in names_at[start]}
 
 
-def _without_state(values: Mapping[str, Any], codes: Iterable[types.CodeType]) -> dict[str, Any]:
+def _without_state(values: Mapping[str, Any], codes: Iterable[types.CodeType], *scopes: str) -> dict[str, Any]:
     def is_state(name: str, assigned: set[str], changed: set[str]) -> bool:
         return name in assigned or (name in changed and isinstance(values[name], list | dict | set | np.ndarray))
 
-    written = list(map(_written, codes))
+    written = [_written(code, scopes) for code in codes]
     return {name: x for name, x in values.items() if not any(is_state(name, *sets) for sets in written)}
 
 
 class _Walk:
-    """Each `visit` adds to the hash for its `version`."""
+    """Each `visit` adds to the hash for its `version`.
+
+    Attributes:
+        names: all that the user's code has loaded.
+        flags: a script's parsed arguments, which are left for last, since only those that are read count.
+    """
 
     def __init__(self) -> None:
         self.hashes: dict[str, Any] = collections.defaultdict(hashlib.sha256)
         self._seen: dict[int, Any] = {}
+        self.names, self.flags = set[str](), list[argparse.Namespace]()
 
     def _add(self, version: str, *facts: Any) -> None:
         self.hashes[version].update(repr(facts).encode(errors="replace"))
@@ -165,6 +179,8 @@ class _Walk:
             self._function(_unwrapped(x), version)
         elif isinstance(x, type):
             self._class(x, version)
+        elif isinstance(x, argparse.Namespace):
+            self.flags.append(x)
         elif not isinstance(x, types.ModuleType | Compute):
             self._object(x, version)
 
@@ -173,25 +189,26 @@ class _Walk:
         values = {name: _content(cell) for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)}
         if _is_library(code.co_filename):
             is_made = "<locals>" in function.__qualname__
-            package = sys.modules.get(function.__module__.partition(".")[0])
             self._add(version, "made by a library" if is_made else function.__name__)
-            if is_made:
-                version = f"{getattr(package, '__name__', '')} {getattr(package, '__version__', '')}"
-                self._each([(function.__qualname__, None), *values.items()], version)
+            if wrapped := getattr(function, "__wrapped__", None):  # a partial or an object, under vmap or the like
+                self.visit(wrapped, version)
+            elif is_made:
+                self._each([(function.__qualname__, None), *values.items()], _library_version(function))
             return
         version = next(iter(self.hashes), version)
         self._code(code, version)
-        names = [x.argval for x in _instructions(code) if x.opname.startswith("LOAD_") and x.opname != "LOAD_CONST"]
-        names = [name for name in dict.fromkeys(names) if isinstance(name, str)]
+        loads = (x for x in _instructions(code) if x.opname.startswith(("LOAD_", "IMPORT_FROM")))
+        names = list(dict.fromkeys(x.argval for x in loads if x.opname != "LOAD_CONST" and isinstance(x.argval, str)))
+        self.names.update(names)
         read = {x.argval for x in _instructions(code) if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         values |= {name: function.__globals__[name] for name in names if name in read and name in function.__globals__}
-        modules = [x for x in values.values() if _is_own_module(x)]
+        modules = [*filter(_is_own_module, values.values()), *_imported_within(code)]
         for module in modules:  # as in `layers.CAP`
             found = {f"{module.__name__}.{name}": vars(module)[name] for name in names if name in vars(module)}
             modules += [x for x in found.values() if _is_own_module(x) and x not in modules]
             values |= found
         values.pop("__class__", None)
-        self._each(_without_state(values, [code]).items(), version)
+        self._each(_without_state(values, [code], "GLOBAL", "DEREF").items(), version)
         self.visit((function.__defaults__, function.__kwdefaults__), version)
 
     def _code(self, code: types.CodeType, version: str) -> None:
@@ -213,7 +230,7 @@ class _Walk:
             values = {name: x for name, x in vars(base).items() if name in wanted or not name.startswith("__")}
             values = {name: x for name, x in values.items() if callable(x) or not hasattr(nn.Module, name)}
             values.pop("_abc_impl", None)
-            self._each(sorted(_without_state(values, _methods(kind)).items()), version)
+            self._each(sorted(_without_state(values, _methods(kind), "ATTR").items()), version)
         self._add(version, next(base.__name__ for base in kind.__mro__ if not _is_own(base)))
 
     def _object(self, x: Any, version: str) -> None:
@@ -223,24 +240,45 @@ class _Walk:
         elif dataclasses.is_dataclass(x) and (_is_own(kind) or isinstance(x, nn.Module)):
             fields = [field for field in dataclasses.fields(x) if field.init and field.name not in ("parent", "name")]
             values = {f.name: value for f in fields if (value := getattr(x, f.name)) is not f.default}
-        elif not (_is_own(kind) or isinstance(x, types.SimpleNamespace) or kind.__name__ == "Namespace"):
+        elif kind.__module__.startswith("optax."):  # such as MultiSteps
+            self._each([(kind.__name__, None), *values.items()], _library_version(kind))
+            return
+        elif not (_is_own(kind) or isinstance(x, types.SimpleNamespace)):
             if callable(x):  # such as a jitted function, or one with a custom gradient
                 self._add(version, getattr(x, "__name__", None))
-                self.visit(
-                    [f for f in values.values() if isinstance(f, types.FunctionType) and _is_own_function(f)], version
-                )
+                self.visit([f for f in values.values() if _may_be_own_code(f)], version)
             return
         cached = {name for name in values if isinstance(getattr(kind, name, None), functools.cached_property)}
         cached |= _SET_BY_TRAINER if hasattr(x, "train_batch") else set()
         self.visit(kind, version)
         values = {name: value for name, value in values.items() if name not in cached}
-        self._each(sorted(_without_state(values, _methods(kind)).items()), version)
+        self._each(sorted(_without_state(values, _methods(kind), "ATTR").items()), version)
 
 
 def _methods(kind: type) -> list[types.CodeType]:
     """All but the constructors."""
     functions = (x for base in kind.__mro__ for name, x in vars(base).items() if not name.endswith("init__"))
     return [_unwrapped(x).__code__ for x in functions if isinstance(x, types.FunctionType)]
+
+
+def _may_be_own_code(x: Any) -> bool:
+    if isinstance(x, types.FunctionType):
+        return _is_own_function(x)
+    return isinstance(x, functools.partial | types.MethodType) or (callable(x) and _is_own(type(x)))
+
+
+def _library_version(x: Any) -> str:
+    package = x.__module__.partition(".")[0]
+    return f"{package} {getattr(sys.modules.get(package), '__version__', '')}"
+
+
+def _imported_within(code: types.CodeType) -> Iterator[types.ModuleType]:
+    """The user's own modules that it imports as it runs."""
+    for name in (x.argval for x in _instructions(code) if x.opname == "IMPORT_NAME"):
+        with contextlib.suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(name.partition(".")[0])
+            if spec and spec.has_location and not _is_library(spec.origin):
+                yield importlib.import_module(name)
 
 
 def _is_own_module(x: Any) -> bool:

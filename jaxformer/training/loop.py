@@ -85,13 +85,13 @@ def train(
     run, place = RunFolder(os.fspath(workdir)), None if checkpoint_dir is None else absolute(checkpoint_dir)
 
     def prepare(tokenizer: Any) -> Experiment:
-        if restart and hosts.leads():
+        if restart:
             refusals.require_outside(config, run)
-            run.clear()
-        if task is None:
-            refusals.require_teacher_read(config, run)
-        run.store.choose(place)
-        return set_up(config, run, Parts(model, task, optimizer), tokenizer, allow_changes=allow_changes)
+        with run.cleared() if restart and hosts.leads() else contextlib.nullcontext():
+            if task is None:
+                refusals.require_teacher_read(config, run)
+            run.store.choose(place)
+            return set_up(config, run, Parts(model, task, optimizer), tokenizer, allow_changes=allow_changes)
 
     flags = {"--profile": profile, "--restart": restart, "the number of callbacks": len(callbacks)}
     with assembled(config, run, place, flags, prepare) as experiment:

@@ -6,6 +6,7 @@
 | 2 | all splits were read as one, a tenth was held out by position, and what did not fit was skipped or cut |
 """
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -22,9 +23,10 @@ from jaxformer.data.grids import workbook_sheets
 from jaxformer.data.instructions import holds_instructions
 from jaxformer.data.reader import Reader
 from jaxformer.data.reading import digest, suffix
-from jaxformer.data.records import SPLIT_COLUMNS
+from jaxformer.data.records import SPLIT_COLUMNS, records
 from jaxformer.data.shards import token_files
 from jaxformer.data.sources import WORKBOOKS, Source, files_at
+from jaxformer.data.splits import NoSuchSplit, UnclearSplit
 from jaxformer.errors import InputError
 from jaxformer.nn.parts import Role
 from jaxformer.params import weights
@@ -49,14 +51,48 @@ def with_old_defaults(config: Config, stored: Record | None, of_its_data: bool =
         old["train.sequence_length"] = began.train.sequence_length
     if of_its_data and began.task in ("classification", "token_classification"):
         old["data.labels"] = stored.labels
+    if of_its_data and stored.data_fingerprint and _has_unclear_splits(config.data):
+        old["data.split"] = "all"
     if of_its_data and stored.revision < 2:
         old |= {"data.pair_column": ""} if began.task == "classification" else {}
         old |= {"data.text_column": "text"} if began.task == "lm" and _was_running_text(config.data) else {}
+        old |= {"data.encoding": "cp1252"} if _was_read_as_cp1252(config.data) else {}
     now, defaults = flatten(config), flatten(Config())
     theirs = redeclared_fields(config)
     return with_fields(
         config, {name: x for name, x in old.items() if now[name] == defaults[name] and name not in theirs}
     )
+
+
+def without_held_out(config: Config) -> Config:
+    """For a run whose held-out records are all copies of its training records, and which so is not validated."""
+    data = datasets.expand(config.data)
+    if stock(data, "mixture"):
+        return with_fields(config, {"data.copies": "together"})
+    return with_fields(config, {"data.valid_path": data.path, "data.valid_target_path": data.target_path})
+
+
+def _has_unclear_splits(data: DataConfig) -> bool:
+    """Whether a new run would be refused for the names of its splits."""
+    try:
+        for source in Reader(datasets.expand(data).path, data, quiet=True).kept:
+            if source.is_table and _has_split_column(source):
+                collections.deque(records(source, lambda cells: any(x.lower() in SPLIT_COLUMNS for x in cells)), 0)
+    except InputError as error:
+        return isinstance(error, UnclearSplit | NoSuchSplit)
+    return False
+
+
+def _has_split_column(source: Source) -> bool:
+    whole = Source(source.path, dataclasses.replace(source.data, split="all"), None)
+    return not set(column_names(whole, "split")).isdisjoint(SPLIT_COLUMNS)
+
+
+def _was_read_as_cp1252(data: DataConfig) -> bool:
+    """The first release took all that is not Unicode for that."""
+    with contextlib.suppress(InputError):
+        return not any(x.text.encoding.startswith("utf") for x in Reader(data.path, data, quiet=True).kept)
+    return False
 
 
 def _was_running_text(data: DataConfig) -> bool:
@@ -110,8 +146,7 @@ def _is_read_otherwise(source: Source) -> bool:
         if source.ending in WORKBOOKS:
             return len(workbook_sheets(source, lambda _: False)) > 1
         if source.is_table:
-            whole = Source(source.path, dataclasses.replace(source.data, split="all"), None)
-            return suffix(source.path) == ".txt" or not set(column_names(whole, "split")).isdisjoint(SPLIT_COLUMNS)
+            return suffix(source.path) == ".txt" or (source.data.split != "all" and _has_split_column(source))
         return not (source.data.encoding or source.text.encoding.startswith(("utf", "cp1252")))
     return False
 

@@ -107,13 +107,19 @@ def tar():
     ],
     ids=range(6),
 )
-def test_what_is_not_data_is_refused_alone_and_reported_among_data(tmp_path, messages, name, content, reason):
+def test_what_is_not_text_is_refused_and_among_data_skipped_only_if_it_holds_none(
+    tmp_path, messages, name, content, reason
+):
     write(tmp_path / "README.md", "# Ships\n")
     for path in write(tmp_path / name, content), tmp_path:  # the README does not take the data's place
         with pytest.raises(jf.InputError, match=reason):
             documents(path)
     write(tmp_path / "part.jsonl", jsonl(RECORDS * 20))
-    assert documents(tmp_path) == TEXTS * 20
+    may_hold_data = name not in ("a.pdf", "manifest.json")
+    if may_hold_data:
+        with pytest.raises(jf.InputError, match=reason):
+            documents(tmp_path)
+    assert documents(tmp_path, skip="any" if may_hold_data else "few") == TEXTS * 20
     assert messages[-2].endswith("read 120 records from 1 file.")
     assert "skipped 2 files" in messages[-1] and reason in messages[-1] and "README.md is a note" in messages[-1]
 
@@ -125,15 +131,12 @@ def test_tables_weigh_as_much_against_a_script_when_compressed(tmp_path, packing
     assert documents(tmp_path) == TEXTS * 200
 
 
-def test_a_table_without_texts_is_skipped_in_a_source_tree_and_refused_among_shards(tmp_path, messages):
+def test_a_table_without_texts_is_refused_until_it_may_be_skipped(tmp_path, messages):
     write(tmp_path / "prices.csv", "low,high\n1,2\n3,4\n")
-    write(tmp_path / "README.md", "About the code.")
     write(code := tmp_path / "main.py", "print('ships')\n" * 9)
-    assert documents(tmp_path) == [code.read_text()] and "prices.csv has no" in messages[-1]
-    code.unlink()
-    write(tmp_path / "part.csv", delimited(RECORDS))
     with pytest.raises(jf.InputError, match=r"prices\.csv has no obvious text column"):
         documents(tmp_path)
+    assert documents(tmp_path, skip="any") == [code.read_text()] and "prices.csv has no" in messages[-1]
 
 
 def test_a_folder_of_notes_alone_is_refused_and_a_glob_reads_them(tmp_path):
@@ -192,10 +195,10 @@ def test_the_log_names_what_a_folder_holds_beside_its_data(tmp_path, messages, m
     assert messages[-1].endswith(f"file: {root / 'run'}, {root / '.git'}, {root / 'sub/.b.txt'}.")
 
 
-def test_splits_are_not_mixed_without_a_word(tmp_path, messages):
+def test_splits_are_not_mixed(tmp_path, messages):
     for split in "train", "test":
         write(tmp_path / f"shards/{split}-00000.jsonl", jsonl(RECORDS))
-    assert documents(tmp_path / "shards") == TEXTS * 2 and "holds the splits test, train" in messages[-1]
+    assert documents(tmp_path / "shards") == TEXTS and "its train split, without the test split" in messages[-1]
     with pytest.raises(jf.InputError, match="several lists of records, train, val"):
         documents(write(tmp_path / "all.json", json.dumps({"train": RECORDS, "val": RECORDS}, indent=1)))
 
@@ -203,7 +206,7 @@ def test_splits_are_not_mixed_without_a_word(tmp_path, messages):
 def test_shards_share_one_warning_about_a_guess(tmp_path, messages):
     for number in range(5):
         write(tmp_path / f"{number}.jsonl", jsonl({"story": text} for text in TEXTS))
-    assert documents(tmp_path) == TEXTS * 5 and sum("taking column story" in line for line in messages) == 1
+    assert documents(tmp_path) == TEXTS * 5 and sum("taking story as the text" in line for line in messages) == 1
 
 
 @pytest.mark.parametrize(
@@ -222,21 +225,9 @@ def test_an_encoding_is_told_wherever_the_file_first_departs_from_ascii(tmp_path
     assert documents(write(tmp_path / "a.txt", text.encode(encoding))) == [text]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "line"),
-    [
-        ("cp1251", "Корабли идут домой, и гавань их ждёт.\n"),
-        ("koi8_r", "Корабли идут домой, и гавань их ждёт.\n"),
-        ("cp932", "今日は良い天気ですね。\n"),
-        ("gb18030", "今天天气很好。我们去公园散步。\n"),
-        ("cp949", "조용한 항구가 배를 기다립니다.\n"),
-    ],
-)
-def test_another_code_page_is_refused_until_it_is_named(tmp_path, encoding, line):
-    path = write(tmp_path / "a.txt", (line * 20).encode(encoding))
-    with pytest.raises(jf.InputError, match=r"data\.encoding"):
-        documents(path)
-    assert documents(path, encoding=encoding) == [line * 20]
+def test_a_code_page_that_cannot_be_told_is_read_when_it_is_named(tmp_path):
+    text = "Loď se vrátila do přístavu.\n" * 20
+    assert documents(write(tmp_path / "a.txt", text.encode("cp1250")), encoding="cp1250") == [text]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "utf-8"])
@@ -245,11 +236,9 @@ def test_a_long_text_without_any_ascii_is_read(tmp_path, encoding):
     assert documents(write(tmp_path / "a.txt", text.encode(encoding))) == [text]
 
 
-def test_json_lines_are_known_under_other_names_or_pointed_out(tmp_path, messages):
-    for name in "a.jsonlines", "a.jsonl.00", "part-00000.gz":
+def test_json_lines_are_known_under_other_names(tmp_path):
+    for name in "a.jsonlines", "a.jsonl.00", "part-00000.gz", "a.txt":
         assert documents(write(tmp_path / name, jsonl(RECORDS))) == TEXTS
-    assert documents(write(tmp_path / "a.txt", jsonl(RECORDS))) == [jsonl(RECORDS)]
-    assert sum("looks like JSON Lines" in message for message in messages) == 1
 
 
 @pytest.mark.parametrize(
@@ -296,19 +285,18 @@ def test_aligned_folders_are_checked_file_by_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("names", "warned"),
+    ("names", "read"),
     [
-        ("wiki.train.raw wiki.valid.raw wiki.test.raw", True),
-        ("train/0.txt test/0.txt", True),
-        ("train.py test.py eval.py", False),
-        ("train.c test.c main.c model.c util.c", False),
+        ("wiki.train.raw wiki.valid.raw wiki.test.raw", 1),
+        ("train/0.txt test/0.txt", 1),
+        ("train.py test.py eval.py", 3),
+        ("train.c test.c main.c model.c util.c", 5),
     ],
 )
-def test_texts_that_are_named_as_splits_get_the_warning_and_source_code_does_not(tmp_path, messages, names, warned):
+def test_texts_are_named_as_splits_and_source_code_is_not(tmp_path, names, read):
     for name in names.split():
-        write(tmp_path / name, "words")
-    documents(tmp_path)
-    assert any("holds the splits" in message for message in messages) == warned
+        write(tmp_path / name, name)
+    assert len(found := documents(tmp_path)) == read and names.split()[0] in found
 
 
 def test_notes_with_longer_names_are_not_data(tmp_path):
@@ -320,7 +308,7 @@ def test_notes_with_longer_names_are_not_data(tmp_path):
 
 
 @pytest.mark.parametrize("others", ["a", "ab"])
-def test_validation_files_inside_the_training_data_are_left_out_of_it(tmp_path, messages, others):
+def test_validation_files_inside_the_training_data_are_left_out_of_it(tmp_path, others):
     for name in *others, "held":
         write(tmp_path / f"tables/{name}.csv", f"text,label\n{name},1\n")
         write(tmp_path / f"en/{name}", name), write(tmp_path / f"de/{name}", name.upper())
@@ -330,7 +318,6 @@ def test_validation_files_inside_the_training_data_are_left_out_of_it(tmp_path, 
     paths = {"path": "en", "target_path": "de", "valid_path": "en/held", "valid_target_path": "de/held"}
     data = jf.DataConfig(**{field: tmp_path / name for field, name in paths.items()})
     assert read_pairs(data.path, data.target_path, data) == [(name, name.upper()) for name in others]
-    assert sum("leaving the validation data out" in message for message in messages) == 3
 
 
 @pytest.mark.parametrize(
@@ -356,9 +343,8 @@ def test_inputs_are_a_table_under_any_name(tmp_path, name, content, fields):
         ("review, please\n", None),
         ("Review, please\nGood film, really\nBad one, sadly\nno comma\n", None),
         ("ham\tSee you\nspam\tWin now\n", "each line has a tab"),
-        (jsonl(RECORDS), "looks like JSON Lines"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_other_inputs_are_lines_with_a_warning_if_in_doubt(tmp_path, messages, content, warning):
     rows = read_inputs(str(write(tmp_path / "a.txt", content)), Columns("text"), DATA)
@@ -387,22 +373,22 @@ def test_a_pipe_is_read_like_a_file_without_an_ending(spell):
 
 def test_running_text_names_a_column_of_sentences_that_it_does_not_read(tmp_path, messages):
     path = write(tmp_path / "a.jsonl", jsonl({"content": x, "response": x * 2, "url": "a.org"} for x in TEXTS))
-    assert documents(path) == TEXTS and messages[0].endswith("not the text in response.")
+    assert documents(path) == TEXTS and "taking content as the text, and not response" in messages[0]
 
 
 @pytest.mark.parametrize("name", ["body", "content", "document", "text"])
-@pytest.mark.parametrize("comments", [RECORDS, TEXTS], ids=["records", "texts"])
-def test_a_document_is_not_replaced_by_a_list_inside_it(tmp_path, messages, name, comments):
+def test_a_document_is_not_replaced_by_a_list_inside_it(tmp_path, name):
     for text in ["The tide is out."] + ["Sale today", "潮水退了"] * (name != "document"):
-        messages.clear()
-        assert documents(write(tmp_path / "a.json", json.dumps({name: text, "comments": comments}))) == [text]
-        assert "the list in comments is not read" in messages[0]
+        assert documents(write(tmp_path / "a.json", json.dumps({name: text, "comments": TEXTS}))) == [text]
+        path = write(tmp_path / "a.json", json.dumps({name: text, "comments": RECORDS}))
+        with pytest.raises(jf.InputError, match=f"or hold records in comments; set data.text_column={name}"):
+            documents(path)
+        assert documents(path, text_column=name) == [text]
 
 
-def test_a_sentence_beside_a_wrapped_list_is_reported(tmp_path, messages):
-    value = {"document": "tides.pdf", "article": "The tide is out.", "comments": RECORDS}
+def test_a_wrapped_list_is_read_without_what_describes_it(tmp_path):
+    value = {"document": "tides.pdf", "about": "The tide is out.", "comments": RECORDS}
     assert documents(write(tmp_path / "a.json", json.dumps(value))) == TEXTS
-    assert messages[0].endswith("reading the records in comments, and not the text in document, article.")
 
 
 @pytest.mark.parametrize("fields", [{"text_column": "text"}, {"delimiter": "tab"}, {"header": True}])
@@ -454,10 +440,9 @@ def test_fields_that_differ_in_every_record_get_few_warnings(tmp_path, messages)
     assert len(documents(write(tmp_path / "a.jsonl", jsonl(records)))) == 1100 and len(messages) <= 3
 
 
-def test_each_column_that_turns_up_late_is_named(tmp_path, messages):
-    late = [{"Text": "a b c d"}, {"text": "a", "note": "a note on it"}, {"text": "a", "article": "the main article"}]
-    assert len(documents(write(tmp_path / "a.jsonl", jsonl([{"text": "a"}] * 1100 + late)))) == 1103
-    assert messages[0].endswith("reading text, and not the text in note, article.")
+def test_a_late_record_may_spell_its_column_otherwise_and_have_more(tmp_path):
+    late = [{"Text": "b"}, {"text": "c", "note": "a note on it"}]
+    assert documents(write(tmp_path / "a.jsonl", jsonl([{"text": "a"}] * 1100 + late))) == [*"a" * 1100, "b", "c"]
 
 
 @pytest.mark.parametrize(
@@ -492,7 +477,9 @@ def test_json_by_columns_of_other_names_asks_for_the_text_column(tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["", "*.txt"])
-def test_a_link_that_leads_nowhere_is_reported(tmp_path, messages, pattern):
+def test_a_link_that_leads_nowhere_is_refused(tmp_path, messages, pattern):
     write(tmp_path / "a.txt", "data")
     (tmp_path / "b.txt").symlink_to("gone")
-    assert documents(tmp_path / pattern) == ["data"] and sum("b.txt" in line for line in messages) == 1
+    with pytest.raises(jf.InputError, match=r"cannot read .*b\.txt"):
+        documents(tmp_path / pattern)
+    assert documents(tmp_path / pattern, skip="any") == ["data"] and sum("b.txt" in line for line in messages) == 1

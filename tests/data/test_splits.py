@@ -12,6 +12,7 @@ import jaxformer as jf
 from jaxformer.data.columns import Columns
 from jaxformer.data.examples import read_both, read_table
 from jaxformer.data.preparing import prepare
+from jaxformer.data.reader import Reader
 from jaxformer.data.splits import hold_out
 from jaxformer.data.tokenizing import load_tokens
 from tests.data.samples import arrow, delimited, jsonl, write
@@ -112,9 +113,53 @@ def test_data_without_a_training_split_is_refused(tmp_path, layout):
         as_examples(layout(tmp_path, ["validation", "test"]))
 
 
+@pytest.mark.parametrize(
+    ("trained", "left_out"),
+    [
+        ("TrainData.csv", "TestData.csv"),
+        ("drugsComTrain_raw.csv", "drugsComTest_raw.csv"),
+        ("trainset.csv", "testset.csv"),
+        ("train.csv", "holdout.csv my_final_test.csv"),
+        ("train_val.csv", "test.csv"),
+        ("reviews.csv", "reviews_test.csv"),
+        ("train/train-0.csv", "test/train-0.csv"),
+        ("train/the_test.txt train/a.txt", "test/night_train.txt"),
+        ("a.txt b.txt c.txt d.txt e.txt", "test/f.txt validation/g.txt"),
+        ("a.txt b.txt c.txt d.txt e.txt", "wiki.test.txt wiki.valid.txt"),
+        ("train/a.py", "test/a.py"),
+        ("main.py test/a.py", ""),
+        ("alice.txt the_test_pilot.txt", ""),
+    ],
+)
+def test_which_names_are_those_of_splits(tmp_path, trained, left_out):
+    for name in *trained.split(), *left_out.split():
+        write(tmp_path / name, delimited(ROWS["train"]))
+    kept = Reader(str(tmp_path), jf.DataConfig()).kept
+    assert {source.path for source in kept} == {tmp_path / name for name in trained.split()}
+
+
+def test_a_table_that_may_be_a_split_is_refused(tmp_path):
+    for name in "sports.csv", "blood_test_notes.csv":
+        write(tmp_path / name, delimited(ROWS["train"]))
+    with pytest.raises(jf.InputError, match=r"blood_test_notes\.csv may be a test split"):
+        as_examples(tmp_path)
+    assert len(table(str(tmp_path), None, jf.DataConfig(split="all"))) == 24
+
+
+def test_a_folder_of_splits_validates_its_own_training_file(tmp_path):
+    data = jf.DataConfig(path=tmp_path / "reviews_train.csv", valid_path=by_files(tmp_path, list(ROWS)))
+    train, valid = read_both(table, data, lambda row: row)
+    assert [sorted(row[0] for row in rows) for rows in (train, valid)] == [texts("train"), texts("validation")]
+
+
+def test_a_column_of_topics_names_no_splits(tmp_path):
+    rows = [row | {"subset": topic} for row, topic in zip(ROWS["train"], ["law", "unit testing"] * 6, strict=True)]
+    assert len(table(str(write(tmp_path / "a.csv", delimited(rows))), None, jf.DataConfig())) == 12
+
+
 def test_a_split_of_an_unknown_name_is_refused_with_its_line(tmp_path):
-    rows = [row | {"split": "train"} for row in ROWS["train"]] + [ROWS["test"][0] | {"split": "holdout"}]
-    with pytest.raises(jf.InputError, match=r"line 14, has the split 'holdout'.*data\.split=all"):
+    rows = [row | {"split": "train"} for row in ROWS["train"]] + [ROWS["test"][0] | {"split": "extra"}]
+    with pytest.raises(jf.InputError, match=r"line 14, has the split 'extra'.*data\.split=all"):
         as_examples(write(tmp_path / "a.csv", delimited(rows)))
 
 

@@ -102,7 +102,9 @@ def test_labels_that_take_turns_are_all_held_out_and_all_trained():
 
 
 def test_skipped_rows_are_counted_with_their_lines(tmp_path, messages):
-    assert read(tmp_path, 'text,label\n"two\nlines",1\nno label\nstray, comma,0\n,1\n') == [("two\nlines", "1")]
+    assert read(tmp_path, 'text,label\n"two\nlines",1\nno label\nstray, comma,0\n,1\n', skip="any") == [
+        ("two\nlines", "1")
+    ]
     assert [message.partition(": ")[2] for message in messages] == [
         "read 1 record from 1 file.",
         "skipped 2 rows without text or label (lines 4, 6).",
@@ -137,11 +139,19 @@ def test_a_table_past_the_limit_is_refused(tmp_path, monkeypatch):
         read(tmp_path, TWINS["comma"])
 
 
-def test_labels_that_are_spelt_differently_stay_apart_with_a_warning(messages):
-    labels = ["1.10", "1.2", "1.1", " 1.1 ", "CO", "Co", "01", "1"]
-    assert (classes := class_names(labels, "file")) == ["01", "1", "1.1", "1.10", "1.2", "CO", "Co"]
-    assert class_ids(labels, classes, "file") == [3, 4, 2, 2, 5, 6, 0, 1]
-    assert len(messages) == 1 and "'1.1' and '1.10'" in messages[0]
+@pytest.mark.parametrize(
+    ("labels", "doubt"),
+    [
+        ("1.1 1.10 1.2", "'1.1' and '1.10' look alike"),
+        ("CO Co Ni", "'CO' and 'Co' look alike"),
+        ("0 1 label", "'label' stands among numbers"),
+        ("-1 0 1 2", "-1 may mark rows without a label"),
+    ],
+)
+def test_doubtful_labels_are_refused_until_the_classes_are_listed(labels, doubt):
+    with pytest.raises(jf.InputError, match=doubt):
+        class_names(labels := labels.split(), "file")
+    assert class_ids(labels, class_names(labels, "file", labels), "file") == list(range(len(labels)))
 
 
 def test_a_new_spelling_of_a_label_is_taken_only_if_one_class_looks_like_it(messages):
@@ -175,7 +185,7 @@ def test_two_text_columns_are_a_pair_and_an_unused_one_is_named(tmp_path, messag
     rows = list(zip(FIRST, SECOND, "aab", strict=True))
     found = read(tmp_path, written([(*header, "label"), *rows]), **fields)
     assert found == [(*(row[index] for index in order), row[2]) for row in rows]
-    assert any("and not the text in" in message for message in messages) == (len(order) == 1 and bool(fields))
+    assert any(", and not " in message for message in messages) == (len(order) == 1 and bool(fields))
 
 
 def test_a_label_of_several_words_is_not_a_second_text(tmp_path):
@@ -254,12 +264,12 @@ def test_quoted_cells_of_a_tsv_hold_tabs_and_line_breaks_beside_a_ragged_row(tmp
 
 def test_a_doubtful_label_column_is_reported(tmp_path, messages):
     read(tmp_path, written([("text", "target", "stance"), *((text, "Cinema", label) for text, label in ROWS)]))
-    assert "taking target, not stance, as the label" in messages[0]
+    assert "target as the label, and not stance" in messages[0]
 
 
 def test_a_workbook_gives_neither_escapes_nor_errors(tmp_path, messages):
     content = workbook([{"text": "one_x000D_\ntwo", "label": label} for label in ("a", "#N/A", "#DIV/0!")])
-    assert read(tmp_path, content, "a.xlsx") == [("one\ntwo", "a")] and "skipped 2 rows" in messages[-1]
+    assert read(tmp_path, content, "a.xlsx", skip="any") == [("one\ntwo", "a")] and "skipped 2 rows" in messages[-1]
 
 
 @pytest.mark.parametrize(
@@ -267,14 +277,13 @@ def test_a_workbook_gives_neither_escapes_nor_errors(tmp_path, messages):
     [
         ("topic", ["Ships are too slow", "Trains are too fast"] * 510),
         ("query", [f"rope {number}" for number in range(1020)]),
-        ("reply", [None] * 1010 + ["It came in late."] * 10),
     ],
-    ids=["few topics", "short queries", "late"],
+    ids=["few topics", "short queries"],
 )
 def test_a_second_text_that_is_not_read_is_named(tmp_path, messages, name, cells):
     rows = [(f"Ship {number} is in.", cell, number % 2) for number, cell in enumerate(cells)]
     assert len(read(tmp_path, written([("review", name, "label"), *rows]))[0]) == 2
-    assert messages[0].endswith(f"reading review, label, and not the text in {name}.")
+    assert f"label as the label, and not {name}." in messages[0]
 
 
 def test_a_hidden_sheet_is_named_and_not_read(tmp_path, messages):

@@ -41,7 +41,7 @@ def texts(path, **fields):
     ids=range(9),
 )
 def test_a_single_text_is_split_by_characters_in_any_encoding(tmp_path, monkeypatch, content):
-    monkeypatch.setattr(reading, "BLOCK", 25)  # so that characters and line ends straddle blocks
+    monkeypatch.setattr(reading, "BLOCK", 124)  # so that characters and line ends straddle blocks
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "mon café.txt").write_bytes(content)
     assert texts("~/mon café.txt") == (TEXT[:171], TEXT[171:])
@@ -114,7 +114,7 @@ def test_nanogpts_bare_files_are_read(tmp_path, valid):
         ("a.txt", b"", "is empty"),
         ("a.txt", b" \n", "is empty"),
         ("a.txt", bytes(range(256)), "is not text"),
-        ("a.txt", "é\n".encode() * 9000 + b"\xff", "line 9001, is not valid utf-8"),
+        ("a.txt", "é\n".encode() * 9000 + b"\xff", "utf-8 shows where such a file is damaged"),
         ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "cannot read"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n', "line 3, is not valid JSON"),
         ("a.jsonl", b'{"x": "a", "y": "b"}', "no obvious text column; it has x, y"),
@@ -249,15 +249,20 @@ def test_a_prepared_folder_is_data_only_where_there_is_no_other(tmp_path, name):
     assert "".join(texts(tmp_path / name)) == "old text. "
 
 
+def test_damaged_utf_8_is_refused_with_its_line_once_it_is_named(tmp_path):
+    with pytest.raises(jf.InputError, match="line 9001, is not valid utf-8"):
+        load(write(tmp_path / "a.txt", "é\n".encode() * 9000 + b"\xff"), encoding="utf-8")
+
+
 @pytest.mark.parametrize("ending", ["txt", "bin"])
-def test_a_valid_path_inside_the_data_is_not_trained_on(tmp_path, messages, ending):
+def test_a_valid_path_inside_the_data_is_not_trained_on(tmp_path, ending):
     for name in "ab":
         path = tmp_path / f"{name}.{ending}"
         shard(path, [ord(name)] * 3) if ending == "bin" else write(path, name * 3)
     assert texts(tmp_path, valid_path=path) == ("aaa", "bbb")
-    assert sum(f"out of training: {path}" in message for message in messages) == 1
-    assert texts(path, valid_path=path) == ("bbb", "bbb") and not any("validation data too" in x for x in messages)
-    assert texts(f"{path}*", valid_path=path) == ("bbb", "bbb") and any("validation data too" in x for x in messages)
+    assert texts(path, valid_path=path) == ("bbb", "bbb")
+    with pytest.raises(jf.InputError, match=r"is in data\.valid_path too"):
+        texts(f"{path}*", valid_path=path)
     with pytest.raises(jf.InputError, match="would be trained on"):
         data_fingerprint(jf.DataConfig(mixture=f"{tmp_path}=1", valid_path=path))
 

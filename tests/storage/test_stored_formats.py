@@ -12,7 +12,7 @@ from jaxformer.training.definition import define
 from jaxformer.util.files import FORMAT_VERSION
 from tests.fixtures import make_custom, make_reading, make_runs
 from tests.fixtures.make import output
-from tests.support import TASKS, changed
+from tests.support import TASKS, changed, losses
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -22,8 +22,11 @@ def test_stored_runs_load_and_resume(tmp_path, monkeypatch, version, task):
     expected = json.loads(Path("expected.json").read_text())[task]
     for folder in [task, "export"] if task == "lm" else [task]:
         assert output(folder) == pytest.approx(expected["output"], abs=1e-4)
-    result = jf.train(RunFolder(task).record().config, task)
-    assert result.metrics["valid_loss"] == pytest.approx(expected["valid_loss"], abs=1e-4)
+    trained_then = losses(Path(task))[-2]  # at the last step, whose checkpoint is gone
+    found = jf.train(RunFolder(task).record().config, task).metrics
+    assert found["train_loss"] == pytest.approx(trained_then["train_loss"], abs=1e-4)
+    had_copies_in_training = task in ("translation", "classification")
+    assert (found["valid_loss"] == pytest.approx(expected["valid_loss"], abs=1e-4)) != had_copies_in_training
 
 
 @pytest.mark.filterwarnings("ignore:this run began without its sown losses")
@@ -42,15 +45,11 @@ def test_stored_runs_with_a_researchers_parts_go_on_as_they_began(tmp_path, monk
 
 
 @pytest.mark.parametrize("name", make_reading.CASES)
-def test_stored_runs_keep_the_batches_of_data_that_is_now_read_otherwise(tmp_path, monkeypatch, name):
+def test_stored_runs_on_data_that_is_now_read_otherwise_go_on(tmp_path, monkeypatch, name):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1_reading", tmp_path / "stored"))
-    config, expected = make_reading.experiment(name), json.loads(Path("expected.json").read_text())[name]
-    assert make_reading.batches(define(config, RunFolder(name)).task) == expected
-    if name == "encoding":  # a new run has to name it
-        with pytest.raises(jf.InputError, match=r"data\.encoding"):
-            define(config, RunFolder("new"))
-    else:
-        assert make_reading.batches(define(config, RunFolder("new")).task) != expected
+    definition = define(make_reading.experiment(name), RunFolder(name))
+    assert definition.record.config.model == definition.stored.config.model and definition.task.train_batch(0)
+    assert definition.validates == (name not in ("folder", "readme", "chats", "completions"))
 
 
 @pytest.fixture
@@ -67,7 +66,12 @@ def test_a_run_of_e60f814_loads_and_its_script_resumes_it(released, messages, na
     config, parts = (RunFolder("runs/branch").record().config, {}) if name == "branch" else make_runs.experiment(name)
     result = jf.train(config, f"runs/{name}", **parts)
     assert f"resuming runs/{name} from step 2" in messages
-    assert {metric: result.metrics[metric] for metric in expected} == pytest.approx(expected, abs=1e-4)
+    found, valid_loss = result.metrics, expected["valid_loss"]
+    if name in ("only_copies", "splits"):
+        assert "valid_loss" not in found and any("goes on without validation" in line for line in messages)
+    else:
+        assert found["train_loss"] == pytest.approx(expected["train_loss"], abs=1e-4)
+        assert (found["valid_loss"] == pytest.approx(valid_loss, abs=1e-4)) == (name != "some_copies")
 
 
 def test_a_sweep_of_e60f814_trains_only_the_run_that_it_lacks(released, messages):
@@ -78,3 +82,8 @@ def test_a_sweep_of_e60f814_trains_only_the_run_that_it_lacks(released, messages
 
 def test_adapters_of_e60f814_load(released):
     assert make_runs.output("adapters", base="base") == pytest.approx(released["lora"]["output"], abs=1e-4)
+
+
+def test_a_run_that_counted_its_epochs_on_all_splits_keeps_its_length(released):
+    config = changed(make_runs.experiment("splits")[0], train__epochs=0.01)
+    assert jf.train(config, "runs/splits").metrics["step"] == make_runs.experiment("splits")[0].train.steps

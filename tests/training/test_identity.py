@@ -4,6 +4,7 @@ import json
 import shutil
 import textwrap
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -43,6 +44,33 @@ REWARD = """
 
     part = Reward("yes")
 """
+WRAPPED = """
+    import argparse, functools, jax, optax
+    flags, scale = argparse.Namespace(gain=1, steps=5), 2
+
+    def doubled(function):
+        return functools.wraps(function)(lambda *x: 2 * function(*x))
+
+    def power(x, exponent):
+        return x**exponent
+
+    def shift(x, by):
+        return x + by
+
+    class Scaled:
+        @doubled
+        def setup(self):
+            from tests.support import WORDS
+
+            self.scale = scale * flags.gain * len(WORDS)
+
+    part = (
+        Scaled,
+        jax.jit(functools.partial(power, exponent=3)),
+        jax.vmap(functools.partial(shift, by=4)),
+        optax.MultiSteps(optax.adam(0.001), 2).gradient_transformation(),
+    )
+"""
 
 
 def part_of(source, old="", new=""):
@@ -62,6 +90,13 @@ def part_of(source, old="", new=""):
         (LAYER, "int = 8", "int = 9", True),
         (LAYER, "    def squash(x):\n", '\n\n    def squash(x):  # gently\n        """Bounded."""\n', False),
         (LAYER, "GAIN = 2.0", "GAIN, UNUSED = 2.0, 1", False),
+        (WRAPPED, "), 2\n", "), 3\n", True),
+        (WRAPPED, "2 * function", "3 * function", True),
+        (WRAPPED, "x**exponent", "x * exponent", True),
+        (WRAPPED, "by=4", "by=5", True),
+        (WRAPPED, "0.001", "0.5", True),
+        (WRAPPED, "gain=1", "gain=2", True),
+        (WRAPPED, "steps=5", "steps=6", False),
         (REWARD, '"yes"', '"no"', True),
         (REWARD, "word in", "word not in", True),
         (REWARD, 'Reward("yes")', 'Reward("yes"); part("a call changes only its state")', False),
@@ -69,6 +104,12 @@ def part_of(source, old="", new=""):
 )
 def test_code_and_arguments_count_but_comments_and_state_do_not(source, old, new, is_change):
     assert has_changed(identify(part_of(source)), identify(part_of(source, old, new))) == is_change
+
+
+def test_what_a_function_imports_as_it_runs_counts(monkeypatch):
+    before = identify(part_of(WRAPPED))
+    monkeypatch.setattr("tests.support.WORDS", {})
+    assert has_changed(before, identify(part_of(WRAPPED)))
 
 
 def test_an_optimisers_arguments_count_but_an_upgrade_of_its_library_does_not(monkeypatch):
@@ -88,6 +129,8 @@ def test_a_finished_run_refuses_changed_code_and_both_ways_out_work(tmp_path):
     first, stored = train().metrics["valid_loss"], snapshot(tmp_path)
     with pytest.raises(jf.InputError, match=r"of the model have changed.*--restart.*--allow-changes"):
         train("+ 1", "+ x")
+    with pytest.raises(jf.InputError, match=r"does not exist.* back in its place"):
+        jf.train(jf.Config(data=jf.DataConfig(path="typo.txt")), tmp_path, restart=True)
     assert snapshot(tmp_path) == stored
     assert train("+ 1", "+ x", restart=True).metrics["valid_loss"] != first
     assert (tmp_path / "replaced/1/metrics.jsonl").read_bytes() == stored[tmp_path / "metrics.jsonl"]
@@ -115,8 +158,7 @@ def test_a_finished_run_refuses_other_weights_under_the_name_of_init_from(files,
     config = changed(tiny_config("lm", files, train__steps=1), init_from=base)
     jf.train(config, tmp_path / "run")
     shutil.rmtree(base)
-    variables["params"]["embed"]["embedding"] += 1
-    jf.export(model, variables, tokenizer, base, format="jaxformer")
+    jf.export(model, jax.tree.map(lambda x: x + 1, variables), tokenizer, base, format="jaxformer")
     with pytest.raises(jf.InputError, match="the weights of init_from have changed"):
         jf.train(config, tmp_path / "run")
 
