@@ -13,7 +13,8 @@ from tests.support import start
 
 HOLDER = """
 import errno, fcntl, socket, sys
-from jaxformer.storage import lock, run_folder
+from jaxformer.storage import run_folder
+from jaxformer.util import lock
 def flock(*_): raise OSError(errno.ENOSYS, "no flock")
 fcntl.flock, lock.LEASE_SECONDS, socket.gethostname = flock, 1.5, lambda: "another-node"
 with run_folder.RunFolder(sys.argv[1]).locked(): input("held\\n")

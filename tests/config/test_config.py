@@ -38,6 +38,8 @@ def random_value(hint, rng):
         return rng.choice(typing.get_args(hint))
     if typing.get_origin(hint) is typing.Annotated:
         return rng.choice([1, 2, 4]) if typing.get_args(hint)[0] is int else rng.uniform(1e-6, 0.9)
+    if typing.get_origin(hint) is tuple:
+        return tuple(rng.sample(["a b", "1.0", "é"], 2))
     return {bool: rng.random() < 0.5, str: rng.choice(["a b", "1.0", "x=y", "é/ü", "true"]), type(None): None}[hint]
 
 
@@ -50,7 +52,7 @@ def test_any_field_takes_the_value_typed_and_no_other_changes(name):
         value = random_value(FIELDS[name], rng)
         if value is None and name.startswith("model.rotary"):
             continue  # they are set or unset as a pair
-        result = flatten(override(base, {name: str(value)}))
+        result = flatten(override(base, {name: ",".join(value) if type(value) is tuple else str(value)}))
         assert result == flatten(base) | {name: value} and type(result[name]) is type(value)
 
 

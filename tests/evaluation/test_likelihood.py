@@ -45,9 +45,11 @@ def test_each_continuation_gets_what_it_gets_alone(gpt, monkeypatch, messages):
     end = [gpt[2].eos_id]
     ids = [b"abcd", [*end, *b"start"], contexts[2].encode() + b"!?", b"space after", b"x" + b"y" * 20, [*end, *b"  z"]]
     wanted = [plainly(*gpt[:2], list(row), count) for row, count in zip(ids, [2, 5, 2, 6, 20, 3], strict=True)]
-    for options in {}, {"batch_size": 1}:
+    with pytest.raises(jf.InputError, match="text 3, has 33 tokens"):
+        jf.log_likelihood(*gpt, contexts, continuations)
+    for options in {"truncate": True}, {"truncate": True, "batch_size": 1}:
         assert jf.log_likelihood(*gpt, contexts, continuations, **options) == pytest.approx([*wanted, 0], abs=1e-4)
-    assert any("1 of 7 texts are too long" in line for line in messages) and jf.log_likelihood(*gpt, [], []).size == 0
+    assert any("1 of 7 examples are cut" in line for line in messages) and jf.log_likelihood(*gpt, [], []).size == 0
 
 
 class Smoothing(jf.nn.FeedForward):
@@ -78,7 +80,9 @@ def test_texts_that_begin_alike_are_computed_once_and_score_as_alone(gpt, monkey
     ]
     score, scored = likelihood._score_rows, []
     monkeypatch.setattr(likelihood, "_score_rows", lambda *given: scored.append(given[5].sum()) or score(*given))
-    assert jf.log_likelihood(model, variables, gpt[2], contexts, continuations) == pytest.approx(wanted, abs=1e-4)
+    assert jf.log_likelihood(model, variables, gpt[2], contexts, continuations, truncate=True) == pytest.approx(
+        wanted, abs=1e-4
+    )
     assert (sum(scored) < sum(map(len, continuations))) == shares
 
 
@@ -88,9 +92,9 @@ def test_long_trees_give_the_scores_and_greedy_flags_of_single_rows(monkeypatch)
     contexts = [random_tokens(size, vocab=3, seed=size).tolist() for size in (150, 190, 390)]
     pairs = [(context, ending) for context in contexts for ending in ([], [0], [1], [2], [1, 2], [1, 0], [1])]
     assert likelihood._trees(model, [context + ending for context, ending in pairs], 400)
-    shared = likelihood.score_pairs(loaded, pairs, None, None)
+    shared = likelihood.score_pairs(loaded, pairs, None, None, False)
     monkeypatch.setattr(likelihood, "LEAST_SAVING", 1)
-    alone = likelihood.score_pairs(loaded, pairs, None, None)
+    alone = likelihood.score_pairs(loaded, pairs, None, None, False)
     assert shared.nats == pytest.approx(alone.nats, abs=1e-4) and (shared.greedy == alone.greedy).all()
     assert shared.greedy.reshape(3, -1)[:, 1:4].sum(axis=1).tolist() == [1, 1, 1]
 
@@ -206,6 +210,7 @@ def test_metrics_run_during_training_and_a_sweep_judges_by_them(cli, files, tmp_
     write(tmp_path / "q.jsonl", QUESTIONS)
     (tmp_path / "last.txt").write_text("one two three\ntwo three four\none two\n")
     fields = {
+        "data__order": "random",  # so that it sees each word at each position
         "train__steps": 40,
         "train__eval_every": 20,
         "train__metrics": "multiple_choice=q.jsonl, lambada=last.txt",

@@ -48,9 +48,9 @@ def test_it_learns_and_a_stopped_or_failed_run_resumes_bit_for_bit(config, tmp_p
     config = changed(config, train__steps=32, train__batch_size=32, optimizer__learning_rate=0.05)
     config, calls = changed(config, train__sample_tokens=1), []
 
-    def train(name, reward):
+    def train(name, reward, **options):
         task = jf.GRPO(reward, max_new_tokens=4, kl_weight=0.01, steps_per_rollout=2)
-        return jf.train(config, tmp_path / name, task=task)
+        return jf.train(config, tmp_path / name, task=task, **options)
 
     def unreliable(*given):
         calls.append(given)
@@ -69,7 +69,9 @@ def test_it_learns_and_a_stopped_or_failed_run_resumes_bit_for_bit(config, tmp_p
     with pytest.raises(jf.RunError, match=r"gave nan for the completion .* of .*pairs.jsonl, line") as failure:
         train("broken", unreliable)
     assert repr(calls[-1][1]) in str(failure.value)
-    assert_same_bits(train("broken", letters).variables, whole.variables)
+    with pytest.raises(jf.InputError, match="of the reward have changed"):
+        train("broken", letters)
+    assert_same_bits(train("broken", letters, allow_changes=True).variables, whole.variables)
     assert losses(tmp_path / "broken") == losses(tmp_path / "whole")
     with pytest.raises(jf.InputError, match=r"the task is GRPO\(.*kl_weight=0.01"):
         jf.train(config, tmp_path / "whole", task=jf.GRPO(letters))

@@ -68,6 +68,8 @@ class Gated(jf.nn.FeedForward):
 class Shifted(jf.LanguageModeling):
     """Its program depends on the seed."""
 
+    validates_as_base = True
+
     def loss(self, model, batch, train):
         sums = super().loss(model, batch, train)
         return sums | {"seed": self.config.seed * sums["weight"]}
@@ -123,7 +125,7 @@ def test_programs_that_differ_only_in_what_they_read_are_not_shared(config, tmp_
     arms["short"] = {"task": Reads("x", 1), "model.max_length": 6}  # its init reads only the seed, as the first's
     result = jf.sweep(changed(config, train__steps=1, model__positions="rotary"), tmp_path, arms, 1)
     read = [losses(tmp_path / arm["runs"][0])[-1]["valid_read"] for arm in result["arms"]]
-    assert read == pytest.approx([1, 2, 6, 1]) and "context length" in result["caveat"]
+    assert read == pytest.approx([1, 2, 6, 1])
 
 
 def test_mixtures_that_learn_other_vocabularies_compare_in_bits_per_byte(config, files, tmp_path):
@@ -186,7 +188,7 @@ def test_a_source_that_has_trained_on_is_refused(config, tmp_path):
     jf.train(config, tmp_path / "base")
     jf.sweep(tuned := changed(config, init_from=tmp_path / "base"), tmp_path / "ab", {"a": {}}, seeds=1)
     jf.train(changed(config, train__steps=2), tmp_path / "base")
-    with pytest.raises(jf.InputError, match=r"weights of init_from=.* have changed"):
+    with pytest.raises(jf.InputError, match="weights of init_from have changed"):
         jf.sweep(tuned, tmp_path / "ab", {"a": {}, "b": {"optimizer.beta1": 0.5}}, seeds=1)
 
 

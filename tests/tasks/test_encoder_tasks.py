@@ -104,7 +104,7 @@ def test_entities_are_read_as_conlleval_reads_them():
 def test_a_tagger_learns_and_prints_its_entities(files, tmp_path, cli):
     rng, phrases = random.Random(0), ["one O\n", "two O\n", "three B-N\nfour I-N\n", "five B-M\n"]
     path = write(tmp_path / "a.conll", "\n".join("".join(rng.choices(phrases, k=3)) for _ in range(100)))
-    config = tiny_config("token_classification", files, data__path=path, data__bpe_vocab_size=262, train__steps=150)
+    config = tiny_config("token_classification", files, data__path=path, data__bpe_vocab_size=262, train__steps=300)
     jf.train(config, run := tmp_path / "run")
     scores = json.loads(cli("eval", run, "--metric=f1", f"--data={path}", "--json")[1])
     assert scores["value"] == 1 and scores["entities"] == path.read_text().count("B-")

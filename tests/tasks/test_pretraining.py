@@ -46,7 +46,7 @@ def config(files):
 
 @pytest.fixture
 def chats(tmp_path):
-    rows = [{"prompt": "q" * (1 + n % 5), "completion": f"{n}" + "!" * (n % 7)} for n in range(60)]
+    rows = [{"prompt": "q" * (1 + n % 5), "completion": f"{n}" + "!" * (n % 6)} for n in range(60)]
     return records(tmp_path / "chats.jsonl", rows)
 
 
@@ -97,7 +97,7 @@ def test_each_source_has_its_own_loss_and_epochs(cli, config, files, chats, tmp_
         assert found[f"valid_loss/{source}"] == pytest.approx(before["valid_loss"], rel=1e-5)
     each = [found[f"valid_loss/{source}"] for source in (text, other, chats)]
     assert found["valid_loss"] == pytest.approx(np.dot(each, [0.5, 0.25, 0.25]))
-    assert found[f"epoch/{text}"] == pytest.approx(8 * 16 / 2700) and found[f"epoch/{chats}"] == pytest.approx(4 / 54)
+    assert found[f"epoch/{text}"] == pytest.approx(8 / 169) and found[f"epoch/{chats}"] == pytest.approx(4 / 54)
     assert "Validation loss of each source" in (tmp_path / "run/report.html").read_text()
 
     apart = jf.train(changed(mixed, data__valid_path=text, data__mixture=f"{other}=1,{text}=0"), tmp_path / "apart")

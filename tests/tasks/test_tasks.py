@@ -29,11 +29,14 @@ def evaluate(cli, folder, *flags):
     return json.loads(out)
 
 
-def test_translate_keeps_blank_lines_and_reports_long_ones(trained, cli, tmp_path):
+def test_translate_keeps_blank_lines_and_cuts_long_ones_only_when_told(trained, cli, tmp_path):
     (tmp_path / "in.txt").write_text("two five\n\nthree one four\n \n" + "one " * 30)
-    code, out, err = cli("translate", trained("translation")[1], f"--input={tmp_path}/in.txt", "--batch-size=2")
+    command = "translate", trained("translation")[1], f"--input={tmp_path}/in.txt", "--batch-size=2"
+    code, out, err = cli(*command)
+    assert (code, out) == (2, "") and "in.txt, line 5, has" in err
+    code, out, err = cli(*command, "--truncate")
     assert (code, out.split("\n")[:4], out.count("\n")) == (0, ["zwei fünf", "", "drei eins vier", ""], 5)
-    assert "1 of 3 inputs are too long" in err
+    assert "1 of 3 examples are cut" in err
 
 
 def test_bleu_and_perplexity_do_not_depend_on_the_batch_size(trained, cli, files):
@@ -62,10 +65,11 @@ def test_predict_spells_labels_as_in_training_and_accuracy_counts_every_row(trai
     assert code == 2 and "the label 'maybe', which training did not" in err
 
 
-def test_a_stray_word_among_numeric_labels_is_reported(tmp_path, messages):
+def test_a_stray_word_among_numeric_labels_is_refused_or_left_out_of_the_classes(tmp_path):
     (tmp_path / "labels.csv").write_text("text,label\na,1\nb,n/a\nc,0\nd,1\n")
-    jf.Classification().setup(tiny_config("classification", tmp_path), None)
-    assert "0 (1), 1 (1), n/a (1)" in messages[-2] and "also 'n/a'" in messages[-1]
+    with pytest.raises(jf.InputError, match="'n/a' stands among numbers"):
+        jf.Classification().setup(tiny_config("classification", tmp_path), None)
+    assert jf.Classification().setup(tiny_config("classification", tmp_path, data__labels="0,1"), None).num_classes == 2
 
 
 def test_eval_reads_the_columns_that_training_read(trained, cli, tmp_path):
@@ -103,7 +107,7 @@ def test_masking_takes_15_percent_as_80_10_10_and_spares_padding_and_end_tokens(
 @pytest.mark.parametrize("task", [jf.LanguageModeling, jf.MaskedLanguageModeling])
 def test_a_batch_depends_on_seed_and_step_alone(files, task):
     def batch(seed, *steps):
-        (made := task()).setup(tiny_config("lm", files, seed=seed), None)
+        (made := task()).setup(tiny_config("lm", files, seed=seed, data__path=files / "source.txt"), None)
         return [made.train_batch(step)["inputs"].tolist() for step in steps][-1]
 
     assert batch(0, 5) == batch(0, 9, 5) not in (batch(0, 6), batch(1, 5))

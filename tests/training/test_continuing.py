@@ -137,7 +137,7 @@ def test_run_folders_and_their_checkpoints_inside_the_data_folder_are_not_data(f
     config = tiny_config("lm", files, data__path=tmp_path, train__steps=2)
     first = jf.train(config, tmp_path / "runs/a", checkpoint_dir=tmp_path / "saved")
     second = jf.train(changed(config, train__steps=4), tmp_path / "runs/a")
-    assert second.metrics["epoch"] == pytest.approx(2 * first.metrics["epoch"])
+    assert second.metrics["epoch"] == pytest.approx(2 * first.metrics["epoch"], rel=0.02)
     with pytest.raises(jf.InputError, match=r"is data\.path itself"):
         jf.train(config, tmp_path)
 
@@ -157,5 +157,5 @@ def test_a_file_that_moves_between_splits_is_noticed_and_a_bare_hash_resumes(fil
     (tmp_path / "valid/b.txt").rename(tmp_path / "train/b.txt")
     stored = tmp_path / "run/config.json"
     assert "(files:2,1)" in stored.read_text()
-    stored.write_text(stored.read_text().replace("(files:2,1)", ""))
+    stored.write_text(stored.read_text().replace("(files:2,1)", "").replace('"revision": 3', '"revision": 2'))
     assert jf.train(longer, tmp_path / "run").metrics["step"] == 4

@@ -88,7 +88,7 @@ def conversation(*texts):
 def instruction_config(tmp_path, records, **fields):
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
     data = {"data__path": tmp_path / "data.jsonl", "data__tokenizer": with_template(tmp_path / "tokenizer")}
-    return tiny_config("lm", tmp_path, **data | fields)
+    return tiny_config("lm", tmp_path, **data | {"data__valid_path": data["data__path"]} | fields)
 
 
 @pytest.mark.parametrize(

@@ -55,8 +55,8 @@ def test_a_sown_loss_that_cannot_be_logged_is_refused(tmp_path, name, value, mes
     assert not (tmp_path / "run").exists()
 
 
-def test_a_loss_in_another_collection_is_not_dropped_in_silence_and_one_of_nan_stops_the_run(tmp_path):
-    with pytest.warns(UserWarning, match="drops the variables .'aux_loss'."):
+def test_a_loss_in_another_collection_is_refused_and_one_of_nan_stops_the_run(tmp_path):
+    with pytest.raises(jf.InputError, match=r"would drop the variables .'aux_loss'."):
         jf.train(memorising_config(), tmp_path / "a", model=sowing("aux_loss", "mine", 1.0), task=Memorising())
     with pytest.raises(jf.RunError, match="first in the loss"):
         jf.train(memorising_config(), tmp_path / "b", model=sowing("losses", "mine", jnp.nan), task=Memorising())

@@ -23,7 +23,7 @@ def test_a_run_learns_and_fills_its_folder(trained):
     assert [line["step"] for line in lines if "valid_loss" in line] == [100, 200, 300]
     assert all(("tokens_per_second" in line) != ("valid_loss" in line) for line in lines)
     assert result.history == lines and result.metrics["valid_loss"] < 0.05 < lines[0]["train_loss"]
-    assert result.metrics["epoch"] == pytest.approx(300 * 16 * 12 / (108 * 6))
+    assert result.metrics["epoch"] == pytest.approx(300 * 16 * 12 / (108 * 6), rel=0.02)  # some windows are short
     stored = json.loads((folder / "config.json").read_text())
     assert (stored["format_version"], stored["model"]["vocab_size"]) == (1, result.tokenizer.vocab_size)
     assert stored["train"]["steps"] == config.train.steps
@@ -63,7 +63,8 @@ def test_grouping_of_steps_and_logging_change_nothing(trained, tmp_path, monkeyp
     assert_same_bits(single.variables, result.variables)
     each = np.array([line["train_loss"] for line in single.history if "train_loss" in line])
     means = [line["train_loss"] for line in result.history if "train_loss" in line]
-    np.testing.assert_allclose(each.reshape(-1, 20).mean(axis=1), means, rtol=1e-9)
+    tokens = np.diff([0, *(line["tokens"] for line in single.history if "train_loss" in line)])
+    np.testing.assert_allclose(np.average(each.reshape(-1, 20), 1, tokens.reshape(-1, 20)), means, rtol=1e-6)
 
 
 def test_a_finished_run_stays_as_it_is_and_more_steps_continue_it(trained, files, tmp_path, messages):

@@ -130,14 +130,14 @@ class Weighted(jf.Task):
         return {"loss": jnp.sum(each * batch["weights"]), "weight": jnp.sum(batch["weights"] != 0)}
 
 
-def run_weighted(folder, weights, accumulation=1):
+def run_weighted(folder, weights, accumulation=1, **options):
     config = jf.Config(
         model=jf.ModelConfig(vocab_size=7, d_model=4, num_heads=1, num_layers=1, max_length=3),
         train=jf.TrainConfig(
             steps=len(weights), batch_size=4, accumulation=accumulation, precision="float32", checkpoint_every=2
         ),
     )
-    return jf.train(config, folder, task=Weighted(weights), optimizer=optax.sgd(0.1))
+    return jf.train(config, folder, task=Weighted(weights), optimizer=optax.sgd(0.1), **options)
 
 
 def test_non_finite_and_empty_steps_and_micro_batches_add_nothing(tmp_path):
@@ -148,7 +148,8 @@ def test_non_finite_and_empty_steps_and_micro_batches_add_nothing(tmp_path):
     assert rough.metrics["skipped_steps"] == 3 and rough.metrics["train_loss"] == pytest.approx(
         clean.metrics["train_loss"]
     )
-    assert_close(run_weighted(tmp_path / "clean", [good] * 4).history[0]["train_loss"], clean.metrics["train_loss"])
+    longer = run_weighted(tmp_path / "clean", [good] * 4, allow_changes=True)
+    assert_close(longer.history[0]["train_loss"], clean.metrics["train_loss"])
     with pytest.raises(jf.RunError, match=r"step 7: .* 5 times in a row, first in the loss. The checkpoint of step 2"):
         run_weighted(tmp_path / "diverged", [good] * 2 + [bad] * 6)
     assert checkpoint.saved_steps(tmp_path / "diverged/checkpoints") == [2]

@@ -54,7 +54,7 @@ def test_mfu_is_logged_only_from_a_known_peak(files, tmp_path, monkeypatch, trai
     assert "mfu" not in trained("lm")[2].metrics
     assert flops.peak("NVIDIA H200", "bfloat16") and not flops.peak("NVIDIA H200", "float32")
     monkeypatch.setattr(flops, "peak", lambda *_: 1e12)
-    result = jf.train(tiny_config("lm", files, train__steps=4), tmp_path)
+    result = jf.train(tiny_config("lm", files, train__steps=4, data__order="random"), tmp_path)  # full windows
     vocab, line = result.model.config.vocab_size, result.metrics
     per_token = 6 * (4 * 32 * 32 + 2 * 32 * 64 + 32 * vocab) + 12 * 32 * 12
     assert line["mfu"] == pytest.approx(per_token * line["tokens_per_second"] / 1e12)

@@ -58,7 +58,9 @@ def test_each_step_and_each_micro_batch_gets_its_own_dropout_key(tmp_path):
 @pytest.mark.parametrize(("name", "kind"), [("lm", jf.LanguageModeling), ("classification", jf.Classification)])
 def test_only_training_is_smoothed(files, name, kind):
     task = kind()
-    model = task.model_class(task.setup(tiny_config(name, files, train__label_smoothing=0.3, model__dropout=0), None))
+    model = task.model_class(
+        task.setup(tiny_config(name, files, train__label_smoothing=0.3, model__dropout=0, data__order="random"), None)
+    )
     batch = task.train_batch(0)
 
     def losses(model):
