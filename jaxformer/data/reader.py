@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -9,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from jaxformer.config import DataConfig
 from jaxformer.data.reading import NotData, require_small, unpacked_size
 from jaxformer.data.sources import TABLES, Source, files_at, in_models, passed_over, unlisted, without_validation
-from jaxformer.data.splits import HELD_OUT, Naming, NoSuchSplit, UnclearSplit, files_of, namings
+from jaxformer.data.splits import HELD_OUT, Naming, NoSuchSplit, UnclearSplit, files_of, namings, split_named
 from jaxformer.errors import InputError
 from jaxformer.hf.paths import local
 from jaxformer.util.files import user_path
@@ -211,18 +212,22 @@ def _named_splits(sources: list[Source], data: DataConfig) -> dict[Path, str | N
     found |= {x: Naming() for x, naming in found.items() if x.ending in _SCRIPTS and not naming.by_folder}
     splits = [naming.split for naming in found.values()]
     has_train, mostly_named = "train" in splits, 2 * splits.count(None) <= len(splits)
+    is_source_tree = not mostly_named and any(source.ending in _SCRIPTS for source in sources)
 
     def counts(source: Source, naming: Naming) -> bool:
         if source.ending in _SCRIPTS:
-            return has_train
+            return has_train and mostly_named
         if naming.is_clear:
-            return naming.by_folder or source.is_table or source.ending == ".txt" or mostly_named
-        if source.is_table and not has_train and len(set(splits)) > 1 and naming.split and data.split != "all":
+            by_folder = naming.by_folder and not is_source_tree
+            return by_folder or source.is_table or source.ending == ".txt" or mostly_named
+        last_word = re.search(r"([a-z]+)[-_\d]*\.txt", source.path.name.lower())
+        is_data = source.is_table or bool(last_word and split_named(last_word[1]) in HELD_OUT)
+        if is_data and not has_train and len(set(splits)) > 1 and naming.split and data.split != "all":
             raise UnclearSplit(
                 f"{source.path} may be a {naming.split} split, but no file is named as one for training; "
                 "rename it or the others, or set data.split=all (--split=all) to read all files alike."
             )
-        return has_train and (source.is_table or mostly_named)
+        return has_train and (is_data or mostly_named)
 
     return {source.path: naming.split if counts(source, naming) else None for source, naming in found.items()}
 

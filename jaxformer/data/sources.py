@@ -14,7 +14,7 @@ from pathlib import Path
 from jaxformer.config import DataConfig
 from jaxformer.data.datasets import STDLIB, locate
 from jaxformer.data.reading import NotData, TextFile, suffix
-from jaxformer.data.splits import files_of, namings
+from jaxformer.data.splits import splits_of
 from jaxformer.errors import InputError
 from jaxformer.hf.paths import FORM, local
 from jaxformer.util.files import user_path
@@ -142,8 +142,10 @@ def without_validation(name: str, files: list[Path], *valid_paths: str | None) -
     """The training files at `name` that are not validation files of those paths."""
     held = set[Path]()
     for found in map(files_at, filter(None, valid_paths)):
-        clear = {file: x.split if x.is_clear else None for file, x in zip(found, namings(found), strict=True)}
-        held.update(file.resolve() for file in files_of("held_out", clear)[0])
+        trained = [split == "train" for split in splits_of(found)]
+        held.update(
+            file.resolve() for file, is_train in zip(found, trained, strict=True) if all(trained) or not is_train
+        )
     kept = [file for file in files if file.resolve() not in held] if held else files
     if files and not kept:
         raise InputError(f"all of {name} is in data.valid_path too; name other validation data, or leave that unset.")

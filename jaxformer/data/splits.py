@@ -52,16 +52,15 @@ def _words(text: str) -> list[str]:
 
 
 def split_named(text: str, alone: bool = False) -> str | None:
-    """train, validation or test, by a word of the text, or with `alone` by its only word. train_test names none."""
-    words = _words(text)
-    splits = {_WORDS[word] for word in words if word in _WORDS}
-    if splits >= {"train", "test"} or (alone and len(words) > 1):
+    """train, validation or test, by the last word that names one; with `alone`, if the text says nothing else."""
+    words = re.sub(r"train test split|(?<=train) val\w*", "", " ".join(_words(text))).split()
+    if alone and any(word not in _WORDS and word not in _FILLERS for word in words):
         return None
-    return next((split for split in ("train", "test", "validation") if split in splits), None)
+    return next((_WORDS[word] for word in reversed(words) if word in _WORDS), None)
 
 
 def namings(files: list[Path]) -> list[Naming]:
-    """Of each path, where it departs from the others': its outermost clear name, or else its innermost."""
+    """Of each path, where it departs from the others': its outermost clear name, a held-out one before others."""
     shared = len(Path(os.path.commonpath([file.absolute().parent for file in files])).parts) if files else 0
     paths, twins = [], collections.defaultdict(set)
     for file in files:
@@ -77,7 +76,8 @@ def namings(files: list[Path]) -> list[Naming]:
             for depth, (split, rest) in enumerate(path, 1)
             if split
         ]
-        return next((x for x in found if x.is_clear), found[-1] if found else Naming())
+        clear = sorted((x for x in found if x.is_clear), key=lambda x: x.split == "train")
+        return (clear or found[-1:] or [Naming()])[0]
 
     return list(map(naming, paths))
 

@@ -177,13 +177,16 @@ def write_model(
             f"Transformers' {options['architectures'][0]} reads a text at its end token, which the tokenizer "
             f"{tokenizer.name} does not add. Use --format=jaxformer."
         )
+    if tokenizer and options["model_type"] == "qwen2" != model_type and tokenizer.name != "byte":
+        raise InputError(
+            f"Transformers reads this model as a qwen2, whose AutoTokenizer would give other ids than "
+            f"{tokenizer.name}. Use --format=jaxformer, or jf.export without the tokenizer."
+        )
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(options, indent=2) + "\n")
     weights.write_file(folder / "model.safetensors", tensors)
     if tokenizer is not None:
         write_tokenizer(tokenizer, folder)
-        if options["model_type"] == "qwen2" != model_type:
-            log.warning("for qwen2, AutoTokenizer splits text Qwen's way; load this one with PreTrainedTokenizerFast.")
         name_inputs(folder, token_types=(config.num_token_types or 0) > 1, max_length=config.max_length)
     if isinstance(tokenizer, HubTokenizer) and tokenizer.generation:
         starts = {name: value for name, value in options.items() if name.endswith("_token_id") and value is not None}

@@ -5,6 +5,8 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,8 @@ from jaxformer.tokenization.pieces import CHECKSUM
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util import environment, lock
 from jaxformer.util.files import move_aside, read_description, staged, user_path, write_description, write_text
+
+log = logging.getLogger(__name__)
 
 # Fields that do not change what is learned. Paths are among them: the data is compared by content.
 _FREE = {
@@ -158,11 +162,12 @@ class RunFolder:
         self.store = CheckpointStore(self.path)
         try:
             yield
-        except InputError as error:
+        except BaseException:
             for entry in aside.iterdir():
                 entry.rename(self.path / entry.name)
-            aside.rmdir()
-            raise InputError(f"{error} The earlier run is back in its place.") from error
+            os.removedirs(aside)
+            log.info("the earlier run is back in its place.")
+            raise
 
     def set_aside(self, step: int) -> Any:
         """Move a checkpoint out of the run's way, without deleting it."""

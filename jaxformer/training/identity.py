@@ -13,7 +13,6 @@ import dis
 import enum
 import functools
 import hashlib
-import importlib.util
 import numbers
 import os
 import re
@@ -56,7 +55,7 @@ def identify(part: Any) -> Hashes:
     walk = _Walk()
     walk.visit(part, version := f"Python {sys.version_info.major}.{sys.version_info.minor}")
     for flags in walk.flags:
-        takes_all = not walk.names.isdisjoint(("vars", "getattr", "__dict__"))
+        takes_all = not walk.names.isdisjoint(("vars", "getattr", "attrgetter", "format", "__dict__"))
         walk.visit(sorted((name, x) for name, x in vars(flags).items() if takes_all or name in walk.names), version)
     return {version: total.hexdigest()[:16] for version, total in walk.hashes.items()}
 
@@ -181,6 +180,7 @@ class _Walk:
             self._class(x, version)
         elif isinstance(x, argparse.Namespace):
             self.flags.append(x)
+            self.visit((type(x), *filter(callable, vars(x).values())), version)
         elif not isinstance(x, types.ModuleType | Compute):
             self._object(x, version)
 
@@ -196,13 +196,14 @@ class _Walk:
                 self._each([(function.__qualname__, None), *values.items()], _library_version(function))
             return
         version = next(iter(self.hashes), version)
-        self._code(code, version)
-        loads = (x for x in _instructions(code) if x.opname.startswith(("LOAD_", "IMPORT_FROM")))
+        for each in code, *_imported_within(function):
+            self._code(each, version)
+        loads = (x for x in _instructions(code) if x.opname.startswith("LOAD_"))
         names = list(dict.fromkeys(x.argval for x in loads if x.opname != "LOAD_CONST" and isinstance(x.argval, str)))
         self.names.update(names)
         read = {x.argval for x in _instructions(code) if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         values |= {name: function.__globals__[name] for name in names if name in read and name in function.__globals__}
-        modules = [*filter(_is_own_module, values.values()), *_imported_within(code)]
+        modules = list(filter(_is_own_module, values.values()))
         for module in modules:  # as in `layers.CAP`
             found = {f"{module.__name__}.{name}": vars(module)[name] for name in names if name in vars(module)}
             modules += [x for x in found.values() if _is_own_module(x) and x not in modules]
@@ -272,13 +273,19 @@ def _library_version(x: Any) -> str:
     return f"{package} {getattr(sys.modules.get(package), '__version__', '')}"
 
 
-def _imported_within(code: types.CodeType) -> Iterator[types.ModuleType]:
-    """The user's own modules that it imports as it runs."""
-    for name in (x.argval for x in _instructions(code) if x.opname == "IMPORT_NAME"):
-        with contextlib.suppress(ImportError, ValueError):
-            spec = importlib.util.find_spec(name.partition(".")[0])
-            if spec and spec.has_location and not _is_library(spec.origin):
-                yield importlib.import_module(name)
+def _imported_within(function: types.FunctionType) -> Iterator[types.CodeType]:
+    """The code of the user's own modules that it imports as it runs. None of them is run for this."""
+    imports = [x for x in _instructions(function.__code__) if x.opname in ("IMPORT_NAME", "IMPORT_FROM")]
+    names = [x.argval for x in imports if x.opname == "IMPORT_NAME"]
+    names += [f"{name}.{x.argval}".lstrip(".") for name in names for x in imports if x.opname == "IMPORT_FROM"]
+    for name in filter(None, names):
+        for folder in Path(function.__code__.co_filename).parent, *map(Path, sys.path):
+            stem = folder.joinpath(*name.split("."))
+            if file := next(filter(Path.is_file, (stem.with_suffix(".py"), stem / "__init__.py")), None):
+                if not _is_library(str(file)):
+                    with contextlib.suppress(SyntaxError):
+                        yield compile(file.read_bytes(), file, "exec", dont_inherit=True, optimize=2)
+                break
 
 
 def _is_own_module(x: Any) -> bool:

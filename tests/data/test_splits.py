@@ -127,7 +127,10 @@ def test_data_without_a_training_split_is_refused(tmp_path, layout):
         ("a.txt b.txt c.txt d.txt e.txt", "test/f.txt validation/g.txt"),
         ("a.txt b.txt c.txt d.txt e.txt", "wiki.test.txt wiki.valid.txt"),
         ("train/a.py", "test/a.py"),
+        ("train/train.csv", "train/valid.csv test/test.csv"),
+        ("a_train_test_train.csv", "a_train_test_test.csv"),
         ("main.py test/a.py", ""),
+        ("a.py b.py c.py d.py train/loop.py eval/run.py dev/notes.md", ""),
         ("alice.txt the_test_pilot.txt", ""),
     ],
 )
@@ -138,10 +141,11 @@ def test_which_names_are_those_of_splits(tmp_path, trained, left_out):
     assert {source.path for source in kept} == {tmp_path / name for name in trained.split()}
 
 
-def test_a_table_that_may_be_a_split_is_refused(tmp_path):
-    for name in "sports.csv", "blood_test_notes.csv":
+@pytest.mark.parametrize("doubtful", ["blood_test_notes.csv", "wiki.test.txt"])
+def test_a_file_that_may_be_a_split_is_refused(tmp_path, doubtful):
+    for name in f"sports{doubtful[-4:]}", doubtful:
         write(tmp_path / name, delimited(ROWS["train"]))
-    with pytest.raises(jf.InputError, match=r"blood_test_notes\.csv may be a test split"):
+    with pytest.raises(jf.InputError, match=f"{doubtful} may be a test split"):
         as_examples(tmp_path)
     assert len(table(str(tmp_path), None, jf.DataConfig(split="all"))) == 24
 
@@ -152,9 +156,10 @@ def test_a_folder_of_splits_validates_its_own_training_file(tmp_path):
     assert [sorted(row[0] for row in rows) for rows in (train, valid)] == [texts("train"), texts("validation")]
 
 
-def test_a_column_of_topics_names_no_splits(tmp_path):
-    rows = [row | {"subset": topic} for row, topic in zip(ROWS["train"], ["law", "unit testing"] * 6, strict=True)]
-    assert len(table(str(write(tmp_path / "a.csv", delimited(rows))), None, jf.DataConfig())) == 12
+@pytest.mark.parametrize(("values", "trained"), [(["law", "unit testing"], 12), (["training set", "test set"], 6)])
+def test_a_subset_column_holds_topics_or_splits(tmp_path, values, trained):
+    rows = [row | {"subset": topic} for row, topic in zip(ROWS["train"], values * 6, strict=True)]
+    assert len(table(str(write(tmp_path / "a.csv", delimited(rows))), None, jf.DataConfig())) == trained
 
 
 def test_a_split_of_an_unknown_name_is_refused_with_its_line(tmp_path):

@@ -1,5 +1,6 @@
 """Import and export without Transformers: round trips, quirks of real checkpoints, and refusals."""
 
+import dataclasses
 import http.server
 import json
 import threading
@@ -56,6 +57,15 @@ def test_export_then_import_returns_the_same_bits(tmp_path, preset, kind, change
     assert_same_bits(loaded, variables)
     assert type(model) is kind and tokenizer is None
     assert {name: getattr(model.config, name) for name in changes} == pytest.approx(changes)
+
+
+def test_a_qwen2_is_not_exported_with_a_tokenizer_that_transformers_would_replace(trained, tmp_path):
+    tokenizer = jf.load_tokenizer(trained("lm")[1])
+    sizes = {"d_model": 8, "num_heads": 2, "num_kv_heads": 2, "num_layers": 1, "d_ff": 8}
+    model = jf.GPT(dataclasses.replace(jf.preset("qwen2"), vocab_size=tokenizer.vocab_size, **sizes))
+    with pytest.raises(jf.InputError, match="AutoTokenizer would give other ids"):
+        jf.export(model, random_variables(model, random_tokens(2)), tokenizer, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_bfloat16_shards_without_a_prefix_with_buffers_and_a_copied_head(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.training.identity import has_changed, identify
+from tests.data.samples import write
 from tests.support import changed, snapshot, tiny_config
 from tests.training.research import Memorising, memorising_config
 
@@ -60,9 +61,9 @@ WRAPPED = """
     class Scaled:
         @doubled
         def setup(self):
-            from tests.support import WORDS
+            from layers.sizes import WIDTH
 
-            self.scale = scale * flags.gain * len(WORDS)
+            self.scale = scale * flags.gain * WIDTH
 
     part = (
         Scaled,
@@ -106,10 +107,13 @@ def test_code_and_arguments_count_but_comments_and_state_do_not(source, old, new
     assert has_changed(identify(part_of(source)), identify(part_of(source, old, new))) == is_change
 
 
-def test_what_a_function_imports_as_it_runs_counts(monkeypatch):
-    before = identify(part_of(WRAPPED))
-    monkeypatch.setattr("tests.support.WORDS", {})
-    assert has_changed(before, identify(part_of(WRAPPED)))
+def test_what_a_function_imports_as_it_runs_counts_but_is_not_run(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    hashes = []
+    for line in "WIDTH = 1", "WIDTH = 1  # a comment", "WIDTH = 2":
+        write(tmp_path / "layers/sizes.py", f"{line}\nraise RuntimeError")
+        hashes.append(identify(part_of(WRAPPED)))
+    assert [has_changed(hashes[0], other) for other in hashes[1:]] == [False, True]
 
 
 def test_an_optimisers_arguments_count_but_an_upgrade_of_its_library_does_not(monkeypatch):
@@ -129,7 +133,7 @@ def test_a_finished_run_refuses_changed_code_and_both_ways_out_work(tmp_path):
     first, stored = train().metrics["valid_loss"], snapshot(tmp_path)
     with pytest.raises(jf.InputError, match=r"of the model have changed.*--restart.*--allow-changes"):
         train("+ 1", "+ x")
-    with pytest.raises(jf.InputError, match=r"does not exist.* back in its place"):
+    with pytest.raises(jf.InputError, match="does not exist"):
         jf.train(jf.Config(data=jf.DataConfig(path="typo.txt")), tmp_path, restart=True)
     assert snapshot(tmp_path) == stored
     assert train("+ 1", "+ x", restart=True).metrics["valid_loss"] != first
