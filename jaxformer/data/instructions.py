@@ -42,6 +42,12 @@ class Instruction(NamedTuple):
         """What a tokenizer is learned from."""
         return list(self.plain or [message["content"] for message in self.messages or ()])
 
+    @property
+    def content(self) -> list[str]:
+        """What its copies share."""
+        calls = [repr(message["tool_calls"]) for message in self.messages or () if message.get("tool_calls")]
+        return self.texts + calls
+
 
 def named_fields(record: dict[str, Any]) -> dict[str, Any]:
     """Under one spelling each. Of several that mean the same, the name itself comes first, unless it is empty."""

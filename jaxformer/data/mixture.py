@@ -35,7 +35,7 @@ def shared_tokenizer(sources: Sequence[DataConfig]) -> Tokenizer:
 
 def _texts(data: DataConfig) -> tuple[Texts, Texts]:
     if holds_instructions(data):
-        splits = read_both(lambda name, _, own: read_instructions(name, own), data, lambda row: row.texts)
+        splits = read_both(lambda name, _, own: read_instructions(name, own), data, lambda row: row.content)
         train, valid = ((text for row in rows for text in row.texts) for rows in splits)
         return train, valid
     train_stream, valid_stream = read_splits(data)

@@ -44,8 +44,12 @@ class ExampleTask(FileTask):
         """The examples of one split."""
 
     def texts(self, row: Any) -> Sequence[str]:
-        """What of an example a tokenizer is learned from, and what its copies share."""
+        """What of an example a tokenizer is learned from."""
         return row
+
+    def content(self, row: Any) -> Sequence[str]:
+        """What its copies share."""
+        return self.texts(row)
 
     def default_length(self, config: Config) -> int | None:
         return None
@@ -58,7 +62,7 @@ class ExampleTask(FileTask):
     def read_splits(self, config: Config, tokenizer: Tokenizer | None) -> tuple[Rows, Rows]:
         """Both splits' rows. Sets `config`, and `tokenizer` from the rows' texts unless one is given."""
         self.config, data = config, datasets.expand(config.data)
-        train, valid = read_both(self.read, data, self.texts)
+        train, valid = read_both(self.read, data, self.content)
         texts = [(text for row in rows for text in self.texts(row)) for rows in (train, valid)]
         self.tokenizer = tokenizer or learn_tokenizer(data.tokenizer, texts[0], texts[1], data.bpe_vocab_size)
         self.tokenizer = with_template(self.tokenizer, data)

@@ -57,6 +57,9 @@ class InstructionTuning(ExampleTask):
     def texts(self, row: tuple[Any, ...]) -> list[str]:
         return Instruction(*row).texts
 
+    def content(self, row: tuple[Any, ...]) -> list[str]:
+        return Instruction(*row).content
+
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         self.read_examples(config, tokenizer)
         self.announce()

@@ -57,7 +57,10 @@ class Preference(ExampleTask):
         return read_preferences(path, data)
 
     def texts(self, row: tuple[Any, ...]) -> list[str]:
-        return [text for texts in sorted(side.texts for side in row) for text in texts]
+        return [text for side in row for text in side.texts]
+
+    def content(self, row: tuple[Any, ...]) -> list[str]:
+        return [text for texts in sorted(side.content for side in row) for text in texts]
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         if config.init_from is None:

@@ -15,6 +15,7 @@ from jaxformer.data.preparing import prepare
 from jaxformer.data.reader import Reader
 from jaxformer.data.splits import hold_out
 from jaxformer.data.tokenizing import load_tokens
+from jaxformer.tasks.instructions import InstructionTuning
 from tests.data.samples import arrow, delimited, jsonl, write
 
 ROWS = {
@@ -193,3 +194,12 @@ def test_a_folder_of_datasets_is_the_files_that_it_lists(tmp_path):
     write(tmp_path / "state.json", json.dumps({"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}))
     train, valid = as_examples(tmp_path)
     assert sorted(train + valid) == texts("train")
+
+
+def test_chats_that_differ_only_in_their_tool_calls_are_no_copies(tmp_path):
+    def chat(city):
+        call = {"type": "function", "function": {"name": "weather", "arguments": {"city": city}}}
+        return {"messages": [{"role": "user", "content": "Rain?"}, {"role": "assistant", "tool_calls": [call]}]}
+
+    task, data = InstructionTuning(), jf.DataConfig(path=write(tmp_path / "a.jsonl", jsonl(map(chat, range(20)))))
+    assert list(map(len, read_both(task.read, data, task.content))) == [18, 2]

@@ -40,7 +40,7 @@ def test_log_likelihood_equals_the_harnesss_at_the_edges(sides):
         ("one<|endoftext|>two\n", "three"),
     ]
     wanted = sides[1].loglikelihood([Instance("loglikelihood", {}, pair, 0) for pair in pairs])
-    found = jf.log_likelihood(*sides[0], *zip(*pairs, strict=True), window=32)
+    found = jf.log_likelihood(*sides[0], *zip(*pairs, strict=True), window=32, truncate=True)
     assert found == pytest.approx([nats for nats, _ in wanted], abs=1e-3)
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.data.batching import Inputs
+from jaxformer.data.batching import Inputs, Limit
 from jaxformer.data.chats import chat_prompt, encode_instruction
+from jaxformer.data.columns import Row
 from jaxformer.data.instructions import Instruction
 from jaxformer.evaluation.inference import logits_of
 from jaxformer.hf.hub import byte_alphabet
@@ -138,7 +139,7 @@ def test_texts_and_pairs_are_joined_and_cut_as_there(transformers):
     tokenizer, reference = jf.load_tokenizer(BERT), transformers.AutoTokenizer.from_pretrained(BERT)
     for lengths in (3,), (30,), (2, 3), (30, 2), (2, 30), (30, 20), (20, 30), (20, 20), (6, 7):
         texts = [" ".join((string.ascii_lowercase * 2)[:length]) for length in lengths]
-        ours, expected = Inputs([texts], tokenizer, 14, ""), reference(*texts, truncation=True, max_length=14)
+        ours, expected = Inputs([texts], tokenizer, Limit(14, True)), reference(*texts, truncation=True, max_length=14)
         assert ours[0].tolist() == expected.input_ids
         assert len(texts) == 1 or ours.types[0].tolist() == expected.token_type_ids
 
@@ -184,7 +185,7 @@ def test_pairs_get_token_types_only_where_they_do_there_also_after_an_export(tra
     stored = json.loads((folder / "tokenizer_config.json").read_text())
     write(folder / "tokenizer_config.json", json.dumps(stored | settings | {"model_max_length": 20}))
     jf.export(*jf.load(folder), tmp_path / "out")
-    found = logits_of(open_model(folder), [("a b", "c d e")], 1)
+    found = logits_of(open_model(folder), [Row.at("a pair", ["a b", "c d e"])], 1, False)
     for source in folder, tmp_path / "out":
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(source)

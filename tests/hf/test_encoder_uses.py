@@ -22,7 +22,7 @@ TEXTS = ["The harbour is QUIET tonight.", "", "  Naïve café-goers paid $12.50!
 def assert_embeds_alike(source):
     from sentence_transformers import SentenceTransformer
 
-    found = jf.embed(*jf.load(source), TEXTS)
+    found = jf.embed(*jf.load(source), TEXTS, truncate=True)
     np.testing.assert_allclose(found, SentenceTransformer(str(source)).encode(TEXTS), rtol=0, atol=1e-4)
     return found
 
@@ -82,7 +82,7 @@ def test_a_reranker_scores_pairs_as_a_cross_encoder_does_also_after_an_export(sa
         CrossEncoder(str(folder)).save(str(folder := tmp_path / "saved"), create_model_card=False)
     pairs = [("who?", "she did."), ("a b " * 30, "c d e " * 30), ("f g " * 30, "h")]
     (tmp_path / "a.txt").write_text("".join(f"{first}\t{second}\n" for first, second in pairs))
-    found = np.array(cli("predict", folder, f"--input={tmp_path}/a.txt")[1].split(), float)
+    found = np.array(cli("predict", folder, f"--input={tmp_path}/a.txt", "--truncate")[1].split(), float)
     jf.export(*jf.load(folder), tmp_path / "own", format="jaxformer")
     jf.export(*jf.load(tmp_path / "own"), tmp_path / "out")
     for source in folder, tmp_path / "out":
@@ -141,7 +141,7 @@ def test_a_fine_tuned_head_exports_to_the_family_that_it_came_from(preset, task,
     rows = "one O\ntwo B-N\n\n" if task == "token_classification" else "one two,1\nthree,0\n"
     (path := tmp_path / "data.csv").write_text(rows * 10)
     asked = {"model__pooling": "first"} if preset == "bert" else {}  # BERT's masked LM has no pooler to keep
-    config = tiny_config(task, files, data__path=path, init_from=base, train__steps=2, **asked)
+    config = tiny_config(task, files, data__path=path, data__valid_path=path, init_from=base, train__steps=2, **asked)
     result = jf.train(config, tmp_path / "run")
     assert cli("export", tmp_path / "run", f"--out={tmp_path}/out")[0] == 0
     reference, report = getattr(transformers, architecture).from_pretrained(tmp_path / "out", output_loading_info=True)
@@ -168,4 +168,4 @@ def test_a_siamese_run_exports_to_sentence_transformers(files, tmp_path):
     config = tiny_config("regression", files, data__path=path, init_from=base, model__siamese=True, train__steps=2)
     assert jf.train(config, tmp_path / "run").model.config.pooling == "first"
     jf.export(*jf.load(tmp_path / "run"), tmp_path / "out")
-    assert_close(assert_embeds_alike(tmp_path / "out"), jf.embed(*jf.load(tmp_path / "run"), TEXTS))
+    assert_close(assert_embeds_alike(tmp_path / "out"), jf.embed(*jf.load(tmp_path / "run"), TEXTS, truncate=True))

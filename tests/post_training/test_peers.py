@@ -96,7 +96,10 @@ def test_our_adapters_load_in_peft_and_come_back(peers, files, tmp_path, cli, pr
     }[task]
     base = exported(tmp_path / "base", preset, kind, **({"start_id": 256} if task == "translation" else {}))
     fields = {"train__lora_rank": 2, "train__lora_alpha": 6, "train__lora_targets": targets, "train__steps": 3}
-    jf.train(tiny_config(task, files, init_from=base, optimizer__learning_rate=0.1, **fields), tmp_path / "run")
+    jf.train(
+        tiny_config(task, files, init_from=base, optimizer__learning_rate=0.1, data__truncate=True, **fields),
+        tmp_path / "run",
+    )
     assert cli("export", tmp_path / "run", "--adapters", f"--out={tmp_path}/out")[0] == 0
     theirs = peft.PeftModel.from_pretrained(auto.from_pretrained(base), tmp_path / "out")
     assert_same_logits(torch, theirs, jf.load(tmp_path / "run"))
