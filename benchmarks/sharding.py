@@ -17,8 +17,9 @@ import tyro
 
 from jaxformer.distributed import memory
 from jaxformer.storage.run_folder import RunFolder
-from jaxformer.training.definition import Parts, define
+from jaxformer.training.definition import define
 from jaxformer.training.experiment import build_experiment
+from jaxformer.training.own_parts import Parts
 from jaxformer.training.programs import Programs
 
 # What a device sends, over the size of its result, in a group of n.

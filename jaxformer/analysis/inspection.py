@@ -12,7 +12,7 @@ from jaxformer.analysis.plan import Plan, define_planned, find_remedy, leaves_da
 from jaxformer.config import Config
 from jaxformer.distributed import memory
 from jaxformer.errors import InputError
-from jaxformer.training.definition import Parts
+from jaxformer.training.own_parts import Parts
 from jaxformer.util.console import byte_size
 from jaxformer.util.files import write_text
 

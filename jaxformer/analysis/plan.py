@@ -26,8 +26,9 @@ from jaxformer.storage.run_folder import RunFolder
 from jaxformer.tasks.base import OnPolicy
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training.accumulation import budget, until_it_fits
-from jaxformer.training.definition import Definition, Parts, define
+from jaxformer.training.definition import Definition, define
 from jaxformer.training.experiment import Experiment, build_experiment
+from jaxformer.training.own_parts import Parts
 from jaxformer.training.programs import Programs
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,7 @@ import logging
 import math
 import typing
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
-
-import optax
+from typing import Any
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.config.checks import stock
@@ -25,29 +23,20 @@ from jaxformer.nn.models import Classifier, EncoderDecoderClassifier, Transforme
 from jaxformer.params import weights
 from jaxformer.storage import checkpoint
 from jaxformer.storage.loaded import Loaded
-from jaxformer.storage.loading import build, describe_custom
+from jaxformer.storage.loading import build
 from jaxformer.storage.run_folder import Record, RunFolder, differences
-from jaxformer.tasks import GRPO, TASKS, Task
+from jaxformer.tasks import TASKS, Task
 from jaxformer.tasks.base import FileTask, OnPolicy
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations, refusals
 from jaxformer.training.fast_paths import FastPaths, choose_fast_paths
 from jaxformer.training.frozen import Frozen, frozen_models, open_named, set_to
-from jaxformer.training.identity import Hashes, identify
 from jaxformer.training.optimizer import at_unit_rates
+from jaxformer.training.own_parts import Parts, custom_parts, part_hashes, validation_of
 from jaxformer.training.transfer import adopt_architecture, as_siamese, with_usual_pooler
-from jaxformer.util.files import user_path
-from jaxformer.util.reuse import once, reusing
+from jaxformer.util.reuse import reusing
 
 log = logging.getLogger(__name__)
-
-
-class Parts(NamedTuple):
-    """What the user passed to `jf.train`. None stands for the stock part."""
-
-    model: Any = None
-    task: Task | type[Task] | None = None
-    optimizer: optax.GradientTransformation | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,7 +162,7 @@ def define(
         raise InputError(f"the task {asked.task} trains a {task.model_class.__name__}, not a {type(model).__name__}.")
     frozen = frozen_models(task, model, parts.model, stored, fast_paths.compute, planned)
 
-    custom = _custom_parts(model, task if own_task else None, parts.optimizer, {} if planned else frozen)
+    custom = custom_parts(model, task if own_task else None, parts.optimizer, {} if planned else frozen)
     source_commit = stored.source_commit if stored else None
     reference_hash = stored.reference_hash if stored else None
     if source and not planned and task.frozen_models().get("reference") == asked.init_from:
@@ -192,8 +181,8 @@ def define(
         reference_hash=reference_hash,
         accumulations=chosen,
         hub_commits=dict(pins()),
-        identity={} if planned else _identity(asked, model, task, parts, frozen, source, stored),
-        validation=_validation(task, TASKS[asked.task]),
+        identity={} if planned else part_hashes(asked, model, task, parts, frozen, source, stored),
+        validation=validation_of(task, TASKS[asked.task]),
     )
     if stored is not None:
         if stored.origin and not run.environments():  # a branch that has not begun has only its parent's length
@@ -317,54 +306,3 @@ def _in_steps(config: Config, task: Task, stored: Record | None) -> Config:
     steps += -steps % (task.steps_per_rollout if isinstance(task, OnPolicy) else 1)
     log.info(f"train.{field}={epochs or tokens:,} stands in for train.steps.")
     return with_fields(config, {"train.steps": max(steps, 1), f"train.{field}": None})
-
-
-def _custom_parts(model: Any, task: Task | None, optimizer: Any, frozen: dict[str, Frozen]) -> dict[str, str]:
-    settings = task.settings() if isinstance(task, OnPolicy) else {}
-    listed = ", ".join(f"{name}={value}" for name, value in settings.items())
-    parts = {
-        "task": task and type(task).__name__ + (listed and f"({listed})"),
-        "optimizer": optimizer and "an optax transformation",
-        "model": describe_custom(model),
-    }
-    for name, (_, variables) in frozen.items():
-        if variables is not None:
-            parts[f"frozen model {name}"] = f"the one with the hash {weights.digest(variables)[:16]}"
-    return {part: description for part, description in parts.items() if description}
-
-
-def _identity(
-    config: Config,
-    model: Any,
-    task: Task,
-    parts: Parts,
-    frozen: dict[str, Frozen],
-    source: Loaded | None,
-    stored: Record | None,
-) -> dict[str, Hashes]:
-    own = {"model": describe_custom(model) and model, "optimizer": parts.optimizer}
-    own |= {
-        "task": type(task) not in (GRPO, *TASKS.values()) and task,
-        "reward": isinstance(task, GRPO) and task.reward,
-    }
-    own |= {f"frozen model {name}": describe_custom(other) and other for name, (other, _) in frozen.items()}
-    identity = {name: identify(part) for name, part in own.items() if part not in (None, False)}
-    # On the hub, a commit pins the weights. A branch, and a run whose source is gone, rest on their own.
-    name, is_branch = config.init_from, stored is not None and stored.origin
-    if name is None or is_branch or not (user_path(name) / "config.json").is_file():
-        return identity | {x: hashes for x, hashes in (stored.identity if stored else {}).items() if x == "init_from"}
-
-    def of_weights() -> Hashes:
-        return {"weights": weights.digest((source or open_named(name, parts.model, planned=False)).variables)[:16]}
-
-    return identity | {"init_from": once(("weights", name), of_weights)}
-
-
-def _validation(task: Task, stock_task: type) -> str | None:
-    """The class that defines it, unless that is the config's own task. Of GRPO, it is the reward."""
-    if isinstance(task, GRPO):
-        return f"the reward {'/'.join(identify(task.reward).values())}"
-    hooks = {"loss", "token_loss", "valid_batches", "scored_validation"}
-    kinds = [kind for kind in type(task).__mro__ if kind is stock_task or not hooks.isdisjoint(vars(kind))]
-    kind = next((kind for kind in kinds if not vars(kind).get("validates_as_base")), type(task))
-    return None if kind is stock_task else kind.__name__

@@ -23,10 +23,11 @@ from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.tasks import GRPO, TASKS, Task
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations
-from jaxformer.training.definition import Definition, Parts, define
+from jaxformer.training.definition import Definition, define
 from jaxformer.training.fast_paths import after_check
 from jaxformer.training.objective import Objective
 from jaxformer.training.optimizer import make_optimizer
+from jaxformer.training.own_parts import Parts
 from jaxformer.training.schedules import schedule
 from jaxformer.training.step import Dials, State, Steps
 from jaxformer.util.reuse import once

@@ -28,11 +28,11 @@ from jaxformer.tasks import Task
 from jaxformer.training import refusals, start
 from jaxformer.training.accumulation import until_it_fits
 from jaxformer.training.assembly import assembled
-from jaxformer.training.definition import Parts
 from jaxformer.training.diagnosis import first_non_finite
 from jaxformer.training.dispatch import dispatcher_for
 from jaxformer.training.experiment import Experiment, set_up, with_extension
 from jaxformer.training.gauges import Gauges
+from jaxformer.training.own_parts import Parts
 from jaxformer.training.programs import Programs
 from jaxformer.training.progress import Progress
 from jaxformer.training.reporting import Reporter, Silent

@@ -19,9 +19,10 @@ from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training import scoring, start
 from jaxformer.training.accumulation import until_it_fits
-from jaxformer.training.definition import Parts, define
+from jaxformer.training.definition import define
 from jaxformer.training.experiment import Experiment, set_up
 from jaxformer.training.gauges import step_flops
+from jaxformer.training.own_parts import Parts
 from jaxformer.training.programs import Programs, checked_batch, shape_of
 from jaxformer.training.progress import means
 from jaxformer.util import environment

@@ -16,8 +16,9 @@ from jaxformer.ops.device import describe
 from jaxformer.ops.kernels import Use
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training import fast_paths
-from jaxformer.training.definition import Parts, define
+from jaxformer.training.definition import define
 from jaxformer.training.experiment import build_experiment
+from jaxformer.training.own_parts import Parts
 from jaxformer.training.programs import Programs
 from tests.accelerators.compiling import (
     KERNEL_CALLS,

@@ -141,3 +141,17 @@ def test_a_prompts_last_space_is_printed_once_if_the_tokenizer_drops_it(cli, tmp
     jf.export(model, variables, jf.load_tokenizer(tmp_path), tmp_path / "model", format="jaxformer")
     for prompt in "a", "a ":
         assert cli("generate", tmp_path / "model", f"--prompt={prompt}", "--max-new-tokens=2")[1] == "a b b\n"
+
+
+def test_json_is_valid_when_a_score_is_not_finite(trained, cli, tmp_path):
+    (tmp_path / "a.txt").write_text("one zwei\n")
+    model, variables, tokenizer = jf.load(trained("lm")[1])
+    jf.export(model, jax.tree.map(lambda x: 300 * x, variables), tokenizer, tmp_path / "wild", format="jaxformer")
+    code, out, err = cli("eval", tmp_path / "wild", "--metric=lambada", f"--data={tmp_path / 'a.txt'}", "--json")
+    assert code == 0 and json.loads(out, parse_constant=pytest.fail)["perplexity"] is None, err
+
+
+def test_a_files_control_codes_reach_the_terminal_as_escapes(cli, tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"\x1b]0;title\x07": 1, "\x1b[2Jmore": 2}))
+    code, _, err = cli("prepare", path, "--tokenizer=byte", f"--out={tmp_path}/out")
+    assert code == 2 and r"\x1b[2Jmore" in err and "\x1b" not in err and "\x07" not in err

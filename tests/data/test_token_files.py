@@ -328,3 +328,10 @@ def test_the_fingerprint_changes_when_a_shard_is_renamed_to_validation(tmp_path,
     before = data_fingerprint(data := jf.DataConfig(**{field: str(tmp_path) + "=1" * (field == "mixture")}))
     (tmp_path / "x_train_1.bin").rename(tmp_path / "x_val_0.bin")
     assert data_fingerprint(data) != before
+
+
+def test_the_cache_tells_tokenizers_apart_by_their_special_tokens(tmp_path):
+    data = jf.DataConfig(path=write(tmp_path / "a.txt", "a<|mark|>b" * 50), parse_special=True)
+    marked = (plain := jf.load_tokenizer("byte")).with_special("<|mark|>")
+    lengths = [len(load_tokens(data, tokenizer).train) for tokenizer in (plain, marked)]
+    assert lengths[1] < lengths[0] / 2

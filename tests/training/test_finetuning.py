@@ -12,7 +12,9 @@ from jaxformer.hf.tokenizer import write_tokenizer
 from jaxformer.params import lora, weights
 from jaxformer.params.roles import role_tree
 from jaxformer.storage import checkpoint
-from tests.support import assert_close, assert_same_bits, random_tokens, random_variables, tiny_config
+from jaxformer.storage.run_folder import RunFolder
+from jaxformer.training.definition import define
+from tests.support import assert_close, assert_same_bits, random_tokens, random_variables, small, tiny_config
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content + eos_token }}{% endfor %}"
@@ -129,3 +131,14 @@ def test_a_bad_record_and_tokens_of_another_tokenizer_are_named(trained, files, 
     cli("prepare", files / "text.txt", "--tokenizer=char", f"--out={tmp_path}/tokens")
     with pytest.raises(jf.InputError, match="another tokenizer"):
         jf.train(tiny_config("lm", files, init_from=trained("lm")[1], data__path=tmp_path / "tokens"), tmp_path / "run")
+
+
+def test_fine_tuning_follows_the_models_context_and_keeps_a_long_replys_end(tmp_path):
+    model = jf.GPT(small(vocab_size=257, num_layers=1, max_length=400))
+    variables = {"params": random_variables(model, random_tokens(1))["params"]}
+    jf.export(model, variables, jf.load_tokenizer("byte"), tmp_path / "base", format="jaxformer")
+    rows = [{"prompt": f"{n}?", "completion": "a" * 300} for n in range(10)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    config = jf.Config(init_from=str(tmp_path / "base"), data=jf.DataConfig(path=tmp_path / "a.jsonl"))
+    batch = define(config, RunFolder(tmp_path / "run")).task.train_batch(0)
+    assert batch["targets"][0][batch["weights"][0]].tolist() == [*b"a" * 300, 256]

@@ -12,8 +12,8 @@ import jaxformer as jf
 from jaxformer.distributed import memory
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training import flops
-from jaxformer.training.definition import Parts
 from jaxformer.training.experiment import set_up
+from jaxformer.training.own_parts import Parts
 from jaxformer.training.programs import Programs
 from tests.support import ROOT, TASKS, assert_same_bits, tiny_config
 
