@@ -256,7 +256,8 @@ def test_log_likelihood_compiles(name):
 
 @pytest.mark.parametrize("name", ["h100", "tpu-v5e"])
 def test_grpo_compiles_with_its_rollouts(long_files, tmp_path, name):
-    config, target = run_config("chats", long_files, tmp_path, **FSDP, **LORA), accelerator(name)
+    fields = FSDP | LORA | {"data__valid_path": long_files / "chats.jsonl"}  # whose prompts are all the same
+    config, target = run_config("chats", long_files, tmp_path, **fields), accelerator(name)
     task = jf.GRPO(lambda *_: 0.0, kl_weight=0.1, steps_per_rollout=2)
     with compilations() as names:
         plan = make_plan(define_planned(config, target.devices(4), Parts(task=task)), target.capacity)
