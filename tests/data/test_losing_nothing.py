@@ -118,7 +118,7 @@ def test_a_second_prepare_leaves_the_first_ones_work_and_result_alone(tmp_path):
             prepare(data, out)
         assert draft.exists()
     prepare(data, out)
-    with pytest.raises(jf.InputError, match=r"not empty|exists"):
+    with pytest.raises(jf.InputError, match="already has something in it"):
         prepare(data, out)
     assert (out / "train.bin").stat().st_size
 
