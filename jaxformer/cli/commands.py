@@ -45,15 +45,36 @@ class UsesModel:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RunsModel(UsesModel):
+class ReadsText:
+    parse_special: tyro.conf.DisallowNone[bool | None] = None
+    """Whether text that spells a special token becomes that token. By default not, and text full of them is refused."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunsModel(ReadsText, UsesModel):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """auto is bfloat16 on a GPU or TPU that has the instructions, and otherwise float32."""
 
     def load(self) -> Any:
+        from jaxformer.evaluation.inputs import with_flags
         from jaxformer.storage.loading import open_for_inference
 
         process.cache_compilations()
-        return open_for_inference(self.model, self.checkpoint, self.precision, self.base)
+        loaded = open_for_inference(self.model, self.checkpoint, self.precision, self.base)
+        data = DataConfig(parse_special=self.parse_special, chat_template_kwargs=vars(self).get("chat_template_kwargs"))
+        return with_flags(loaded, data, vars(self).get("ignore_generation_config", False))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MakesText(RunsModel):
+    ignore_generation_config: bool = False
+    """Follow only the end tokens of the model's generation_config.json."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TakesChats:
+    chat_template_kwargs: str | None = None
+    """Options of the chat template, as JSON: '{"enable_thinking": false}'."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,12 +95,6 @@ class ReadsFiles:
     def data_config(self, **fields: Any) -> DataConfig:
         shared = {field.name for field in dataclasses.fields(DataConfig)}.intersection(vars(self))
         return DataConfig(**{name: getattr(self, name) for name in shared} | fields)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ReadsRunningText(ReadsFiles):
-    parse_special: bool = False
-    """Let text that spells a special token become that token."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,13 +124,13 @@ class Answers(ReadsExamples, RunsModel):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Translate(Answers):
+class Translate(Answers, MakesText):
     """Print an encoder-decoder's output for each line or record."""
 
-    beams: int = 4
-    """1 is greedy."""
-    length_penalty: float = 1.0
-    """Beams are ranked by log p / length ** this."""
+    beams: int | None = None
+    """1 is greedy. By default the model's own number, or 4."""
+    length_penalty: float | None = None
+    """Beams are ranked by log p / length ** this. By default the model's own, or 1."""
     max_new_tokens: int | None = None
     """By default the model's max_length."""
     batch_size: int = 32
@@ -123,12 +138,12 @@ class Translate(Answers):
 
     def run(self) -> None:
         at_least_one(self, "beams", "max_new_tokens", "batch_size")
-        from jaxformer.evaluation.inference import translate
+        from jaxformer.evaluation.inference import search_settings, translate
         from jaxformer.nn.models import EncoderDecoder
 
         loaded = self.load()
         loaded.require("translation", EncoderDecoder)
-        options = {"beams": self.beams, "length_penalty": self.length_penalty}
+        options = search_settings(loaded, self.beams, self.length_penalty)
         outputs = translate(loaded, self.read(loaded), self.batch_size, self.truncate, self.max_new_tokens, **options)
         sys.stdout.writelines(f"{line}\n" for line in outputs)
 
@@ -184,7 +199,7 @@ class Embed(Answers):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Eval(ReadsPairs, ReadsExamples, ReadsRunningText, RunsModel):
+class Eval(ReadsPairs, ReadsExamples, MakesText, TakesChats):
     """Score a model on a data set."""
 
     metric: Literal[
@@ -208,10 +223,12 @@ class Eval(ReadsPairs, ReadsExamples, ReadsRunningText, RunsModel):
     """For perplexity: the tokens in a window. By default the model's max_length."""
     stride: int | None = None
     """For perplexity: start a window every so many tokens, so that windows overlap."""
-    beams: int = 4
-    """For BLEU."""
-    length_penalty: float = 1.0
-    """For BLEU."""
+    beams: int | None = None
+    """For BLEU, as in translate."""
+    length_penalty: float | None = None
+    """For BLEU, as in translate."""
+    chat: bool = False
+    """For harness: put the task's prompts through the model's chat template."""
     batch_size: int | None = None
     """Changes speed and memory, not the result."""
     label_column: str | None = None
@@ -221,19 +238,11 @@ class Eval(ReadsPairs, ReadsExamples, ReadsRunningText, RunsModel):
 
     def run(self) -> Any:
         at_least_one(self, "limit", "stride", "window", "beams", "batch_size")
-        from jaxformer.evaluation.metrics import Request, score
+        from jaxformer.evaluation.metrics import score
+        from jaxformer.evaluation.request import Request
 
         data = self.data_config(path=self.data, target_path=self.references)
-        request = Request(
-            data,
-            self.limit,
-            self.batch_size,
-            self.beams,
-            self.length_penalty,
-            self.stride,
-            self.window,
-            self.reference_model,
-        )
+        request = Request(data, **{field.name: vars(self)[field.name] for field in dataclasses.fields(Request)[1:]})
         result = score(self.load(), self.metric, request)
         if not self.json:
             shown = {name: f"{value:.4f}" if isinstance(value, float) else value for name, value in result.items()}
@@ -242,7 +251,7 @@ class Eval(ReadsPairs, ReadsExamples, ReadsRunningText, RunsModel):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Prepare(ReadsRunningText):
+class Prepare(ReadsFiles, ReadsText):
     """Tokenise text into train.bin, val.bin and their description. The same command resumes."""
 
     path: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="PATH")]

@@ -11,33 +11,35 @@ from typing import Any
 
 import tyro
 
-from jaxformer.cli.commands import RunsModel, at_least_one
+from jaxformer.cli.commands import MakesText, TakesChats, at_least_one
 from jaxformer.errors import InputError, Interrupted
 from jaxformer.util.console import tell
 from jaxformer.util.signals import StopRequest
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Samples(RunsModel):
+class Samples(MakesText, TakesChats):
     max_new_tokens: int = 200
     """The end token may stop it sooner."""
     stop: tyro.conf.UseAppendAction[list[str]] = dataclasses.field(default_factory=list)
     """End before this text. Give the flag once for each."""
-    temperature: float = 1.0
-    """0 is greedy."""
+    temperature: float | None = None
+    """0 is greedy. This and the next four are by default the model's own, if its generation_config.json has them."""
     top_k: int | None = None
     """Sample from this many of the likeliest tokens."""
     top_p: float | None = None
     """Sample from the likeliest tokens that together have this probability."""
     min_p: float | None = None
     """Sample from tokens that are at least this share as likely as the likeliest."""
+    repetition_penalty: float | None = None
+    """Above 1, discourages tokens that are already in the text."""
     seed: int = 0
     """The same seed gives the same text."""
 
     def sampling(self) -> dict[str, Any]:
         if "" in self.stop:
             raise InputError("--stop is empty, and would end the text at once; give what it should end before.")
-        names = "max_new_tokens", "stop", "temperature", "top_k", "top_p", "min_p"
+        names = "max_new_tokens", "stop", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
         return {name: getattr(self, name) for name in names} | {"seed": self.seed % 2**32}
 
 
@@ -51,19 +53,20 @@ class Generate(Samples):
     """Send the prompt as a user's message, in the model's chat template."""
     system: str | None = None
     """A system message. Implies --chat."""
-    repetition_penalty: float = 1.0
-    """Above 1, discourages tokens that are already in the text."""
+    truncate: bool = False
+    """Let a prompt that is too long lose its start. By default it is refused."""
     beams: int | None = None
     """Search with this many beams, instead of sampling."""
 
     def run(self) -> None:
+        at_least_one(self, "beams")
         options = self.sampling()
         from jaxformer.evaluation.inference import continue_text
 
         turns = ("system", self.system), ("user", self.prompt)
         messages = [{"role": role, "content": text} for role, text in turns if text is not None]
         chat = self.chat or self.system is not None
-        options.update(repetition_penalty=self.repetition_penalty, beams=self.beams)
+        options.update(truncate=self.truncate, beams=self.beams)
         pieces = continue_text(self.load(), messages if chat else self.prompt, **options)
         print(self.prompt, end="\n" if chat else "", flush=True)
         _show(pieces)
@@ -80,18 +83,13 @@ class Chat(Samples):
     """A system message. It is never dropped."""
     window: int | None = None
     """The tokens of the conversation that the model sees. By default its max_length, up to 2,048."""
-    repetition_penalty: float | None = None
-    """Above 1, discourages tokens that are already in the text. By default the model's own, as in Transformers."""
 
     def run(self) -> None:
         at_least_one(self, "max_new_tokens", "window")
         options, refused = self.sampling(), 0
         from jaxformer.evaluation.conversation import Conversation
 
-        loaded, penalty = self.load(), self.repetition_penalty
-        if penalty is None:
-            penalty = loaded.tokenizer.repetition_penalty if loaded.tokenizer else 1.0
-        conversation = Conversation(loaded, self.system, self.window, repetition_penalty=penalty, **options)
+        conversation = Conversation(self.load(), self.system, self.window, **options)
         for line in _typed_lines():
             with StopRequest() as stop:
                 try:

@@ -17,7 +17,7 @@ from jaxformer.config.checks import (
 )
 from jaxformer.errors import InputError
 
-DropoutSite = Literal["embedding", "attention", "hidden", "residual"]
+DropoutSite = Literal["embedding", "attention", "hidden", "residual", "classifier"]
 # Fields whose names a researcher's subclass may have taken before they came.
 SWITCHES = "window", "global_every", "num_experts", "experts_per_token", "mup_base_width"
 
@@ -96,6 +96,7 @@ class ModelConfig(Checked):
     attention_dropout: Rate | None = None
     hidden_dropout: Rate | None = None
     residual_dropout: Rate | None = None
+    classifier_dropout: Rate | None = None
 
     init: Literal["gpt2", "xavier", "zero_output", "scaled_feed_forward"] = "gpt2"
     mup_base_width: Size | None = None
@@ -159,8 +160,10 @@ class ModelConfig(Checked):
         return self.num_decoder_layers or self.num_layers
 
     def dropout_at(self, site: DropoutSite) -> float:
-        """A site's own dropout rate if it has one, else the common rate."""
+        """A site's own dropout rate if it has one, else the common rate. A classifier's is else the residual one."""
         rate = getattr(self, f"{site}_dropout")
+        if rate is None and site == "classifier":
+            return self.dropout_at("residual")
         return self.dropout if rate is None else rate
 
 

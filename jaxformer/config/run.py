@@ -41,10 +41,11 @@ class DataConfig(Checked):
     copies: Literal["together", "train"] = "together"
     skip: Literal["none", "few", "any"] = "few"
     truncate: bool = False
-    parse_special: bool = False
+    parse_special: bool | None = None
     tokenizer: str = "bpe"
     bpe_vocab_size: Size = 4096
     chat_template: str | None = None
+    chat_template_kwargs: str | None = None
     order: Literal["random", "epochs"] = "epochs"
     packing: bool = False
     length_buckets: Count = 4

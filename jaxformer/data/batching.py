@@ -65,10 +65,11 @@ class Inputs(Sequences):
 
     def __init__(self, rows: Sequence[Sequence[str]], tokenizer: Tokenizer, limit: Limit) -> None:
         ids, types, lengths = [], [], []
+        tokenizer.require_plain([text for texts in rows for text in texts])
         for texts in rows:
             joined = tokenizer.encode_input(*texts)
             lengths.append(len(joined.ids))
-            ids.append(joined.ids[kept := joined.fitting(limit.tokens)])
+            ids.append(joined.ids[kept := joined.fitting(limit.tokens, tokenizer.truncation_side)])
             types += [joined.types[kept]] if len(texts) > 1 else []
         limit.check(lengths, rows)
         super().__init__(ids, limit.tokens)

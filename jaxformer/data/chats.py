@@ -1,245 +1,178 @@
-"""Instruction data as tokens, with the replies marked: a prompt and its completion, or a chat under a template."""
+"""Chats and prompts as tokens.
 
-import contextlib
-import datetime
+A reply is trained in the context that generation would give it, up to and including a token at which generation stops.
+"""
+
 import functools
-import itertools
-import json
-import logging
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from jaxformer.config import DataConfig
-from jaxformer.config.checks import stock
-from jaxformer.data.instructions import Instruction, Message, is_trained
+from jaxformer.data.instructions import Instruction
+from jaxformer.data.messages import REASONING, Message, is_trained
+from jaxformer.data.templates import any_of, endings, fitted, render
 from jaxformer.errors import InputError
-from jaxformer.tokenization.tokenizers import Tokenizer
+from jaxformer.tokenization.tokenizers import NEAR, Tokenizer
 
-log = logging.getLogger(__name__)
-
-Piece = tuple[list[int], bool]  # tokens, and whether they are a reply
+Example = list[tuple[list[int], bool]]  # stretches of tokens, each with whether it is a reply
 Render = Callable[[Sequence[Message], bool], str]  # with the invitation to reply, or without
-# Private-use characters, put around special tokens that a message merely spells, and around replies.
-_ESCAPE, _REPLY = "\U000f0000", "\U000f0001"
-_STARTED = datetime.datetime.now()  # one time for all renderings, which have to agree
-_GENERATION_TAG = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
-
-# For a base model. It needs no new token: the end token closes each reply.
-PLAIN_TEMPLATE = (
-    "{{ bos_token if bos_token and bos_token != eos_token else '' }}{% for message in messages %}"
-    "{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
-    "{{ '### Assistant:\\n' if add_generation_prompt else '' }}"
-)
+MOST_TURNS = 500  # each reply's context is rendered anew, so the work grows with their square
+# Lone surrogates, which no text holds. The first goes into a special token that a message merely spells.
+_SPELT, _PLACE = "\udc00", "\udc01"
+_OPEN, _CLOSE = "<think>", "</think>"
 
 
-def with_template(tokenizer: Tokenizer, data: DataConfig) -> Tokenizer:
-    """With the template that `data.chat_template` gives it, if any."""
-    template = PLAIN_TEMPLATE if (given := stock(data, "chat_template")) == "plain" else given
-    if template in (None, tokenizer.chat_template):
-        return tokenizer
-    if "messages" not in template or "{" not in template:
-        raise InputError(f"data.chat_template={template!r} is not allowed; use plain, or a Jinja template's text.")
-    return tokenizer.with_chat_template(template)
-
-
-@functools.cache
-def _compiled(template: str) -> Any:
-    """In Jinja's sandbox, with the settings, functions and tags that Transformers gives a template."""
-    import jinja2.sandbox
-
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(
-        x: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-    ) -> str:
-        return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-    def strftime_now(format: str) -> str:
-        return _STARTED.strftime(format)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters |= {"tojson": tojson, "as_reply": lambda text: f"{_REPLY}{text}{_REPLY}"}
-    environment.globals |= {"raise_exception": refuse, "strftime_now": strftime_now}
-    as_filter = _GENERATION_TAG.sub(
-        lambda tag: tag[1] + ("endfilter" if tag[2] else "filter as_reply") + tag[3], template
-    )
-    return environment.from_string(as_filter)
-
-
-def _render(tokenizer: Tokenizer, tools: Any, messages: Sequence[Message], invite_reply: bool) -> str:
-    if tokenizer.chat_template is None:
-        raise InputError(
-            f"the tokenizer {tokenizer.name} has no chat template; use plain text, as in `jaxformer generate` or in "
-            "prompts with completions, or train with data.chat_template=plain."
-        )
-    given = {"tools": tools, "documents": None}
-    try:
-        template = _compiled(tokenizer.tool_template if tools else tokenizer.chat_template)
-        return template.render(messages=messages, add_generation_prompt=invite_reply, **tokenizer.named_tokens, **given)
-    except Exception as error:  # a template can fail in any way that its expressions can
-        raise InputError(f"the chat template of {tokenizer.name} failed: {error}") from error
-
-
-@functools.lru_cache(maxsize=4)
-def _special_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokenizer.special_tokens, key=len, reverse=True))) or "(?!)")
-
-
-def _escaped(tokenizer: Tokenizer, value: Any) -> Any:
-    """Messages or tools, in which no text can become a special token."""
-    if isinstance(value, str):
-        return _special_tokens(tokenizer).sub(rf"{_ESCAPE}\g<0>{_ESCAPE}", re.sub(f"[{_ESCAPE}{_REPLY}]", "", value))
-    if isinstance(value, dict):
-        return {name: item if name == "role" else _escaped(tokenizer, item) for name, item in value.items()}
-    return [_escaped(tokenizer, item) for item in value] if isinstance(value, list) else value
-
-
-def _encode(tokenizer: Tokenizer, marked: str) -> Iterator[Piece]:
-    """Each token is the one that it is within the whole text."""
-    in_reply = False
-    for index, stretch in enumerate(marked.split(_ESCAPE)):
-        parts = tokenizer.encode_parts(stretch.split(_REPLY), index % 2 == 0)
-        yield from ((ids, in_reply ^ bool(place % 2)) for place, ids in enumerate(parts) if ids)
-        in_reply ^= len(parts) % 2 == 0
-
-
-def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message], tools: Any = None) -> list[int]:
+def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message], tools: Any = None, options: Any = None) -> list[int]:
     """The tokens that ask for the assistant's next reply."""
-    text = _render(
-        tokenizer, _escaped(tokenizer, tools), _escaped(tokenizer, _fitted(tokenizer, messages)), invite_reply=True
-    )
-    return [token for ids, _ in _encode(tokenizer, text.replace(_REPLY, "")) for token in ids]
-
-
-def _fitted(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]:
-    """OpenAI's `developer` is the system, to a template that does not know it."""
-    if "developer" in (tokenizer.chat_template or ""):
-        return list(messages)
-    return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
-
-
-def encode_instruction(tokenizer: Tokenizer, row: Instruction) -> list[Piece]:
-    """A record's tokens, in pieces."""
-    if row.plain and not (row.messages and tokenizer.chat_template):
-        if row.tools:
-            raise InputError(f"{row.where} has tools, which only a chat template can show; write it as messages.")
-        if tokenizer.chat_template:
-            _warn_once(
-                tokenizer,
-                f"a prompt that is text is read as it is, without the chat template of {tokenizer.name}. To make it "
-                "a user's message, call its field instruction.",
-            )
-        (prompt, completion), end = row.plain, [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-        reply = tokenizer.encode_after(prompt, completion).tolist()
-        # The prompt is encoded alone, as it will be in generation.
-        return [(tokenizer.encode(prompt, add_special=True) or end, False), (reply + end, True)]
-    try:
-        return list(_encode(tokenizer, _marked(tokenizer, row)))
-    except InputError as error:
-        raise InputError(f"{row.where}: {error}") from error
+    turns, tools, options = _escaped(tokenizer, [fitted(tokenizer, messages), tools, options])
+    return _encode(tokenizer, "", render(tokenizer, turns, True, tools, options))
 
 
 def encode_prompt(tokenizer: Tokenizer, row: Instruction) -> list[int]:
     """The tokens before a record's last reply."""
     if row.messages and (tokenizer.chat_template or not row.plain):
-        return chat_prompt(tokenizer, row.messages[:-1], row.tools)
-    return encode_instruction(tokenizer, row._replace(plain=row.plain and (row.plain[0], "")))[0][0]
+        return chat_prompt(tokenizer, row.messages[:-1], row.tools, row.options)
+    assert row.plain
+    if row.tools:
+        raise InputError(f"{row.where} has tools, which only a chat template can show; write it as messages.")
+    return tokenizer.encode_prompt(row.plain[0])
 
 
-def _marked(tokenizer: Tokenizer, row: Instruction) -> str:
-    """The conversation up to its last reply, with a mark before and after each reply that is trained on."""
-    assert row.messages
-    messages = _escaped(tokenizer, _fitted(tokenizer, row.messages))
-    turns = [turn for turn in range(1, len(messages)) if messages[turn]["role"] == "assistant"]
-    trained = [is_trained(messages[turn]) for turn in turns]
-    render = functools.partial(_render, tokenizer, _escaped(tokenizer, row.tools))
-    whole = render(messages[: turns[-1] + 1], False)
-    _require_shown(tokenizer, row)
-    for part in _left_out(render, messages[: turns[-1] + 1]):
-        _warn_once(tokenizer, f"the chat template of {tokenizer.name} leaves out {part}.")
-    if _REPLY in whole and all(trained):  # the template's own generation tags
-        return whole
+def encode_instruction(tokenizer: Tokenizer, row: Instruction, may_cut: bool = False) -> list[Example]:
+    """A record as one example; or as several, where a reply's context does not go on from the reply before it.
 
-    def unmarked(messages: Sequence[Message], invite_reply: bool) -> str:
-        return render(messages, invite_reply).replace(_REPLY, "")
-
-    whole, parts, done = whole.replace(_REPLY, ""), [], 0
-    for (start, end), counts in zip(_reply_spans(tokenizer, unmarked, messages, turns, whole), trained, strict=True):
-        if counts:
-            parts += [whole[done:start], whole[start:end]]
-            done = end
-    return _REPLY.join([*parts, ""])
-
-
-def _require_shown(tokenizer: Tokenizer, row: Instruction) -> None:
-    """A template shows only the fields that it names."""
-    needed = {"tools": row.tools, "tool_calls": any("tool_calls" in message for message in row.messages or ())}
-    template = str(tokenizer.tool_template if row.tools else tokenizer.chat_template)
-    if unshown := [field for field, given in needed.items() if given and field not in template]:
-        raise InputError(
-            f"it has {' and '.join(unshown)}, which the chat template of {tokenizer.name} would leave out; "
-            "use a model whose template shows them, or write them into the messages' content."
-        )
-
-
-def _left_out(render: Render, messages: list[Message]) -> list[str]:
-    """The parts of a conversation that a template does not show. It may reword them, so each is replaced by a mark."""
-    parts: list[str] = []
-
-    def mark(part: str) -> str:
-        parts.append(part)
-        return f"part{len(parts) - 1}mark"
-
-    marked = [dict(message) for message in messages]
-    for message in marked:
-        for field in filter(message.get, ("content", "reasoning", "reasoning_content", "thinking")):
-            message[field] = mark(f"the {field} of some {message['role']} turns")
-        if calls := message.get("tool_calls"):
-            named = (call["function"] | {"name": mark("some tool calls")} for call in calls)
-            message["tool_calls"] = [call | {"function": each} for call, each in zip(calls, named, strict=True)]
-    with contextlib.suppress(InputError):  # it may insist on certain texts
-        shown = set(re.findall(r"part(\d+)mark", render(marked, False), re.IGNORECASE))
-        return [part for number, part in enumerate(parts) if str(number) not in shown]
-    return []
-
-
-@functools.lru_cache(maxsize=64)
-def _warn_once(tokenizer: Tokenizer, message: str) -> None:
-    log.warning(message)
-
-
-def _reply_spans(
-    tokenizer: Tokenizer, render: Render, messages: list[Message], turns: list[int], whole: str
-) -> Iterator[tuple[int, int]]:
-    """Where in `whole` each reply lies: it is what the template adds for that turn, after its invitation to reply."""
-    closing = tokenizer.named_tokens.get("eos_token", "")  # some templates end any conversation with one more
-    done = 0
-    for previous, turn in itertools.pairwise([-1, *turns]):
-        between = messages[previous + 1 : turn]
-        for earlier in _stand_ins(messages, turns[0], previous):
-            asked, answered = render(earlier + between, True), render([*earlier, *between, messages[turn]], False)
-            seen = render(earlier, False) if earlier else ""
-            seen = seen if asked.startswith(seen) else seen.removesuffix(closing)
-            added = answered[len(seen) :]
-            added = added if whole.startswith(added, done) else added.removesuffix(closing)
-            if asked.startswith(seen) and answered.startswith(asked) and whole.startswith(added, done):
-                break
+    With `may_cut`, the template may leave out some of the record's text.
+    """
+    if row.plain and not (row.messages and tokenizer.chat_template):
+        prompt, completion = row.plain
+        if not completion.rstrip().endswith(endings(tokenizer).tokens) or not tokenizer.parses_special:
+            reply = [
+                *tokenizer.encode_after(prompt, completion),
+                *([] if tokenizer.eos_id is None else [tokenizer.eos_id]),
+            ]
         else:
+            reply = [*tokenizer.encode_after(prompt, completion.rstrip())]
+        return [[(encode_prompt(tokenizer, row), False), (reply, True)]]
+    examples, done = list[Example](), ""
+    try:
+        for context, text in _exchanges(tokenizer, row, may_cut):
+            if not (examples and context.startswith(done)):
+                examples, done = [*examples, []], ""
+            examples[-1].append((_encode(tokenizer, done, context[len(done) :]), False))
+            examples[-1].append((_encode(tokenizer, context, text), True))
+            done = context + text
+    except InputError as error:
+        raise InputError(f"{row.where}: {error}") from error
+    return examples
+
+
+def _exchanges(tokenizer: Tokenizer, row: Instruction, may_cut: bool) -> Iterator[tuple[str, str]]:
+    """The text of each trained reply's context, and its own."""
+    assert row.messages
+    if len(row.messages) > MOST_TURNS:
+        raise InputError(f"it has {len(row.messages):,} turns, and the limit is {MOST_TURNS}; split the chat.")
+    messages, tools, options = _escaped(tokenizer, [fitted(tokenizer, row.messages), row.tools, row.options])
+    rendered, checked = functools.partial(render, tokenizer, tools=tools, options=options), 0
+    for turn in (turn for turn in range(1, len(messages)) if is_trained(messages[turn])):
+        earlier, message = messages[:turn], messages[turn]
+        context = rendered(earlier, True)
+        reply = _with_thought(context, *_added(rendered, earlier, message, context), message)
+        lost = _lost_from_context(rendered, earlier, checked, tools, context) or _lost_from_reply(message, reply)
+        if lost and not may_cut:
             raise InputError(
-                f"the chat template of {tokenizer.name} rewrites earlier turns, so the replies cannot be marked; "
-                "give the text as prompt and completion, or put generation tags in the template."
+                f"the chat template of {tokenizer.name} leaves out {lost}. Write that into the text of a turn that it "
+                "shows, or set data.truncate=true (--truncate) to go without it."
             )
-        yield done + len(asked) - len(seen), done + len(added)
-        done += len(added)
+        checked = turn
+        yield context, _closed(tokenizer, reply, message)
 
 
-def _stand_ins(messages: list[Message], first: int, last: int) -> Iterator[list[Message]]:
-    """The conversation up to its reply `last`: without the middle, which keeps long chats linear; else whole."""
-    if last > first:
-        yield [*messages[:first], messages[last]]
-    yield messages[: last + 1]
+def _added(rendered: Render, earlier: list[Message], message: Message, context: str) -> tuple[str, str]:
+    """(what only the invitation has, what the template adds for `message`)"""
+    answered = rendered([*earlier, message], False)
+    if answered.startswith(context):
+        return "", answered[len(context) :]
+    # Earlier turns may be rewritten too, so the two are compared from the end of the last of those.
+    marked = [*earlier[:-1], earlier[-1] | {"content": (earlier[-1]["content"] or "") + _PLACE}]
+    context, answered = rendered(marked, True), rendered([*marked, message], False)
+    if _PLACE not in context or _PLACE not in answered:
+        raise InputError("the chat template leaves out the turn before a reply, so the reply cannot be found.")
+    context, answered = context.rpartition(_PLACE)[2], answered.rpartition(_PLACE)[2]
+    shared = re.sub(r"<[^<>]*$", "", os.path.commonprefix([context, answered]))  # noqa: RUF071 (these are no paths)
+    return context[len(shared) :], answered[len(shared) :]
+
+
+def _with_thought(context: str, prefilled: str, reply: str, message: Message) -> str:
+    """With the reasoning that the template has cut, and with an end to a thought that the context has opened."""
+    inline = (message["content"] or "").rpartition(_CLOSE)[0]
+    thought = message.get(REASONING[0]) or inline.removeprefix(_OPEN).lstrip("\n")
+    if context.rstrip().endswith(_OPEN):
+        return reply if _CLOSE in reply else thought + _CLOSE + reply
+    if thought.strip() and prefilled.strip():
+        raise InputError(
+            "a reply has reasoning, but the template's prompt leaves no room for that; turn it on, as with "
+            """data.chat_template_kwargs='{"enable_thinking": true}'."""
+        )
+    is_cut = inline and _CLOSE not in reply and not context.rstrip().endswith(_CLOSE)
+    return inline + _CLOSE + reply if is_cut and not _shows(reply, thought.strip() or _CLOSE) else reply
+
+
+def _shows(text: str, part: str) -> bool:
+    return "".join(part.split()) in "".join(text.split())
+
+
+def _lost_from_reply(message: Message, reply: str) -> str | None:
+    parts = {
+        "a reply's reasoning": [message.get(REASONING[0], "")],
+        "some of a reply's content": re.split(f"{_OPEN}|{_CLOSE}", message["content"] or ""),
+        "a reply's tool_calls": [call["function"]["name"] for call in message.get("tool_calls", ())],
+    }
+    return next((name for name, texts in parts.items() if not all(_shows(reply, text) for text in texts)), None)
+
+
+def _lost_from_context(rendered: Render, earlier: list[Message], start: int, tools: Any, context: str) -> str | None:
+    """A template may reword a turn, so that is lost only if its text makes no difference."""
+    for turn, message in enumerate(earlier[start:], start):
+        if message["role"] != "assistant" and message["content"].strip() not in context:
+            changed = [*earlier[:turn], message | {"content": _PLACE + message["content"]}, *earlier[turn + 1 :]]
+            if rendered(changed, True) == context:
+                return f"a turn of the role {message['role']}"
+    names = [tool.get("function", tool).get("name", "") for tool in tools or () if isinstance(tool, dict)]
+    return None if all(str(name) in context for name in names) else "the tools"
+
+
+def _closed(tokenizer: Tokenizer, reply: str, message: Message) -> str:
+    """Up to the token that ends it. Where the template has none, that opens the next turn or is the end token."""
+    tokens, markers = endings(tokenizer)
+    inner = len(any_of(tokens).findall((message["content"] or "").rstrip()[:-1]))
+    if found := list(any_of(tokens).finditer(reply))[inner:]:
+        return reply[: found[0].end()]
+    if not (end := markers["tool_calls" in message] or "".join(tokens[:1])):
+        raise InputError(f"neither the chat template nor the tokenizer {tokenizer.name} has a token to end a reply.")
+    return reply + end
+
+
+@functools.lru_cache(maxsize=8)
+def _spellings(tokenizer: Tokenizer) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Of the special tokens: as they are, and as `_escaped` leaves them."""
+    return any_of(tokenizer.special_tokens), any_of([x[0] + _SPELT + x[1:] for x in tokenizer.special_tokens])
+
+
+def _escaped(tokenizer: Tokenizer, value: Any) -> Any:
+    """Messages, tools or options in which no text can become a special token, unless the tokenizer is to parse them."""
+    if isinstance(value, str) and not tokenizer.parses_special:
+        return _spellings(tokenizer)[0].sub(lambda token: token[0][0] + _SPELT + token[0][1:], value)
+    if isinstance(value, dict):
+        return {name: item if name == "role" else _escaped(tokenizer, item) for name, item in value.items()}
+    return [_escaped(tokenizer, item) for item in value] if isinstance(value, list) else value
+
+
+def _encode(tokenizer: Tokenizer, before: str, text: str) -> list[int]:
+    """The ids of `text` where it follows `before`."""
+    ids: list[int] = []
+    for index, stretch in enumerate(_spellings(tokenizer)[1].split(text) if _SPELT in text else [text]):
+        before, stretch = before[-NEAR:].replace(_SPELT, ""), stretch.replace(_SPELT, "")
+        ids += tokenizer.encode_after(before, stretch, parse_special=index % 2 == 0).tolist()
+        before += stretch
+    return ids

@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jaxformer.config import DataConfig
 from jaxformer.data.grids import OVERFLOW, Record, column_key, count_words, first_names, is_delimited
 from jaxformer.data.labels import label_key, why_no_label
 from jaxformer.data.reader import Skipped, abridged
@@ -28,7 +29,6 @@ _SOURCE_NAMES = ("source", "src", "input", "prompt")
 _SCORE_NAMES = ("score", "similarity", "similarity_score", "relatedness_score", "rating", "label", "labels", "target")
 _ROW_NUMBERS = ("id", "idx", "index", "row", "no", "#", "unnamed:_0")
 _PLACEHOLDER = re.compile(r"no_\w+|none|null|nan|n/?a|[\W_0]+", re.IGNORECASE)
-_QUERIES = ("question", "query")
 # In the order that models are trained on.
 _USUAL_PAIRS = (
     *(
@@ -38,7 +38,7 @@ _USUAL_PAIRS = (
     ),
     *(("text", "text_pair"), ("premise", "hypothesis"), ("text", "hypothesis"), ("claim", "evidence")),
     ("#1_string", "#2_string"),
-    *itertools.product(_QUERIES, ("sentence", "passage", "text", "document", "context", "answer")),
+    *itertools.product(("question", "query"), ("sentence", "passage", "text", "document", "context", "answer")),
 )
 
 
@@ -151,39 +151,30 @@ class Columns:
     def _find(self, source: Source, values: Values, count: int) -> dict[str, str]:
         by_key, names = {column_key(name): name for name in reversed(values)}, self._names(source)
         found = _usual_pair(source, by_key, values) if self._seeks_pair(source) else {}
-        rivals: list[str] = []  # columns that could have been taken as well
         for role in [role for role in names if role not in found]:
-            matches = [by_key[name] for name in names[role] if name in by_key and by_key[name] not in found.values()]
-            if matches:
+            if matches := [
+                by_key[name] for name in names[role] if name in by_key and by_key[name] not in found.values()
+            ]:
                 found[role] = matches[0]
-                rivals += matches[1:] if column_key(matches[0]) != "instruction" else []
         spare = [name for name, cells in values.items() if cells and name not in found.values()]
         spare = [name for name in spare if column_key(name) not in _ROW_NUMBERS and not _counts_rows(values[name])]
         if seeks_label := "label" in names and "label" not in found:  # it is taken to be the last, the least varied
             spare.sort(key=lambda name: (len(set(values[name])), sum(map(len, values[name]))), reverse=True)
             spare.sort(key=lambda name: self._scores and _are_numbers(values[name]))
-        is_plain = column_key(found.get("label", "label")) in ("label", "labels") or source.data.label_column
-        if not (is_plain or self._scores):  # a "target" or a "category" may be what a text is about
-            rivals += [name for name in spare if len(set(values[name])) > 1 and _fit({"label": name}, values, False)]
-        # A source is read without its target, and a text that was named without its neighbours.
-        alone = self.roles == ("text",) and (self._translating or source.data.text_column)
-        candidates = set() if alone else set(spare[: len(spare) - seeks_label])
-        prose = [name for name in values if name in candidates and _is_prose(name, values[name])]
         guesses = {}
         if self._seeks_pair(source) and "pair" not in found and not source.data.text_column:
-            texts = [role for role in ("text", "pair") if role not in found]
+            candidates, texts = set(spare[: len(spare) - seeks_label]), [x for x in ("text", "pair") if x not in found]
+            prose = [name for name in values if name in candidates and _is_prose(name, values[name])]
             guesses = dict(zip(texts, prose, strict=False)) if len(prose) <= len(texts) else {}
         missing = [role for role in names if role not in found | guesses]
-        spare = [name for name in spare if name not in guesses.values()]
-        guesses |= _guess(source, values, missing, spare, count, self._scores)
+        guesses |= _guess(source, values, missing, [x for x in spare if x not in guesses.values()], count, self._scores)
         found = {role: name for role in self.roles if (name := (found | guesses).get(role)) is not None}
-        rivals += [name for name in values if name in candidates and _may_be_input(name, values[name])]
-        rivals += ["history"] * bool(self._translating and set(values.get("history", ())) - {"[]"})  # Alpaca's turns
         read = {*found.values(), *self._alpaca_input(source, found, values)}
-        if (unread := [name for name in dict.fromkeys(rivals) if name not in read]) or guesses:
+        if (unread := [name for name in spare if name not in read]) or guesses:
             taken = ", ".join(f"{name} as the {role}" for role, name in found.items())
             fields = " or ".join(f"data.{role}_column" for role in self.roles)
-            source.warn(f"taking {taken}{f', and not {abridged(unread, 20)}' * bool(unread)}. Set {fields} if wrong.")
+            line = f"taking {taken}{f', and not {abridged(unread, 20)}' * bool(unread)}. Set {fields} if wrong."
+            (source.warn if guesses else source.note)(line)
         return found
 
 
@@ -225,6 +216,13 @@ def _guess(
     raise (NotData if is_settings else InputError)(
         f"{source.path} {problem}; it has {', '.join(list(names)[:20])}. Set data.{role}_column to one of them."
     )
+
+
+def require_read(data: DataConfig, read: Iterable[str], reader: str) -> None:
+    """Refuse a column or a file of targets that is named, but is not among those that are `read`."""
+    for field in "text_column", "pair_column", "label_column", "target_column", "target_path":
+        if getattr(data, field) and field not in read:
+            raise InputError(f"{reader} does not read data.{field}={getattr(data, field)}; leave it out.")
 
 
 def with_input(instruction: str, given: str) -> str:
@@ -272,13 +270,6 @@ def _is_prose(name: str, cells: list[str]) -> bool:
     """Whether a column holds texts, as opposed to names, numbers, lists or a label's description."""
     varied = len(set(cells)) > min(len(cells) / 4, 50)
     return "label" not in column_key(name) and varied and statistics.median(map(count_words, cells[:100])) >= 3
-
-
-def _may_be_input(name: str, cells: list[str]) -> bool:
-    """Whether a column holds prose, or else what the other half of a pair can be: a few topics, or short queries."""
-    if len(set(cells)) == 1 or "label" in column_key(name):
-        return _is_prose(name, cells)
-    return column_key(name) in _QUERIES or statistics.median(map(count_words, cells[:100])) >= 3
 
 
 def _fit(guesses: dict[str, str], values: Values, scores: bool) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from jaxformer.config import DataConfig
-from jaxformer.data.columns import Columns
+from jaxformer.data.columns import Columns, require_read
 from jaxformer.data.reader import Reader, Skipped
 from jaxformer.data.sources import Source
 from jaxformer.data.splits import hold_out, record_key
@@ -19,28 +19,32 @@ Stream = Callable[[], Iterator[str | None]]
 
 def documents(source: Source) -> Iterator[Iterable[str] | Skipped]:
     """Each document as its chunks. A text file is one, unless it begins with a header that the config describes."""
-    columns, data = Columns("text"), source.data
-    if source.is_table:
-        yield from columns(source)
+    if _has_rows(source):
+        yield from Columns("text")(source)
     elif any(chunk.strip() for chunk in source.text.chunks()):
-        is_described = data.text_column or data.delimiter or data.header
-        may_be_table = columns.begins_with_header(source) or (data.text_column or "").isdigit()
-        if is_described and may_be_table and columns.finds_table(source):
-            yield from columns(source)
-            return
-        if may_be_table or is_described:
-            source.warn("it is read whole, as text. If it is a table, name it .csv or .tsv to read its rows.")
+        if Columns("text").begins_with_header(source):
+            source.note("it is read whole, as text. If it is a table, name it .csv or .tsv to read its rows.")
         yield source.text.chunks()
+
+
+def _has_rows(source: Source) -> bool:
+    columns, data = Columns("text"), source.data
+    if source.is_table or not (data.text_column or data.delimiter or data.header):
+        return source.is_table
+    return (columns.begins_with_header(source) or (data.text_column or "").isdigit()) and columns.finds_table(source)
 
 
 class Corpus:
     """The documents at `name`: each text file, and the text of each row of a table."""
 
     def __init__(self, name: str, data: DataConfig) -> None:
+        require_read(data, ["text_column"], f"{name} is running text, which")
         self.reader, self._data = Reader(name, data), data
         self._keys = np.fromiter(map(record_key, self.reader.read(documents)), np.uint64)
         if not len(self._keys):
             raise InputError(f"{name} is empty; give a file or folder with text in it.")
+        if data.text_column and name == data.path and data.skip != "any" and not any(map(_has_rows, self.reader.kept)):
+            raise InputError(f"{name} has no column {data.text_column}; name it .csv, or leave out data.text_column.")
 
     def stream(self, kept: np.ndarray | None = None) -> Iterator[str | None]:
         """The text of all documents, or of those that are `kept`. A single text gets no end mark."""

@@ -36,11 +36,7 @@ def read_inputs(name: str, columns: Columns, data: DataConfig) -> Rows:
     def rows_of(source: Source) -> Iterator[Row | Skipped]:
         if columns.finds_table(source):
             return columns(source)
-        lines = list(source.text.lines())
-        may_be_pairs = "pair" in columns.roles and data.pair_column != ""
-        if not may_be_pairs and len(filled := list(filter(str.strip, lines))) > 1 and all("\t" in x for x in filled):
-            source.warn("each line has a tab, but is read whole. If it is a table, name or number data.text_column.")
-        return (Row.at(f"{source.path}, line {number}", [line]) for number, line in enumerate(lines, 1))
+        return (Row.at(f"{source.path}, line {number}", [line]) for number, line in enumerate(source.text.lines(), 1))
 
     reader = Reader(name, data)
     require_small(*(source.path for source in reader.kept))

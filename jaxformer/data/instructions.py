@@ -2,31 +2,35 @@
 
 import contextlib
 import itertools
-import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxformer.config import DataConfig
 from jaxformer.config.checks import stock
 from jaxformer.data.columns import as_text, with_input
 from jaxformer.data.datasets import DATA_SETS, STDLIB
-from jaxformer.data.grids import OVERFLOW, column_key, count_words
+from jaxformer.data.grids import OVERFLOW, column_key
+from jaxformer.data.messages import (
+    USUAL_ROLES,
+    Message,
+    as_list,
+    from_json,
+    is_reply,
+    is_trained,
+    read_message,
+    turn_of,
+)
 from jaxformer.data.reader import Reader, Skipped
 from jaxformer.data.reading import NotData
 from jaxformer.data.records import records
 from jaxformer.data.sources import ARROW, Source
 from jaxformer.errors import InputError
 
-Message = dict[str, Any]
 _FIELDS = {"response": "completion", "output": "completion", "context": "input", "functions": "tools"}
 _FIELDS |= {"conversations": "messages", "conversation": "messages", "system_prompt": "system"}
 _USUAL_FIELDS = {*_FIELDS, *_FIELDS.values(), "prompt", "instruction", "history"}
-_ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_call": "assistant"}
-_ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bard", "bing"), "assistant")
-_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
-_ARGUMENTS = ("arguments", "args", "parameters", "input")  # OpenAI's, LangChain's, Llama's and Anthropic's
-_UNREAD = "the text in {} is not read."
+_LABELS = "label", "kto_tag"  # TRL's and LLaMA-Factory's
 
 
 class Instruction(NamedTuple):
@@ -36,6 +40,7 @@ class Instruction(NamedTuple):
     messages: list[Message] | None = None
     plain: tuple[str, str] | None = None
     tools: list[Any] | None = None
+    options: dict[str, Any] | None = None  # for the chat template
 
     @property
     def texts(self) -> list[str]:
@@ -65,79 +70,110 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
+def _fields(record: dict[str, Any], data: DataConfig) -> dict[str, Any]:
+    """`named_fields`, or the two columns that the config names. GSM8K's two are an instruction and its reply."""
+    by_key = {column_key(name): value for name, value in record.items()}
+    asked, answer = column_key(data.text_column or ""), column_key(data.target_column or "")
+    if by_key.keys() == {"question", "answer"}:
+        asked, answer = asked or "question", answer or "answer"
+    named = {"completion": by_key.pop(answer, None)} if answer else {}
+    if asked:
+        role = "instruction" if asked in ("instruction", "question") else "prompt"
+        named |= {"prompt": None, "instruction": None, "messages": None} | {role: by_key.pop(asked, None)}
+    return {name: value for name, value in (named_fields(by_key) | named).items() if value is not None}
+
+
 def _is_instruction(fields: dict[str, Any]) -> bool:
     messages = fields.get("messages")
     is_chat = isinstance(messages, list) or (isinstance(messages, str) and bool(re.match(r"\s*\[\s*\{", messages)))
     return is_chat or ("completion" in fields and not {"prompt", "instruction"}.isdisjoint(fields))
 
 
-def _is_header(cells: Iterable[str]) -> bool:
-    return _is_instruction(named_fields(dict.fromkeys(cells, "[{")))
-
-
-def _is_chat(value: Any) -> bool:
-    """Whether it is a bare list of turns, with a reply. A table of mail has `from` and `content` too."""
-    return isinstance(value, list) and any(map(is_reply, value))
+def _records(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A bare list of turns is a chat if it has a reply. A table of mail has `from` and `content` too."""
+    return records(
+        source,
+        lambda cells: _is_instruction(_fields(dict.fromkeys(cells, "[{"), source.data)),
+        is_chat=lambda value: isinstance(value, list) and any(map(is_reply, value)),
+    )
 
 
 def holds_instructions(data: DataConfig) -> bool:
     """Whether `data.path` is records of one of those forms, rather than running text."""
-    if data.text_column is not None or data.path in (STDLIB, *DATA_SETS):
-        return False
+    if data.target_column or data.text_column is not None or data.path in (STDLIB, *DATA_SETS):
+        return bool(data.target_column)
     reader = Reader(data.path, data, quiet=True)
     tables = [source for source in reader.kept if source.is_table and source.path.is_file()] if reader.of_tables else []
     by_size = sorted(tables, key=lambda source: -source.path.stat().st_size)
     for source in by_size[:2]:  # so that a manifest does not decide
         with contextlib.suppress(InputError):  # whichever reading follows will tell
-            first = itertools.islice(records(source, _is_header, is_chat=_is_chat), 10)
-            if any(_is_instruction(named_fields(record)) for _, record in first):
+            if any(_is_instruction(_fields(record, data)) for _, record in itertools.islice(_records(source), 10)):
                 return True
     return False
 
 
 def read_instructions(name: str, data: DataConfig) -> list[Instruction]:
-    """Every record that has a reply."""
+    """Every record that has a good reply."""
     return Reader(name, data).tables_only().rows(_instructions)
 
 
 def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
-    for index, (number, record) in enumerate(records(source, _is_header, is_chat=_is_chat)):
-        where, fields = f"{source.path}, line {number}", named_fields(record)
+    data = source.data
+    for index, (number, record) in enumerate(_records(source)):
+        where, fields = f"{source.path}, line {number}", _fields(_with_options_whole(record), data)
         if source.ending in ARROW:
             fields = without_nulls(fields)
-        if {"messages", "prompt", "instruction", "completion"}.isdisjoint(fields):
+        for field in ("text_column", "target_column", "label_column") if index == 0 else ():
+            if (name := getattr(data, field)) and column_key(name) not in map(column_key, record):
+                raise InputError(f"{where}, has no {name} for data.{field}; it has {', '.join(list(record)[:20])}.")
+        usual = {"messages", "prompt", "instruction", *([] if data.target_column else ["completion"])}
+        if usual.isdisjoint(fields) and not data.text_column:
             raise (NotData if index == 0 and source.ending == ".json" else InputError)(
-                f"{where}, needs messages, conversations, prompt and completion, or instruction and output."
+                f"{where}, needs messages, conversations, prompt and completion, or instruction and output; "
+                "or set data.text_column and data.target_column."
             )
         if OVERFLOW in record:
             yield record[OVERFLOW]
+            continue
+        _note_unread(fields, source, where)
+        if _is_bad(fields, data.label_column, where):
+            yield Skipped(number, "labelled as bad", empty=True)
         elif instruction := instruction_from(fields, source, number):
-            for name in _unread(fields, instruction):
-                source.warn(_UNREAD.format(name))
             yield instruction
         else:
             yield Skipped(number, "without a prompt or a reply", empty=not any(record.values()))
 
 
-def _unread(fields: dict[str, Any], instruction: Instruction) -> Iterator[str]:
-    """The fields with text that is nowhere in `instruction`. Of a field that no form has, only sentences count."""
-    said = "\n".join([message["content"] for message in instruction.messages or ()] or instruction.texts)
-    for name, value in fields.items():
-        if name in ("messages", "tools") or (name in ("prompt", "completion") and isinstance(value, list)):
-            continue  # these are read whole, or refused
-        texts = [text.strip() for text in _texts_in(from_json(value) if name == "history" else value)]
-        is_usual = name.partition(".")[0] in _USUAL_FIELDS
-        if any(text not in said and (is_usual or count_words(text) > 3) for text in texts):
-            yield name
+def _with_options_whole(record: dict[str, Any]) -> dict[str, Any]:
+    """`records` makes a field of each entry of an object."""
+    prefix = "chat_template_kwargs."
+    options = {name.removeprefix(prefix): x for name, x in record.items() if name.startswith(prefix) and x is not None}
+    others = {name: value for name, value in record.items() if not name.startswith(prefix)}
+    return others | ({prefix[:-1]: options} if options else {})
 
 
-def _texts_in(value: Any) -> Iterator[str]:
-    pending = [value]
-    while pending:
-        if isinstance(item := pending.pop(), dict | list):
-            pending += item.values() if isinstance(item, dict) else item
-        elif isinstance(item, str):
-            yield item
+def _is_bad(fields: dict[str, Any], column: str | None, where: str) -> bool:
+    """As KTO's files say, with false. A 0 may be a class's number, so it counts only in a column that is named."""
+    names = _LABELS if column is None else [column_key(column)]
+    label = next((str(fields[name]).strip().lower() for name in names if name in fields), "")
+    if label in ("0", "0.0") and not column:
+        raise InputError(
+            f"{where}, is labelled 0. If that marks a bad reply, name its column in data.label_column to leave those "
+            "out; if not, set data.label_column=''."
+        )
+    if column and label not in ("true", "1", "1.0", "false", "0", "0.0"):
+        raise InputError(f"{where}, has the {column} {label!r}; for chats, data.label_column holds true or false.")
+    return label in ("false", "0", "0.0")
+
+
+def _note_unread(fields: dict[str, Any], source: Source, where: str) -> None:
+    """Name the fields that the record's form does not have, or that others come before."""
+    if nested := [name for name in fields if "." in name and name.partition(".")[0] in _USUAL_FIELDS]:
+        raise InputError(f"{where}: {nested[0].partition('.')[0]} holds an object, where text or a list is needed.")
+    outranked = {"prompt"} if fields.get("instruction") else set()
+    outranked |= {"prompt", "instruction", "input", "context", "history"} if fields.get("messages") else set()
+    for name in fields.keys() - (_USUAL_FIELDS - outranked) - {*_LABELS, "chat_template_kwargs", "enable_thinking"}:
+        source.note(f"the field {name} is not read.")
 
 
 def instruction_from(fields: dict[str, Any], source: Source, number: int) -> Instruction | None:
@@ -148,11 +184,14 @@ def instruction_from(fields: dict[str, Any], source: Source, number: int) -> Ins
         return as_text(fields.get(name), source, number, name)
 
     def as_turns(name: str, role: str) -> list[Any]:
-        return fields[name] if isinstance(fields.get(name), list) else [_turn(role, text(name))] * bool(text(name))
+        return fields[name] if isinstance(fields.get(name), list) else [turn_of(role, text(name))] * bool(text(name))
 
-    plain = None
+    if not isinstance(options := from_json(fields.get("chat_template_kwargs") or {}), dict):
+        raise InputError(f"{where}: chat_template_kwargs has to be an object.")
+    options = {name: from_json(text(name).lower()) for name in ["enable_thinking"] if text(name)} | options
+    plain, given = None, with_input(text("input"), text("context"))
     if fields.get("messages") not in (None, ""):
-        turns = _as_list(fields["messages"], where, "messages")
+        turns = as_list(fields["messages"], where, "messages")
         if all(isinstance(fields.get(name), str) for name in ("prompt", "completion")):
             plain = text("prompt"), text("completion")
     elif any(isinstance(fields.get(name), list) for name in ("prompt", "completion")):  # TRL's form
@@ -161,43 +200,43 @@ def instruction_from(fields: dict[str, Any], source: Source, number: int) -> Ins
     elif not text("completion"):
         return None
     elif "prompt" in fields and not text("instruction").strip() and not from_json(fields.get("history")):
-        prompt = with_input(text("prompt"), text("input")) if text("input").strip() else text("prompt")
-        plain, turns = (prompt, text("completion")), [_turn("user", prompt), _turn("assistant", text("completion"))]
-        if not stock(source.data, "chat_template"):
-            if text("system").strip():
-                source.warn(_UNREAD.format("system"))
+        prompt = with_input(text("prompt"), given) if given.strip() else text("prompt")
+        plain, turns = (prompt, text("completion")), [turn_of("user", prompt), turn_of("assistant", text("completion"))]
+        if text("system").strip():
+            plain = with_input(text("system"), prompt), text("completion")
+        elif not (stock(source.data, "chat_template") or source.data.chat_template_kwargs or options):
             return Instruction(where, None, plain, _tools(fields, where))
     else:
-        history = _as_list(fields.get("history"), where, "history")
+        history = as_list(fields.get("history"), where, "history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise InputError(f"{where}: history has to be pairs of an instruction and its response.")
         asked = text("instruction").strip() or text("prompt").strip()
-        given, answer = text("input").strip("\n"), text("completion")
+        given, answer = given.strip("\n"), text("completion")
         if not with_input(asked, given):
             return None
         exchanges = [*history, [with_input(asked, given), answer]]
         turns = [
-            _turn(role, said) for pair in exchanges for role, said in zip(("user", "assistant"), pair, strict=True)
+            turn_of(role, said) for pair in exchanges for role, said in zip(("user", "assistant"), pair, strict=True)
         ]
         plain = _alpaca_prompt(text("system"), history, asked, given), answer
-    messages = [_message(turn, where) for turn in turns]
+    messages = [read_message(turn, where) for turn in turns]
     if messages and messages[-1]["role"] == "user" and isinstance(fields.get("completion"), str):
         messages += as_turns("completion", "assistant")  # the last reply is kept apart
-    for role in sorted({message["role"] for message in messages} - _USUAL_ROLES):
+    for role in sorted({message["role"] for message in messages} - USUAL_ROLES):
         source.note(f"the role {role!r} goes to the chat template as it is, and its turns are not trained on.")
     if text("system").strip():
-        messages = messages[1:] if messages[:1] == [_turn("system", "")] else messages
+        messages = messages[1:] if messages[:1] == [turn_of("system", "")] else messages
         if messages and messages[0]["role"] != "system":
-            messages.insert(0, _turn("system", text("system")))
+            messages.insert(0, turn_of("system", text("system")))
     if not any(map(is_trained, messages[1:])):
         return None
-    return Instruction(where, messages, plain, _tools(fields, where))
+    return Instruction(where, messages, plain, _tools(fields, where), options)
 
 
 def _tools(fields: dict[str, Any], where: str) -> list[Any] | None:
     return [
         {"type": "function", "function": tool} if isinstance(tool, dict) and "type" not in tool else tool
-        for tool in _as_list(fields.get("tools"), where, "tools")
+        for tool in as_list(fields.get("tools"), where, "tools")
     ] or None
 
 
@@ -208,75 +247,3 @@ def _alpaca_prompt(system: str, history: list[list[Any]], instruction: str, give
         sections += [f"### Instruction:\n{asked}", f"### Response:\n{answered}"]
     sections += [f"### Instruction:\n{instruction}", *([f"### Input:\n{given}"] if given.strip() else [])]
     return "\n\n".join([*sections, "### Response:\n"])
-
-
-def is_trained(message: Message) -> bool:
-    """Whether the loss counts this turn. OpenAI's `weight` of 0 makes a reply mere context."""
-    return message["role"] == "assistant" and message.get("weight", 1) != 0
-
-
-def is_reply(turn: Any) -> bool:
-    """Whether a turn, as a file spells it, is the assistant's."""
-    return isinstance(turn, dict) and usual_role(str(turn.get("role", turn.get("from")))) == "assistant"
-
-
-def usual_role(role: str) -> str:
-    """As chat templates spell it."""
-    return _ROLES.get(role.strip().lower(), role.strip().lower())
-
-
-def _turn(role: str, content: Any) -> Message:
-    return {"role": role, "content": content}
-
-
-def from_json(value: Any) -> Any:
-    """Tables, and OpenAI's arguments, hold JSON as text."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
-    return value
-
-
-def _as_list(value: Any, where: str, name: str) -> list[Any]:
-    if not isinstance(items := from_json(value or []), list):
-        raise InputError(f"{where}: {name} has to be a list.")
-    return items
-
-
-def _message(turn: Any, where: str) -> Message:
-    """As chat templates take it: text as content, and each tool call's arguments as an object."""
-    message = {name: value for name, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
-    role, content = message.pop("role", message.pop("from", None)), message.pop("content", message.pop("value", None))
-    calls = [*_as_list(message.pop("tool_calls", None), where, "tool_calls")]
-    if "function_call" in message:
-        calls.append(message.pop("function_call"))
-    if role == "function_call":  # ShareGPT's role for a turn that is one call, or a list of them
-        parsed, content = from_json(content), ""
-        calls += parsed if isinstance(parsed, list) else [parsed]
-    if isinstance(content, list):
-        content = "".join(_part_text(part, where) for part in content)
-    elif content in (None, ""):
-        content = message.get("refusal", "" if calls else content)
-    if not (isinstance(role, str) and isinstance(content, str)):
-        raise InputError(f"{where}, has a message without the texts role and content (or from and value).")
-    role = usual_role(role)
-    message |= _turn(role, content.encode("utf-8", "replace").decode())
-    return message | ({"tool_calls": [_tool_call(call, where) for call in calls]} if calls else {})
-
-
-def _part_text(part: Any, where: str) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    text = part.get("refusal" if kind == "refusal" else "text") if kind else part
-    if not isinstance(text, str):
-        raise InputError(f"{where}, has content of the type {kind}; only text is read.")
-    return text
-
-
-def _tool_call(call: Any, where: str) -> dict[str, Any]:
-    if isinstance(call, dict) and call.get("type") == "custom":
-        raise InputError(f"{where}, calls a tool of the type custom; chat templates show only calls of functions.")
-    call = {"function": call} if isinstance(call, dict) and "function" not in call else call
-    function = call["function"] if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise InputError(f"{where}, has a tool call without a function's name.")
-    arguments: Any = next((function[name] for name in _ARGUMENTS if name in function), {})
-    return {"type": "function"} | call | {"function": function | {"arguments": from_json(arguments)}}

@@ -1,15 +1,20 @@
-"""The one tokenizer of a mixture's sources."""
+"""A mixture's sources, and their one tokenizer."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from jaxformer.config import DataConfig
+from jaxformer.config.checks import stock
+from jaxformer.config.lists import source_configs
 from jaxformer.data import datasets
 from jaxformer.data.cache import cached
 from jaxformer.data.corpus import read_splits
 from jaxformer.data.examples import read_both
 from jaxformer.data.fingerprints import reading_key
 from jaxformer.data.instructions import holds_instructions, read_instructions
+from jaxformer.data.reader import Reader
 from jaxformer.data.token_files import is_token_path, open_splits
 from jaxformer.data.vocabularies import LEARNED, learn_tokenizer, load_tokenizer
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -52,3 +57,18 @@ def _in_turns(sources: Sequence[Texts]) -> Iterator[str]:
         else:
             given[source] += len(text)
             yield text
+
+
+def sources_of(data: DataConfig) -> dict[str, DataConfig]:
+    """Each source as the data of a run of its own. A mixture's named columns are those of its tables."""
+    sources = source_configs(data)
+    unnamed: dict[str, Any] = dict.fromkeys(("text_column", "label_column", "target_column"))
+    if stock(data, "mixture") is None or not any(getattr(data, field) for field in unnamed):
+        return sources
+    of_tables = {
+        name for name, x in sources.items() if any(x.is_table for x in Reader(datasets.expand(x).path, x, True).kept)
+    }
+    return {
+        name: x if name in of_tables or not of_tables else dataclasses.replace(x, **unnamed)
+        for name, x in sources.items()
+    }

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterable
 
+from jaxformer.data.templates import any_of
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -20,15 +21,17 @@ def stretches(ids: Iterable[int], counted: Iterable[object]) -> list[tuple[list[
 def show_example(tokenizer: Tokenizer, *parts: tuple[Iterable[int] | str, bool]) -> None:
     """Log ids or text on one line. The parts that come with True are what the loss counts."""
     shown, before, unknown = [], list[int](), set(tokenizer.undecodable_ids(tokenizer.vocab_size))
+    special, spelling = set(tokenizer.special_tokens.values()), any_of(tokenizer.special_tokens)
+    legend = ", with the loss on what is in «»" if any(counts for _, counts in parts) else ""
     for content, counts in parts[:PARTS]:
-        if isinstance(content, str):
-            text, before = content, []
-        else:
-            ids = [int(token) for token in content if token not in unknown]
-            text, before = tokenizer.decode(before + ids)[len(tokenizer.decode(before)) :], ids[-8:]
+        text, ids = (content, []) if isinstance(content, str) else ("", [int(x) for x in content if x not in unknown])
+        for is_token, run in itertools.groupby(ids, special.__contains__):
+            added = tokenizer.decode(before + (new := list(run)))[len(tokenizer.decode(before)) :]
+            text, before = text + (added if is_token else spelling.sub(r"⟦\1⟧", added)), new[-8:]
         if len(text) > CHARACTERS:
             text = f"{text[: CHARACTERS // 2]} ... {text[-CHARACTERS // 2 :]}"
         text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
         shown.append(f"«{text}»" if counts else text)
-    legend = ", with the loss on what is in «»" if any(counts for _, counts in parts) else ""
-    log.info(f"first example{legend}: {''.join(shown)}{' ...' * (len(parts) > PARTS)}")
+    line = "".join(shown)
+    legend += ", where ⟦⟧ is text that only spells a token" * any(f"⟦{x}⟧" in line for x in tokenizer.special_tokens)
+    log.info(f"first example{legend}: {line}{' ...' * (len(parts) > PARTS)}")

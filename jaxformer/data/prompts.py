@@ -10,12 +10,11 @@ from jaxformer.config import DataConfig
 from jaxformer.data.grids import OVERFLOW, column_key
 from jaxformer.data.instructions import (
     Instruction,
-    from_json,
     instruction_from,
-    is_reply,
     named_fields,
     without_nulls,
 )
+from jaxformer.data.messages import from_json, is_reply
 from jaxformer.data.reader import Reader, Skipped
 from jaxformer.data.reading import NotData
 from jaxformer.data.records import records
@@ -117,7 +116,9 @@ def _sides(fields: dict[str, Any], replies: list[Any], where: str) -> Iterator[d
         fields, replies = {"prompt": shared}, [reply.removeprefix(shared) for reply in replies]
     for reply in replies:
         if isinstance(reply, list) and not (_has_prompt(fields) and is_reply(reply[0])):
-            yield {name: fields.get(name) for name in ("system", "tools")} | {"messages": reply}
+            yield {
+                name: fields.get(name) for name in ("system", "tools", "chat_template_kwargs", "enable_thinking")
+            } | {"messages": reply}
         else:
             yield _answered(fields, reply)
 

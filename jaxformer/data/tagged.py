@@ -87,12 +87,20 @@ def _from_columns(source: Source) -> Iterator[Sentence]:
 
 def _cells(source: Source) -> list[list[str]]:
     """Of each line but the comments that are not like the others. All have as many, or none."""
-    lines = {number: line.strip(" \t\r") for number, line in enumerate(source.text.lines(), 1)}
-    lines = {n: "" if line.startswith("-DOCSTART-") else line for n, line in lines.items() if not _COMMENT.match(line)}
+    lines = {number: line.rstrip(" \t\r") for number, line in enumerate(source.text.lines(), 1)}
+    lines = {
+        n: "" if line.lstrip().startswith("-DOCSTART-") else line
+        for n, line in lines.items()
+        if not _COMMENT.match(line.lstrip())
+    }
     tabbed = 2 * sum("\t" in line for line in lines.values()) > sum(map(bool, lines.values()))
     separator = re.escape(source.data.delimiter or "\t" * tabbed) or r"[ \t]+"
-    rows = {n: [cell.strip() for cell in re.split(separator, line)] if line else [] for n, line in lines.items()}
+    rows = {n: re.split(separator, line.lstrip(" \t")) if line else [] for n, line in lines.items()}
     width = statistics.mode([len(cells) for cells in rows.values() if cells] or [2])
+    rows |= {
+        n: ["", *cells] for n, cells in rows.items() if len(cells) == width - 1 and lines[n][0] in " \t"
+    }  # no word
+    rows = {n: list(map(str.strip, cells)) for n, cells in rows.items()}
     if width < 2:
         raise InputError(f"{source.path} needs a word and its tag on each line, with a space or a tab between them.")
     for number, cells in rows.items():

@@ -73,25 +73,28 @@ def write_splits(folder: Path, train: Iterable[np.ndarray], valid: Iterable[np.n
 
 
 def encode_stream(
-    stream: Iterable[str | None], tokenizer: Tokenizer, parse_special: bool = False
+    stream: Iterable[str | None], tokenizer: Tokenizer, parse_special: bool | None = False
 ) -> Iterator[np.ndarray]:
     """Ids in order, with the model's tokens around each document. All cores work, on a bounded amount of text."""
     return (ids for ids, _ in encode_documents(stream, tokenizer, parse_special, environment.cores()))
 
 
 def encode_documents(
-    stream: Iterable[str | None], tokenizer: Tokenizer, parse_special: bool, threads: int
+    stream: Iterable[str | None], tokenizer: Tokenizer, parse_special: bool | None, threads: int
 ) -> Iterator[tuple[np.ndarray, list[int]]]:
     """`encode_stream`'s arrays, each with the places in it at which a document has ended."""
+    tokenizer = tokenizer.parsing(parse_special)
     start = np.array([] if tokenizer.bos_id is None else [tokenizer.bos_id], np.int32)
     end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int32)
 
     def encode(job: list[tuple[str, str | None]]) -> tuple[np.ndarray, list[int]]:
         parts, lasts = [start[:0]], []
         for before, text in job:
-            if text and not before:
-                parts.append(start)
-            parts.append(end if text is None else tokenizer.encode_after(before, text, parse_special))
+            if text is None:
+                parts.append(end[:0] if parse_special and before.endswith(tokenizer.decode(end)) else end)
+            else:
+                ids = tokenizer.encode_after(before, text)
+                parts += [start, ids] if text and not before and not np.array_equal(ids[:1], start) else [ids]
             lasts += [len(parts) - 1] * (text is None)
         return np.concatenate(parts), np.cumsum(list(map(len, parts)))[lasts].tolist()
 
@@ -107,9 +110,11 @@ def encode_documents(
                 job, size = [], 0
         yield job
 
+    first = next(all_jobs := jobs())
+    tokenizer.require_plain(["".join("\n" if text is None else text for _, text in first)])
     workers = min(threads, 32)
     with ThreadPoolExecutor(workers) as pool:
-        submitted = (pool.submit(encode, job) for job in jobs())
+        submitted = (pool.submit(encode, job) for job in itertools.chain([first], all_jobs))
         waiting: collections.deque[Future[Any]] = collections.deque(itertools.islice(submitted, 2 * workers))
         while waiting:
             yield waiting.popleft().result()

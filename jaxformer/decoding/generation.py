@@ -139,8 +139,9 @@ def _start(
     state, logits = stepper.start(prompts, mask)
     if settings.repetition_penalty is None:
         return state, logits, None
-    counted = mask & (state.source is None)
-    return state, logits, jnp.zeros(logits.shape, bool).at[jnp.arange(len(mask))[:, None], prompts].max(counted)
+    if state.source is not None:  # the decoder's own prompt
+        prompts, mask = jnp.full_like(prompts, stepper.model.config.start_id), jnp.ones_like(mask)
+    return state, logits, jnp.zeros(logits.shape, bool).at[jnp.arange(len(mask))[:, None], prompts].max(mask)
 
 
 @functools.partial(ModelProgram, static_argnums=(0, 1, 2))

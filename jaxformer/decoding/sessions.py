@@ -37,7 +37,7 @@ class Session:
         self._cache = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         for size in 1, min(CHUNK, capacity), 1:  # the first call's arguments are not on the device yet
             self._cached = []
-            self._next(self._read([0] * size), [0])
+            self._next(self._read([0] * size), [0], 0)
         self._cached, self._drawn = [], 0
 
     def continue_from(self, prompt: list[int], most: int, stopped: Callable[[], object]) -> Iterator[int]:
@@ -50,7 +50,7 @@ class Session:
             unread = tokens[len(self._cached) :]
             logits = self._read(unread[: CHUNK if len(unread) >= CHUNK else 1])
             if len(self._cached) == len(tokens):
-                if (token := self._next(logits, tokens)) in self._ends:
+                if (token := self._next(logits, tokens, len(tokens) - len(prompt))) in self._ends:
                     return
                 tokens.append(token)
                 yield token
@@ -61,11 +61,11 @@ class Session:
         self._cached += tokens
         return jax.block_until_ready(logits)
 
-    def _next(self, logits: Array, before: list[int]) -> int:
+    def _next(self, logits: Array, before: list[int], new: int) -> int:
         seen = np.zeros(logits.shape, bool)
         seen[0, before] = True
         self._drawn += 1
-        return np.asarray(_choose(self._model, self._options, logits, seen, self._key, self._drawn - 1)).item()
+        return np.asarray(_choose(self._model, self._options, logits, seen, self._key, self._drawn - 1, new)).item()
 
 
 def _forward(model: Any, variables: Any, cache: Cache, tokens: Any, start: Any) -> tuple[Any, Array]:
@@ -78,6 +78,8 @@ _extend = ModelProgram(_forward, static_argnums=0, donate_argnames="cache")
 
 
 @functools.partial(ModelProgram, static_argnums=0)
-def _choose(_: Any, options: SamplingOptions, logits: Array, seen: Array, key: PRNGKeyArray, count: Array) -> Array:
-    logits = options.ban(options.penalise(logits, seen), jnp.zeros((1, 0), jnp.int32), count)
-    return options.choose(logits, row_keys(key, count, 1))
+def _choose(
+    _: Any, options: SamplingOptions, logits: Array, seen: Array, key: PRNGKeyArray, drawn: Array, new: Array
+) -> Array:
+    logits = options.ban(options.penalise(logits, seen), jnp.zeros((1, 0), jnp.int32), new)
+    return options.choose(logits, row_keys(key, drawn, 1))

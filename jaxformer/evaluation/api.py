@@ -12,7 +12,8 @@ from jaxformer.data.columns import Row
 from jaxformer.errors import InputError, suggest
 from jaxformer.evaluation import likelihood
 from jaxformer.evaluation.embeddings import embeddings
-from jaxformer.evaluation.metrics import Request, as_harness_model, score
+from jaxformer.evaluation.metrics import as_harness_model, score
+from jaxformer.evaluation.request import Request
 from jaxformer.nn.models import GPT
 from jaxformer.storage.loaded import in_memory
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -26,6 +27,7 @@ _OF_DATA = (
     "delimiter",
     "header",
     "parse_special",
+    "chat_template_kwargs",
     "mask_rate",
     "split",
     "skip",

@@ -1,16 +1,17 @@
 """A conversation with a model, through its chat template."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
 from jaxformer.data.chats import chat_prompt
-from jaxformer.data.instructions import Message
+from jaxformer.data.messages import Message
+from jaxformer.decoding.rules import generation_rules
 from jaxformer.decoding.sessions import Session
 from jaxformer.errors import InputError
-from jaxformer.evaluation.inference import require_finite, until_stop, warn_of_other_rules
+from jaxformer.evaluation.inference import require_finite, until_stop
 from jaxformer.evaluation.likelihood import context_window
 from jaxformer.nn.models import GPT
 from jaxformer.storage.loaded import Loaded
@@ -34,18 +35,19 @@ class Conversation:
         window: int | None,
         seed: int,
         max_new_tokens: int,
-        stop: Sequence[str],
         **options: Any,
     ) -> None:
         loaded.require("chat", GPT)
-        self._tokenizer, self._most, self._stop = loaded.tokenizer, max_new_tokens, stop
+        self._tokenizer, self._most = loaded.tokenizer, max_new_tokens
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[Message] = []
         self._prompt([{"role": "user", "content": ""}])  # refuses a missing template before anything compiles
         require_finite(loaded)
-        warn_of_other_rules(loaded, "repetition_penalty")
+        options = generation_rules(loaded.model, loaded.tokenizer, **options)
+        if "beams" in options:
+            raise InputError(f"{loaded.name} is set to search with beams, which chat cannot; give --temperature.")
+        self._stop = options.pop("stop")
         window = min(context_window(loaded.model, window), window or USUAL_WINDOW)
-        options |= loaded.tokenizer.vocabulary_rules(loaded.model.config.vocab_size)
         self._session = Session(loaded.model, loaded.variables, window, jax.random.key(seed), **options)
 
     def _prompt(self, turns: list[Message]) -> list[int]:

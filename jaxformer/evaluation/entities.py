@@ -13,7 +13,7 @@ OUTSIDE = "O"
 
 
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """(type, first word, word after the last), as conlleval reads them. A tag without a prefix marks one word."""
+    """(type, first word, word after the last), as conlleval reads them."""
     found: list[tuple[str, int, int]] = []
     open_kind = None
     for index, tag in enumerate(tags):
@@ -22,7 +22,7 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
             found[-1] = kind, found[-1][1], index + 1
         elif tag != OUTSIDE:
             found.append((kind, index, index + 1))
-        open_kind = kind if prefix in "BIM" else None
+        open_kind = kind if prefix in "BIM" and tag != OUTSIDE else None
     return found
 
 

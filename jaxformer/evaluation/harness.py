@@ -11,6 +11,8 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from jaxformer import decoding
+from jaxformer.data.templates import fitted, render
+from jaxformer.decoding.rules import generation_rules
 from jaxformer.errors import InputError
 from jaxformer.evaluation import likelihood
 from jaxformer.evaluation.inference import require_finite
@@ -29,6 +31,26 @@ class HarnessModel(LM):
         loaded.require("the harness", GPT)
         self.loaded, self.batch_size, self._key = loaded, batch_size, jax.random.key(seed)
         self.max_length = likelihood.context_window(loaded.model, window)
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Keys the harness's cache of requests."""
+        return self.loaded.tokenizer.content_hash
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """For the harness's record of the run."""
+        return self.loaded.tokenizer.chat_template if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Without `add_generation_prompt`, the last message is left open, to be continued."""
+        tokenizer, last = self.loaded.tokenizer, chat_history[-1]["content"]
+        text = render(tokenizer, fitted(tokenizer, chat_history), add_generation_prompt)
+        if add_generation_prompt:
+            return text
+        before, found, _ = text.rpartition(last if last.lstrip() in text else last.strip())
+        if not found:
+            raise InputError(f"the chat template of {tokenizer.name} rewords the reply that the task would continue.")
+        return before + found
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         """For each (context, continuation): its log-likelihood, and whether it is the greedy one.
@@ -71,10 +93,11 @@ class HarnessModel(LM):
             raise InputError(f"the task asks for generation with {unknown[0]}; only {', '.join(_PASSED_ON)} are read.")
         if new >= self.max_length:
             raise InputError(f"the task asks for {new} new tokens, but the model sees only {self.max_length}.")
-        size = getattr(getattr(model, "config", None), "vocab_size", tokenizer.vocab_size)
-        ends, special = tokenizer.stop_ids, set(tokenizer.special_tokens.values())
-        options: dict[str, Any] = given | ({} if samples else {"temperature": 0.0})
-        options |= {"max_new_tokens": new} | tokenizer.vocabulary_rules(size)
+        options = given | ({} if samples else {"temperature": 0.0}) | {"max_new_tokens": new}
+        options = generation_rules(model, tokenizer, stop=list(filter(None, stops)), **options)
+        stops, special = options.pop("stop"), tokenizer.special_tokens
+        options["eos_id"] += [special[x] for x in stops if x in special and special[x] not in options["banned_ids"]]
+        unspelt = {*special.values(), *options["eos_id"]}
         rows = [likelihood.encode_text(tokenizer, text) or [likelihood.start_id(tokenizer)] for text in prompts]
         order, texts = sorted(range(len(rows)), key=lambda number: len(rows[number])), {}
         for first in range(0, len(order), count := min(self.batch_size or GENERATION_BATCH, len(order))):
@@ -83,8 +106,8 @@ class HarnessModel(LM):
             batch = [rows[number][new - self.max_length :] for number in group]
             outputs = decoding.generate(model, self.loaded.variables, batch, key=key, **options).tolist()
             for number, ids in zip(group, outputs, strict=True):
-                texts[number] = tokenizer.decode(token for token in ids if token not in special and token not in ends)
-                for stop in filter(None, stops):
+                texts[number] = tokenizer.decode(token for token in ids if token not in unspelt)
+                for stop in stops:
                     texts[number] = texts[number].partition(stop)[0]
         return [texts[number] for number in range(len(rows))]
 

@@ -21,13 +21,14 @@ _bundled_tasks = functools.cache(TaskManager)  # indexing them takes many second
 _global_seeds_lock = threading.Lock()
 
 
-def run_task(model: HarnessModel, wanted: str, limit: int | None) -> dict[str, Any]:
+def run_task(model: HarnessModel, wanted: str, limit: int | None, chat: bool) -> dict[str, Any]:
     """All scores of a task or group, given by its name or YAML file. `value` is the first, or SCORE of `TASK:SCORE`."""
     task, chosen = (wanted, "") if user_path(wanted).is_file() or ":" not in wanted else wanted.rsplit(":", 1)
     try:
         with _seeded_as_by_the_harness():
             loaded = _load(task)
-            results = evaluate(lm=model, task_dict=loaded, limit=limit, bootstrap_iters=0, log_samples=False)
+            as_chat = {"apply_chat_template": chat, "fewshot_as_multiturn": chat}
+            results = evaluate(lm=model, task_dict=loaded, limit=limit, bootstrap_iters=0, log_samples=False, **as_chat)
     except InputError:
         raise
     except Exception as error:  # of a download, a template or the task's own code

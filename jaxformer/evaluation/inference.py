@@ -14,8 +14,9 @@ from jaxformer import decoding
 from jaxformer.data.batching import Batcher, InputsApart, Limit, Sequences
 from jaxformer.data.chats import chat_prompt
 from jaxformer.data.examples import Rows
-from jaxformer.data.instructions import Message
+from jaxformer.data.messages import Message
 from jaxformer.data.preview import show_example
+from jaxformer.decoding.rules import generation_rules
 from jaxformer.errors import InputError
 from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM
 from jaxformer.params import weights
@@ -48,38 +49,26 @@ def require_finite(loaded: Loaded) -> None:
             raise InputError(f"{loaded.name} has weights that are not finite, in {name}; use an earlier checkpoint.")
 
 
-def warn_of_other_rules(loaded: Loaded, *followed: str) -> None:
-    """Name the model's own rules for decoding that are not among the `followed` ones."""
-    if others := [name for name in loaded.tokenizer.greedy_rules if name not in followed]:
-        log.warning(
-            f"the generation_config.json of {loaded.name} sets {', '.join(others)}, which Transformers applies and "
-            "this command does not, so the text may differ."
-        )
-
-
 def continue_text(
-    loaded: Loaded,
-    prompt: str | Sequence[Message],
-    seed: int,
-    beams: int | None,
-    stop: Sequence[str] = (),
-    **options: Any,
+    loaded: Loaded, prompt: str | Sequence[Message], seed: int, truncate: bool, **given: Any
 ) -> Iterator[str]:
     """The text that follows a prompt, or the reply to a conversation, piece by piece as it is generated."""
     loaded.require("generate", GPT)
     model, tokenizer = loaded.model, loaded.tokenizer
-    ids = tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else chat_prompt(tokenizer, prompt)
-    ids = ids or [tokenizer.eos_id or 0]
-    if len(ids) > model.config.max_length:
-        log.warning(f"the prompt has {len(ids):,} tokens; the model sees the last {model.config.max_length:,}.")
+    tokenizer.require_plain([prompt] if isinstance(prompt, str) else [message["content"] for message in prompt])
+    ids = tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else chat_prompt(tokenizer, prompt)
+    if len(ids) > (limit := model.config.max_length) and not truncate:
+        raise InputError(
+            f"the prompt has {len(ids):,} tokens; give --truncate to let the model see the last {limit:,}."
+        )
     require_finite(loaded)
-    warn_of_other_rules(loaded, *["repetition_penalty"] * (options.get("repetition_penalty", 1) != 1))
-    options |= tokenizer.vocabulary_rules(model.config.vocab_size)
-    if beams is None:
-        new = decoding.stream(model, loaded.variables, ids, key=jax.random.key(seed), **options)
+    options = generation_rules(model, tokenizer, **given)
+    stop = options.pop("stop")
+    if "beams" in options:
+        found = decoding.generate(model, loaded.variables, ids, **options).tolist()
+        new: Iterable[int] = (token for token in found if token not in options["eos_id"])
     else:
-        found = decoding.generate(model, loaded.variables, ids, beams=beams, **options).tolist()
-        new = (token for token in found if token not in options["eos_id"])
+        new = decoding.stream(model, loaded.variables, ids, key=jax.random.key(seed), **options)
     pieces = tokenizer.decode_stream(new, before=ids)
     space_dropped = isinstance(prompt, str) and prompt[-1:].isspace() and not tokenizer.decode(ids[-8:])[-1:].isspace()
     return until_stop(_without_first_space(pieces) if space_dropped else pieces, stop)
@@ -105,13 +94,19 @@ def _without_first_space(pieces: Iterator[str]) -> Iterator[str]:
     yield from pieces
 
 
+def search_settings(loaded: Loaded, beams: int | None, length_penalty: float | None) -> dict[str, Any]:
+    """A translation's: as given, or else as the model's generation_config.json says, or else 4 beams."""
+    theirs = loaded.tokenizer.generation
+    penalty = theirs.get("length_penalty") if length_penalty is None else length_penalty
+    return {"beams": beams or theirs.get("num_beams") or 4, "length_penalty": 1.0 if penalty is None else penalty}
+
+
 def translate(
     loaded: Loaded, rows: Rows, batch_size: int, truncate: bool, max_new_tokens: int | None = None, **options: Any
 ) -> list[str]:
     """One translation for each line."""
     loaded.require("translation", EncoderDecoder)
     require_finite(loaded)
-    warn_of_other_rules(loaded, "forced_bos_token_id", "no_repeat_ngram_size", "min_length", "min_new_tokens")
     limit = max_new_tokens or loaded.model.config.max_length
     outputs, unfinished = translation.translate(
         loaded.model,

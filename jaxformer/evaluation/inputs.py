@@ -10,6 +10,8 @@ from jaxformer.data.columns import Columns, Row, column_names
 from jaxformer.data.examples import Rows, read_inputs
 from jaxformer.data.grids import column_key
 from jaxformer.data.reader import Reader
+from jaxformer.data.templates import as_configured
+from jaxformer.decoding.rules import without_rules
 from jaxformer.errors import InputError
 from jaxformer.nn.models import Classifier, EncoderDecoder, TokenClassifier
 from jaxformer.storage.loaded import Loaded
@@ -17,8 +19,18 @@ from jaxformer.storage.loaded import Loaded
 log = logging.getLogger(__name__)
 
 
+def with_flags(loaded: Loaded, data: DataConfig, ignore_generation_config: bool = False) -> Loaded:
+    """With a tokenizer that reads as `data` says. Where that leaves special tokens open, a run's own choice holds."""
+    if loaded.tokenizer is None:
+        return loaded
+    if data.parse_special is None and loaded.config:
+        data = dataclasses.replace(data, parse_special=loaded.config.data.parse_special)
+    tokenizer = as_configured(loaded.tokenizer, data)
+    return dataclasses.replace(loaded, tokenizer=without_rules(tokenizer) if ignore_generation_config else tokenizer)
+
+
 def as_in_training(loaded: Loaded, data: DataConfig) -> DataConfig:
-    """With a run's special tokens and masking, and its columns where the data has them."""
+    """With a run's template and masking, and its columns where the data has them."""
     if (record := loaded.provenance.record) is None:
         return data
     if isinstance(loaded.model, TokenClassifier):  # its columns hold lists, or are numbered
@@ -34,9 +46,7 @@ def as_in_training(loaded: Loaded, data: DataConfig) -> DataConfig:
             changes |= {field: name} if column_key(name) in column_names(tables[0], name) else {}
     changes |= {"chat_template": stock(trained, "chat_template"), "labels": trained.labels}
     rate = trained.mask_rate if data.mask_rate == DataConfig.mask_rate else data.mask_rate
-    return dataclasses.replace(
-        data, parse_special=data.parse_special or trained.parse_special, mask_rate=rate, **changes
-    )
+    return dataclasses.replace(data, mask_rate=rate, **changes)
 
 
 def _takes_pairs(loaded: Loaded) -> bool:

@@ -52,19 +52,22 @@ def start_id(tokenizer: Tokenizer) -> int:
 
 
 def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
-    """With the model's special tokens around it, unless it spells the start token itself."""
-    start = tokenizer.named_tokens.get("bos_token")
-    return tokenizer.encode(text, add_special=not (start and text.startswith(start)), parse_special=True)
+    """As the harness encodes: special tokens are parsed, unless the user has said otherwise."""
+    return tokenizer.parsing(tokenizer.parses_special is not False).encode(text, add_special=True)
 
 
 def encode_pairs(tokenizer: Tokenizer, contexts: Sequence[str], continuations: Sequence[str]) -> list[Pair]:
     """The spaces that end a context go to its continuation. That has the whole's ids beyond the context's number."""
+    tokenizer = tokenizer.parsing(tokenizer.parses_special is not False)
     encode_context = functools.lru_cache(1)(functools.partial(encode_text, tokenizer))
 
     def encode(context: str, continuation: str) -> Pair:
         if context.strip() and (ids := encode_context(context.rstrip())):
             return ids, encode_text(tokenizer, context + continuation)[len(ids) :]
-        ids, start = tokenizer.encode(context + continuation, parse_special=True), start_id(tokenizer)
+        ids, start = (
+            tokenizer.encode(context + continuation),
+            start_id(tokenizer),
+        )
         return [start], ids[ids[:1] == [start] :]
 
     pairs = list(map(encode, contexts, continuations))

@@ -5,142 +5,37 @@ import functools
 import importlib.util
 import logging
 import math
-import numbers
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxformer.config import DataConfig
-from jaxformer.data import windows
 from jaxformer.data.batching import Limit
-from jaxformer.data.columns import Columns
-from jaxformer.data.corpus import Corpus
+from jaxformer.data.columns import Columns, require_read
 from jaxformer.data.datasets import DATA_SETS, FILES, QUESTION_SETS
 from jaxformer.data.examples import read_aligned, read_inputs, read_pairs, read_table
-from jaxformer.data.instructions import holds_instructions, read_instructions
 from jaxformer.data.labels import as_scores, class_ids, match_classes
 from jaxformer.data.preview import show_example
 from jaxformer.data.prompts import read_preferences
 from jaxformer.data.questions import read_questions
 from jaxformer.data.tagged import read_tagged
-from jaxformer.data.token_files import is_token_path, open_scored
-from jaxformer.data.tokenizing import encode_stream
 from jaxformer.errors import InputError, suggest
 from jaxformer.evaluation import entities, inference, likelihood
 from jaxformer.evaluation.embeddings import embeddings
-from jaxformer.evaluation.inputs import as_in_training, require_pairs
+from jaxformer.evaluation.inputs import as_in_training, require_pairs, with_flags
+from jaxformer.evaluation.perplexity import exp_of, perplexity
+from jaxformer.evaluation.request import Request
 from jaxformer.hf.paths import pinning
-from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, MaskedLM, TokenClassifier
+from jaxformer.nn.models import GPT, Classifier, EncoderDecoder, TokenClassifier
 from jaxformer.ops.compiler import compute_of
 from jaxformer.params import weights
 from jaxformer.storage.loaded import Loaded
 from jaxformer.storage.loading import open_model
-from jaxformer.tasks import LanguageModeling, MaskedLanguageModeling, Task, Translation
-from jaxformer.tasks.base import Batch
 from jaxformer.tasks.examples import each_once
-from jaxformer.tasks.instructions import Instructions, InstructionTuning
-from jaxformer.tasks.language import next_token_batch
-from jaxformer.tasks.masked import Masker
 from jaxformer.tasks.preference import ReplyPairs, reply_log_probabilities
-from jaxformer.tasks.translation import Pairs
 from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
-
-BATCH_TOKENS = 1024
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """What to score: `data.path`, with `data.target_path` as references. `limit` counts examples or windows."""
-
-    data: DataConfig
-    limit: int | None = None
-    batch_size: int | None = None
-    beams: int = 4
-    length_penalty: float = 1.0
-    stride: int | None = None
-    window: int | None = None
-    reference_model: str | None = None
-
-    def __post_init__(self) -> None:
-        for name in "limit", "batch_size", "beams", "stride", "window":
-            if (value := getattr(self, name)) is not None and not (
-                isinstance(value, numbers.Integral) and int(value) >= 1
-            ):
-                raise InputError(f"{name}={value!r} is not allowed; use a whole number of at least 1.")
-
-
-def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
-    """exp of the mean loss per token: of a text, of its masked tokens, or of targets given their sources."""
-    loaded.require("--metric=perplexity", GPT, MaskedLM, EncoderDecoder)
-    model, data, length = loaded.model, request.data, likelihood.context_window(loaded.model, request.window)
-    limit = Limit(length, data.truncate)
-    if (request.stride or 0) > length:
-        raise InputError(f"--stride={request.stride} would skip tokens; use at most the window, {length}.")
-    if not isinstance(model, MaskedLM | EncoderDecoder) and holds_instructions(data):
-        examples = Instructions(read_instructions(data.path, data)[: request.limit], loaded.tokenizer, limit)
-        show_example(loaded.tokenizer, *examples.pieces(0))
-        return _score(loaded, InstructionTuning(), each_once(examples, request.batch_size or 4, 3))
-    if isinstance(model, EncoderDecoder):
-        rows = read_pairs(data.path, data.target_path, data)[: request.limit]
-        pairs = Pairs(rows, loaded.tokenizer, model.config.start_id, limit)
-        show_example(loaded.tokenizer, *pairs.pieces(0))
-        return _score(loaded, Translation(), each_once(pairs, request.batch_size or 32, 3))
-
-    tokens = _read_tokens(loaded, data)
-    length = min(length, len(tokens))
-    show_example(loaded.tokenizer, (np.asarray(tokens[:length]), not isinstance(model, MaskedLM)))
-    size = request.batch_size or max(BATCH_TOKENS // length, 1)
-    if isinstance(model, MaskedLM):
-        masker = Masker(loaded.tokenizer, data.mask_rate)
-        starts = np.arange(0, len(tokens), length)[: request.limit]
-        return _score(loaded, MaskedLanguageModeling(), masker.fixed_batches(tokens, starts, length, size))
-
-    stride = request.stride or length
-    overlap = max(length - stride, 0)
-    starts = np.arange(0, max(len(tokens) - 1 - overlap, 1), stride)[: request.limit]
-
-    def batch(starts: np.ndarray) -> Batch:
-        batch = next_token_batch(tokens, starts, length)
-        return batch | {"weights": batch["weights"] & ((np.arange(length) >= overlap) | (starts == 0)[:, None])}
-
-    groups = windows.in_batches(starts, min(size, len(starts)), len(tokens))
-    result = _score(loaded, LanguageModeling(), map(batch, groups))
-    text_bytes = loaded.tokenizer.count_bytes(tokens[1 : 1 + result["tokens"]])
-    return result | {"bits_per_byte": result["loss"] * result["tokens"] / math.log(2) / max(text_bytes, 1)}
-
-
-def _read_tokens(loaded: Loaded, data: DataConfig) -> Any:
-    if is_token_path(data.path):
-        tokens = open_scored(data, loaded.tokenizer)
-    else:
-        stream = Corpus(data.path, data).stream()
-        tokens = np.concatenate(list(encode_stream(stream, loaded.tokenizer, data.parse_special)))
-    if len(tokens) < 2:
-        raise InputError(f"{data.path} is a single token; there is nothing to predict.")
-    return tokens
-
-
-def _score(loaded: Loaded, task: Task, batches: Iterable[Batch]) -> dict[str, Any]:
-    @jax.jit
-    def sums(variables: Any, batch: Batch) -> Any:
-        return loaded.model.apply(variables, method=lambda model: task.loss(model, batch, False))
-
-    total, count = 0.0, 0
-    for batch in batches:
-        result = sums(loaded.variables, batch)
-        total, count = total + float(result["loss"]), count + int(result["weight"])
-    if not count:
-        raise InputError("the data has nothing to predict.")
-    return {"value": _perplexity(total / count), "loss": total / count, "tokens": count}
-
-
-def _perplexity(loss: float) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.exp(loss))
 
 
 def bleu(loaded: Loaded, request: Request) -> dict[str, Any]:
@@ -154,7 +49,7 @@ def bleu(loaded: Loaded, request: Request) -> dict[str, Any]:
     if not rows:
         raise InputError(f"{data.path} is empty.")
     sources, references = [row.inputs() for row in rows[: request.limit]], [row[1] for row in rows[: request.limit]]
-    options: dict[str, Any] = {"beams": request.beams, "length_penalty": request.length_penalty}
+    options = inference.search_settings(loaded, request.beams, request.length_penalty)
     outputs = inference.translate(loaded, sources, request.batch_size or 32, data.truncate, **options)
     metric = sacrebleu.BLEU()
     score = metric.corpus_score(outputs, [references])
@@ -228,7 +123,7 @@ def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
     if not passages:
         raise InputError(f"{path} is empty.")
     parts = [text.rstrip().rpartition(" ") for (text,) in passages]
-    contexts = [tokenizer.encode(context, add_special=True) for context, _, _ in parts]
+    contexts: list[list[int]] = [tokenizer.encode_prompt(context) if context else [] for context, _, _ in parts]
     if not all(contexts):
         raise InputError(f"{path}: passage {contexts.index([]) + 1} has no words before its last one.")
     encoded = [tokenizer.encode_after(context, space + word).tolist() for context, space, word in parts]
@@ -238,7 +133,7 @@ def lambada(loaded: Loaded, request: Request) -> dict[str, Any]:
         loaded, pairs, request.window, request.batch_size, request.data.truncate, passages
     )
     counts = {"correct": int(right.sum()), "examples": len(right)}
-    return {"value": float(right.mean()), **counts, "perplexity": _perplexity(-nats.mean()), "stderr": _stderr(right)}
+    return {"value": float(right.mean()), **counts, "perplexity": exp_of(-nats.mean()), "stderr": _stderr(right)}
 
 
 def multiple_choice(loaded: Loaded, request: Request) -> dict[str, Any]:
@@ -308,7 +203,7 @@ def harness(loaded: Loaded, request: Request) -> dict[str, Any]:
     model = as_harness_model(loaded, request, seed=0)
     from jaxformer.evaluation.harness_tasks import run_task
 
-    return run_task(model, request.data.path, request.limit)
+    return run_task(model, request.data.path, request.limit, request.chat)
 
 
 def as_harness_model(loaded: Loaded, request: Request, seed: int) -> Any:
@@ -336,6 +231,13 @@ METRICS = {
     "preference": preference,
     "harness": harness,
 }
+_COLUMNS = {
+    **dict.fromkeys(("accuracy", "spearman"), ("text_column", "pair_column", "label_column")),
+    **dict.fromkeys(("lambada", "preference"), ("text_column",)),
+    "perplexity": ("text_column", "label_column", "target_column", "target_path"),
+    "bleu": ("text_column", "target_column", "target_path"),
+    "f1": ("text_column", "label_column"),
+}
 
 
 def require_known(metric: str, path: str) -> None:
@@ -356,7 +258,11 @@ def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
     """The `metric`, its `value` and what goes with it."""
     data = request.data
     require_known(metric, data.path)
+    if request.chat and metric != "harness":
+        raise InputError(f"--chat is for --metric=harness; {metric} takes records of messages as chats by itself.")
+    require_read(data, _COLUMNS.get(metric, ()), f"--metric={metric}")
     data = data if metric in ("multiple_choice", "harness") else as_in_training(loaded, data)
+    loaded = with_flags(loaded, data, request.ignore_generation_config)
     result = METRICS[metric](loaded, dataclasses.replace(request, data=data))
     if any(isinstance(value, float) and math.isnan(value) for value in result.values()):
         raise InputError(f"the {metric} of {loaded.name} is not a number: {inference.why_nan(loaded)}.")

@@ -48,6 +48,8 @@ def read_model(
                 for name in ("tokens/embedding", "head/kernel", "classifier/kernel")
             )
             tensors = adapter.applied(tensors, family, (table, head) if config.tie_embeddings else None)
+            if table in tensors:  # it may have added tokens
+                config = dataclasses.replace(config, vocab_size=tensors[table].shape[0])
             if classes in tensors and (count := tensors[classes].shape[0]) != len(_labels(options)):
                 options = options | {"id2label": None, "num_labels": count}
         kind = kind if options.get("architectures") else _kind_by_heads(family, config, tensors) or kind
@@ -64,7 +66,7 @@ def read_model(
     wanted = {theirs: place.their_shape(flat[name].shape) for name, place in places.items() for theirs in place.names}
     if new_head:  # the pretraining's head is left out
         tensors = {name: tensor for name, tensor in tensors.items() if name in wanted}
-    weights.check_fit(files.name, tensors, wanted)
+    weights.check_fit(f"{adapter.files.name} on {files.name}" if adapter else files.name, tensors, wanted)
     for tensor in tensors.values():
         if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
             raise InputError(
@@ -129,6 +131,12 @@ def _labels(options: Options) -> list[str]:
     return [f"LABEL_{index}" for index in range(options.get("num_labels", 2))]
 
 
+def write_tokenizer_for(config: ModelConfig, tokenizer: Tokenizer, folder: Path) -> None:
+    """For `AutoTokenizer`, which then gives no more than the model takes."""
+    write_tokenizer(tokenizer, folder)
+    name_inputs(folder, token_types=(config.num_token_types or 0) > 1, max_length=config.max_length)
+
+
 def write_model(
     folder: Path,
     kind: str,
@@ -186,8 +194,7 @@ def write_model(
     (folder / "config.json").write_text(json.dumps(options, indent=2) + "\n")
     weights.write_file(folder / "model.safetensors", tensors)
     if tokenizer is not None:
-        write_tokenizer(tokenizer, folder)
-        name_inputs(folder, token_types=(config.num_token_types or 0) > 1, max_length=config.max_length)
+        write_tokenizer_for(config, tokenizer, folder)
     if isinstance(tokenizer, HubTokenizer) and tokenizer.generation:
         starts = {name: value for name, value in options.items() if name.endswith("_token_id") and value is not None}
         ends = {"eos_token_id": tokenizer.stop_ids} if trained and len(tokenizer.stop_ids) > 1 else {}

@@ -1,12 +1,10 @@
 """Hub tokenizers, run by the `tokenizers` library, and our own written in that library's format."""
 
-import bisect
 import functools
 import hashlib
-import itertools
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +20,6 @@ from jaxformer.tokenization.tokenizers import END, MASK, NEAR, Joined, Tokenizer
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 _LONG_WORD = 50_000  # characters
-# The rules of generation_config.json that change greedy text, each with the value that does not.
-_NEUTRAL_RULES = {
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
-    **dict.fromkeys(("forced_bos_token_id", "exponential_decay_length_penalty")),
-    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale"), 1),
-}
 
 
 class HubTokenizer(Tokenizer):
@@ -40,7 +31,7 @@ class HubTokenizer(Tokenizer):
     def __init__(self, name: str, spec: dict[str, Any], settings: dict[str, Any], generation: dict[str, Any]) -> None:
         # A stored truncation or padding would apply to every text, silently.
         self._spec: dict[str, Any] = spec | {"truncation": None, "padding": None}
-        self.name, self._settings, self.generation = name, settings, generation
+        self.name, self._settings, self._generation = name, settings, generation
         self._parsing = self._build(self._spec)
         self.special_tokens = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
         named = {role: self._parsing.token_to_id(token) for role, token in self.named_tokens.items()}
@@ -88,7 +79,7 @@ class HubTokenizer(Tokenizer):
         if (start := self.named_tokens.get("bos_token", "")) not in self._ids:
             return None
         # Around an empty text, an end token that is spelt like the start token would pass for it.
-        encoding = self._encoding(start, True, True, offsets=True)
+        encoding = self._parsing.encode(start)
         added_first = encoding.sequence_ids[:1] == [None]
         return encoding.ids[0] if added_first and encoding.ids[0] == self._ids[start] else None
 
@@ -98,16 +89,12 @@ class HubTokenizer(Tokenizer):
         return [token for token in dict.fromkeys([*listed, self.eos_id]) if token in self._known]
 
     @property
-    def decoding_rules(self) -> dict[str, int]:
-        options = self.generation
-        rules = {"first_id": options.get("forced_bos_token_id"), "no_repeat_ngram": options.get("no_repeat_ngram_size")}
-        # Their min_length counts the decoder's start token.
-        rules["min_new_tokens"] = options.get("min_new_tokens") or max((options.get("min_length") or 0) - 1, 0)
-        return {name: value for name, value in rules.items() if value is not None}
+    def generation(self) -> dict[str, Any]:
+        return self._generation
 
     @property
-    def greedy_rules(self) -> list[str]:
-        return [name for name, idle in _NEUTRAL_RULES.items() if self.generation.get(name) not in (None, [], idle)]
+    def truncation_side(self) -> str:
+        return self._settings.get("truncation_side", "right")
 
     @property
     def repetition_penalty(self) -> float:
@@ -146,7 +133,9 @@ class HubTokenizer(Tokenizer):
         return np.array(self._encoding(text, add_special, parse_special, offsets=False).ids, np.int32)
 
     def _encoding(self, text: str | tuple[str, str], add_special: bool, parse_special: bool, offsets: bool) -> Any:
-        tokenizer = self._parsing if parse_special else self._literal
+        tokenizer = self._parsing if parse_special or self.parses_special else self._literal
+        if self.parses_special and isinstance(text, str):  # it may have the tokens that would be added
+            add_special &= not any(text.startswith(self._settings.get(x, "\0")) for x in ("bos_token", "cls_token"))
         encode = tokenizer.encode_batch if offsets else tokenizer.encode_batch_fast
         try:
             return encode([text], add_special_tokens=add_special)[0]
@@ -160,16 +149,6 @@ class HubTokenizer(Tokenizer):
             if np.array_equal(first, both[: len(first)]):
                 return both[len(first) :]
         return self.encode_array(text, False, parse_special)
-
-    def encode_parts(self, parts: Sequence[str], parse_special: bool = False) -> list[list[int]]:
-        text, ends = "".join(parts), list(itertools.accumulate(map(len, parts)))
-        encoding = self._encoding(text, False, parse_special, offsets=True)
-        dealt, part = [list[int]() for _ in parts], 0
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            visible = len(text[start:end].rstrip())  # a special token may swallow the spaces after it
-            part = bisect.bisect_left(ends, start + visible if visible else end, lo=part)
-            dealt[part].append(token)
-        return dealt
 
     def encode_input(self, text: str, pair: str | None = None) -> Joined:
         encoding = self._encoding(text if pair is None else (text, pair), True, False, offsets=True)
@@ -210,14 +189,19 @@ class HubTokenizer(Tokenizer):
         rest = self.encode(after) if apart else self.encode_after(before, after).tolist()
         return self.encode(before) + rest == self.encode(before + after)
 
-    def with_special(self, token: str) -> "HubTokenizer":
+    def with_special(self, token: str) -> Tokenizer:
         if token in self.special_tokens:
             return self
         spec = self._spec | {"added_tokens": [*self._spec["added_tokens"], _added(token, self.vocab_size)]}
-        return HubTokenizer(self.name, spec, self._settings, self.generation)
+        return HubTokenizer(self.name, spec, self._settings, self.generation).parsing(self.parses_special)
 
-    def with_chat_template(self, template: str) -> "HubTokenizer":
-        return HubTokenizer(self.name, self._spec, self._settings | {"chat_template": template}, self.generation)
+    def with_chat_template(self, template: str, for_tools: str | None = None) -> "HubTokenizer":
+        named = [{"name": "default", "template": template}, {"name": "tool_use", "template": for_tools}]
+        stored = template if for_tools in (None, template) else named
+        return self._changed(_settings=self._settings | {"chat_template": stored})
+
+    def with_generation(self, generation: dict[str, Any]) -> "HubTokenizer":
+        return self._changed(_generation=generation)
 
     @functools.cached_property
     def fingerprint(self) -> str:

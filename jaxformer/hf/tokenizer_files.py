@@ -30,6 +30,7 @@ _CLASS_TOKENS = dict.fromkeys(_LIKE_ROBERTA, _ROBERTA_TOKENS) | {
 _USUAL_KINDS = {"bert": "Bert", "distilbert": "DistilBert", "gpt2": "GPT2", "gpt_neox": "GPTNeoX"}
 _USUAL_KINDS |= {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "bart": "Bart", "gemma3_text": "Gemma"}
 _USUAL_KINDS |= dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2")
+_AS_WRITTEN = "mistral", "modernbert"  # Transformers takes their tokenizer.json as it is, whatever class they name
 _NO_LIMIT = 10**20  # Transformers stores about 1e30 for a tokenizer without a longest input
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -46,6 +47,8 @@ def read_tokenizer(files: ModelFiles, as_saved: bool = False) -> HubTokenizer:
     model = {} if as_saved else files.json("config.json")
     its_class = str(stored.get("tokenizer_class") or model.get("tokenizer_class") or "")
     kind = its_class.partition("Tokenizer")[0] or its_class or _USUAL_KINDS.get(str(model.get("model_type")), "")
+    if model.get("model_type") in _AS_WRITTEN and spec:
+        kind = ""
     if kind == "BertJapanese" and not as_saved:
         raise NoTokenizer(f"{files.name} has a BertJapaneseTokenizer, whose word splitting is not implemented.")
     try:
@@ -107,7 +110,14 @@ def _input_settings(kind: str, stored: Spec, as_saved: bool) -> Spec:
 def _generation(files: ModelFiles, model: Spec) -> Spec:
     """Without generation_config.json, config.json says how generation goes."""
     ends = {"eos_token_id": model["eos_token_id"]} if isinstance(model.get("eos_token_id"), int | list) else {}
-    keys = "forced_bos_token_id", "no_repeat_ngram_size", "min_length", "repetition_penalty"
+    keys: tuple[str, ...] = (
+        "forced_bos_token_id",
+        "no_repeat_ngram_size",
+        "min_length",
+        "repetition_penalty",
+        "num_beams",
+    )
+    keys += "length_penalty", "suppress_tokens", "bad_words_ids"
     rules = {key: model[key] for key in keys if key in model}
     return files.json("generation_config.json") or ends | rules
 

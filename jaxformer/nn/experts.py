@@ -14,7 +14,7 @@ from jaxformer.nn.functions import softmax
 from jaxformer.nn.initializers import Place, initializer
 from jaxformer.nn.layers import Dense, Layer, hidden_units
 
-LOADS = "expert_load"  # the collection into which each layer sows its experts' shares of the tokens
+LOADS = "expert_load"  # the collection of each sequence's balance loss, and of its experts' shares of its tokens
 
 
 class ExpertDense(Dense):
@@ -71,12 +71,16 @@ class Experts(Layer):
     def _balance(self, probabilities: Array, chosen: Array, real: Bool[Array, "*batch length"]) -> None:
         """Sow N Σ fᵢPᵢ (Fedus et al., 2022, equation 4), which is 1 when the N experts have equal loads f.
 
-        It is taken within each sequence, so that it does not depend on how a batch is split.
+        It is taken within each sequence. The trainer weighs those as its task does, however a batch is split.
         """
         config, count = self.config, probabilities.shape[-1]
-        tokens = jnp.maximum(real.sum(), 1)
-        loads = jnp.sum(jax.nn.one_hot(chosen, count).mean(axis=-2), axis=-2, where=real[..., None])
-        shares = loads / jnp.maximum(real.sum(axis=-1, keepdims=True), 1)
-        balance = count * jnp.sum(shares[..., None, :] * probabilities, where=real[..., None]) / tokens
-        self.sow("losses", "balance", config.balance_weight * balance / config.num_layers)
-        self.sow(LOADS, "share", loads.reshape(-1, count).sum(axis=0) / tokens)
+        tokens = real.sum(axis=-1)
+
+        def mean(x: Array) -> Array:
+            return jnp.sum(x, axis=-2, where=real[..., None]) / jnp.maximum(tokens, 1)[..., None]
+
+        shares = mean(jax.nn.one_hot(chosen, count).mean(axis=-2))
+        balance = config.balance_weight * count * jnp.sum(shares * mean(probabilities), axis=-1) / config.num_layers
+        self.sow("losses", "balance", jnp.sum(balance * tokens) / jnp.maximum(tokens.sum(), 1))
+        self.sow(LOADS, "balance", balance)
+        self.sow(LOADS, "share", shares)

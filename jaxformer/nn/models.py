@@ -50,9 +50,12 @@ class Labeller(SingleStack):
         exactly = dataclasses.replace(self.compute, precision="float32")  # bfloat16 would leave a score three digits
         self.classifier = Dense(self.config, exactly, self.config.num_classes, True, "head")
 
-    def class_logits(self, hidden: Float[Array, "*batch d_model"]) -> Float[Array, "*batch classes"]:
-        """A score for each class."""
-        return self.classifier(widen(self.transform(hidden) if self.config.classifier_transform else hidden))
+    def class_logits(
+        self, hidden: Float[Array, "*batch d_model"], train: bool = False
+    ) -> Float[Array, "*batch classes"]:
+        """A score for each class. With `train`, dropout comes just before the last layer."""
+        hidden = self.transform(hidden) if self.config.classifier_transform else hidden
+        return self.classifier(widen(self.drop(hidden, "classifier", train)))
 
 
 class Classifier(Labeller):
@@ -63,7 +66,8 @@ class Classifier(Labeller):
 
     def __call__(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Float[Array, "*batch classes"]:
         if not self.config.siamese:
-            return self.class_logits(self.pool(tokens, mask, **options))
+            drops = options.get("train", False) and self.config.classifier_transform  # a pooler has its own dropout
+            return self.class_logits(self.pool(tokens, mask, **options), drops)
         vectors = unit(pool(self.hidden_states(tokens, mask, **options)[0], mask, self.config.pooling))
         if vectors.shape[-2:-1] != (2,) and not self.is_initializing():
             raise InputError("with model.siamese, a Classifier takes pairs of texts, as [..., 2, length].")
@@ -75,7 +79,7 @@ class TokenClassifier(Labeller):
 
     def __call__(self, tokens: Tokens = None, mask: Padding = None, **options: Any) -> Array:
         hidden, _ = self.hidden_states(tokens, mask, **options)
-        return self.class_logits(self.drop(hidden, "residual", options.get("train", False)))
+        return self.class_logits(hidden, options.get("train", False))
 
 
 class EncoderDecoderClassifier(Classifier):

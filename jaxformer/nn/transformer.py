@@ -106,7 +106,7 @@ class SingleStack(Transformer):
         if not self.config.pooler:
             return pooled
         activation = jnp.tanh if self.config.pooler_activation == "tanh" else nn.relu
-        return self.drop(activation(ops.widen(self.pooler(pooled))), "residual", options.get("train", False))
+        return self.drop(activation(ops.widen(self.pooler(pooled))), "classifier", options.get("train", False))
 
 
 class GPT(SingleStack):

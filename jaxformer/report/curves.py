@@ -24,7 +24,7 @@ AXES = {"step": "step", "tokens": "tokens", "seconds": "seconds of training"}
 LARGE_SAMPLE = 2**20  # tokens. Each tokenizer picks its own windows of the validation text, which matters with fewer.
 _OF_VALIDATION = {
     *(f"data.{role}_column" for role in ("text", "pair", "label", "target")),
-    *(f"data.{name}" for name in ("mask_rate", "packing", "parse_special", "chat_template")),
+    *(f"data.{name}" for name in ("mask_rate", "packing", "parse_special", "chat_template", "chat_template_kwargs")),
     *(f"data.{name}" for name in ("split", "copies", "labels")),
     "train.eval_tokens",
     "train.eval_windows",

@@ -10,12 +10,12 @@ from typing import Any, Literal
 from jaxformer.config import ModelConfig
 from jaxformer.config.sources import require_storable
 from jaxformer.errors import InputError
-from jaxformer.hf.checkpoints import write_model
+from jaxformer.hf.checkpoints import write_model, write_tokenizer_for
 from jaxformer.hf.peft import write_adapter
 from jaxformer.hf.sentence_embeddings import write_pooling
 from jaxformer.params import lora, weights
 from jaxformer.storage.loaded import Loaded, in_memory
-from jaxformer.storage.loading import describe_custom, is_own_format
+from jaxformer.storage.loading import OWN_ADAPTERS, describe_custom, is_own_format
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util.files import require_free, staged, user_path, write_description
 from jaxformer.util.lock import new_folder
@@ -81,14 +81,22 @@ def write(loaded: Loaded, out: Path, own_format: bool, adapters_only: bool = Fal
             if loaded.pooling:
                 write_pooling(draft, loaded.pooling, config)
             return
-        write_description(draft / "config.json", description)
-        weights.write_file(draft / "model.safetensors", weights.flatten(params))
+        own = draft if own_format else draft / OWN_ADAPTERS  # Transformers would take our config.json for a model's
+        write_description(own / "config.json", description)
+        weights.write_file(own / "model.safetensors", weights.flatten(params))
         if loaded.tokenizer is not None:
-            loaded.tokenizer.save(draft / "tokenizer")
+            loaded.tokenizer.save(own / "tokenizer")
         if not own_format:
-            if is_own_format(base_name := description["base"]["name"]):
-                log.info(f"PEFT needs {base_name} itself as the base, and cannot read it; export that too.")
-            try:
-                write_adapter(draft, kind, config, loaded.unmerged, base_name, known.model_type)
-            except InputError as error:
-                raise InputError(f"PEFT cannot hold these adapters: {error} Use --format=jaxformer.") from error
+            _write_for_peft(draft, loaded, kind, description["base"]["name"])
+
+
+def _write_for_peft(folder: Path, loaded: Loaded, kind: str, base: str) -> None:
+    if is_own_format(base):
+        log.info(f"PEFT needs {base} itself as the base, and cannot read it; export that too.")
+    base = str(user_path(base).resolve()) if user_path(base).is_dir() else base
+    try:
+        write_adapter(folder, kind, loaded.model.config, loaded.unmerged, base, loaded.provenance.model_type)
+    except InputError as error:
+        raise InputError(f"PEFT cannot hold these adapters: {error} Use --format=jaxformer.") from error
+    if loaded.tokenizer is not None:
+        write_tokenizer_for(loaded.model.config, loaded.tokenizer, folder)

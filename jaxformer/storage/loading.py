@@ -32,6 +32,8 @@ from jaxformer.util.files import read_description, user_path
 
 log = logging.getLogger(__name__)
 
+OWN_ADAPTERS = "jaxformer"  # beside PEFT's files, the folder of the same adapters in our format
+
 
 def build(model: Any, config: ModelConfig, compute: Compute) -> Any:
     """A module for `config`, from a class, a function of the config, or an instance that serves as a pattern."""
@@ -112,6 +114,8 @@ def open_model(
 ) -> Loaded:
     """`load`, with all else that is known of the model. `on_host` leaves the weights for `np.asarray` to fetch."""
     files, compute = ModelFiles(os.fspath(source)), Compute(precision, blockwise_attention=True)
+    if (own := user_path(files.name) / OWN_ADAPTERS).is_dir() and peft.is_adapter(files):
+        files = ModelFiles(str(own))
     description = describe(files)
     if "run" in description and "format_version" in description:
         loaded = _from_run(RunFolder(files.name), checkpoint, model, compute)
@@ -155,7 +159,7 @@ def _named_after(adapter: ModelFiles, loaded: Loaded) -> Loaded:
     tokenizer: Any = loaded.tokenizer
     if adapter.lists("tokenizer.json"):
         tokenizer, base = read_tokenizer(adapter), tokenizer
-        tokenizer.generation = tokenizer.generation or getattr(base, "generation", {})  # it has the end tokens
+        tokenizer = tokenizer.with_generation(tokenizer.generation or getattr(base, "generation", {}))
     known = dataclasses.replace(loaded.provenance, commit=adapter.commit)
     return dataclasses.replace(loaded, name=adapter.name, tokenizer=tokenizer, provenance=known)
 

@@ -106,6 +106,12 @@ class Task(abc.ABC):
         `weight` too and logged. `tokens`, if present, is counted for the throughput in place of `weight`.
         """
 
+    def row_weights(self, batch: Any) -> Array:
+        """Each row's part of the loss's `weight`, by which its balance loss counts in a mixture of experts."""
+        if isinstance(batch, dict) and "weights" in batch:
+            return batch["weights"].reshape(len(batch["weights"]), -1).sum(axis=-1)
+        return jax.numpy.ones(len(jax.tree.leaves(batch)[0]))
+
     def scored_validation(self, score: Score) -> dict[str, float]:
         """What a validation logs, each name after `valid_`. It may `score` several sets, and derive further metrics."""
         return score(self.valid_batches())

@@ -11,8 +11,8 @@ import numpy as np
 from jaxformer.config import Config, DataConfig
 from jaxformer.data import datasets
 from jaxformer.data.batching import Batcher, Limit
-from jaxformer.data.chats import with_template
 from jaxformer.data.examples import Rows, read_both
+from jaxformer.data.templates import for_training
 from jaxformer.data.vocabularies import learn_tokenizer
 from jaxformer.tasks.base import Batch, FileTask
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -65,7 +65,7 @@ class ExampleTask(FileTask):
         train, valid = read_both(self.read, data, self.content)
         texts = [(text for row in rows for text in self.texts(row)) for rows in (train, valid)]
         self.tokenizer = tokenizer or learn_tokenizer(data.tokenizer, texts[0], texts[1], data.bpe_vocab_size)
-        self.tokenizer = with_template(self.tokenizer, data)
+        self.tokenizer = for_training(self.tokenizer, data)
         return train, valid
 
     def use(self, train: Encoded, valid: Encoded, rows_each: int = 1) -> None:

@@ -1,4 +1,4 @@
-"""Group relative policy optimisation (Shao et al., 2024, section 4.1)."""
+"""Group relative policy optimisation (Shao et al., 2024, section 4.1), with the defaults of TRL."""
 
 import copy
 import logging
@@ -29,14 +29,14 @@ log = logging.getLogger(__name__)
 Reward = Callable[[str, str, dict[str, Any]], float]
 USUAL_GROUP, USUAL_NEW_TOKENS, SHOWN = 8, 256, 4
 TIES_BEFORE_WARNING = 4
+EPSILON = 1e-4  # as in TRL; rewards that hardly differ give hardly any signal
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:
     """Each reward in standard deviations from the mean of its group, the last axis. Equal ones give exactly zero."""
-    rounding = 1e-9 * np.abs(rewards).max(axis=-1, keepdims=True)
-    differ = np.ptp(rewards, axis=-1, keepdims=True) > rounding
+    differ = np.ptp(rewards, axis=-1, keepdims=True) > 1e-9 * np.abs(rewards).max(axis=-1, keepdims=True)
     centred = np.where(differ, rewards - rewards.mean(axis=-1, keepdims=True), 0)
-    return centred / np.where(differ, rewards.std(axis=-1, keepdims=True), 1)
+    return centred / (rewards.std(axis=-1, keepdims=True, ddof=1) + EPSILON)
 
 
 class Prompts:
@@ -62,6 +62,7 @@ class Prompts:
             "old_log_probabilities": np.zeros(shape, np.float32),
             "reward": np.zeros(rows, np.float32),
             "advantage": np.zeros(rows, np.float32),
+            "mean_length": np.ones(rows, np.float32),
         }
 
 
@@ -123,6 +124,7 @@ class GRPO(ExampleTask, OnPolicy):
         splits: Any = self.read_splits(config, tokenizer)
         self.records, self._shown = [*splits[0], *splits[1]], dict[int, str]()
         self._rollouts, self._rewards_differed = 0, False
+        self.tokenizer.require_plain(["\n".join(row.asked.texts) for row in self.records])
         ids = [[encode_prompt(self.tokenizer, row.asked) for row in rows] for rows in splits]
         room = length + 1 - max(map(len, ids[0] + ids[1]))
         self.new_tokens = self.max_new_tokens or min(max(room, length // 4, 1), USUAL_NEW_TOKENS)
@@ -167,7 +169,9 @@ class GRPO(ExampleTask, OnPolicy):
         better = advantages(rewards.reshape(-1, self.group)).ravel() if train else np.zeros(len(rewards))
         if train:
             self._note_ties(rewards, better)
-        return batch | {"reward": rewards.astype(np.float32), "advantage": better.astype(np.float32)}
+        length = np.full(len(rewards), batch["weights"].sum() / np.count_nonzero(batch["record"] >= 0))
+        results = {"reward": rewards, "advantage": better, "mean_length": length}
+        return batch | {name: x.astype(np.float32) for name, x in results.items()}
 
     def _note_ties(self, rewards: np.ndarray, better: np.ndarray) -> None:
         """Ties at the start mean a reward that tells nothing apart. Later they may mean a task that is solved."""
@@ -214,8 +218,8 @@ class GRPO(ExampleTask, OnPolicy):
         weights, lengths = batch["weights"], batch["weights"].sum(axis=-1)
 
         def total(each: Array) -> Array:
-            """The sum over completions of the mean over their tokens."""
-            return jnp.sum(each.sum(axis=-1, where=weights) / jnp.maximum(lengths, 1))
+            """Divided by the step's completions, this is the mean over all their tokens (Yu et al., 2025)."""
+            return jnp.sum(each.sum(axis=-1, where=weights) / batch["mean_length"])
 
         new = self._log_probabilities(model, batch)
         sums = {"weight": (lengths > 0).sum(), "reward": batch["reward"].sum(), "length": lengths.sum()}
@@ -226,9 +230,12 @@ class GRPO(ExampleTask, OnPolicy):
         loss = -total(jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - self.clip, 1 + self.clip) * advantage))
         if reference is not None:
             gap = jnp.where(weights, self._log_probabilities(reference, batch) - new, 0)
-            sums["kl"] = total(jnp.expm1(gap) - gap)
+            sums["kl"] = total(ratio * (jnp.expm1(gap) - gap))  # the ratio makes its gradient that of the KL
             loss += self.kl_weight * sums["kl"] if self.kl_weight else 0
         return sums | {"loss": loss, "tokens": lengths.sum()}
+
+    def row_weights(self, batch: Any) -> Array:
+        return batch["weights"].any(axis=-1)
 
     def sample(self, model: Any, variables: Any) -> str:
         return "\n\n".join(self._shown.values())

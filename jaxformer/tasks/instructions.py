@@ -20,18 +20,26 @@ log = logging.getLogger(__name__)
 
 
 class Instructions:
-    """Tokenised examples, with a mark on each token of a reply."""
+    """Tokenised examples, with a mark on each token of a reply.
+
+    Attributes:
+        rows: the record that each is from. A chat may give several.
+    """
 
     def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: Limit) -> None:
+        tokenizer.require_plain(["\n".join(row.texts) for row in rows])
         tokens, marks, width = [], [], limit.tokens + 1  # the last token is only a target
+        self.rows: list[Instruction] = []
         for row in rows:
-            ids, is_reply = zip(*encode_instruction(tokenizer, row), strict=True)
-            tokens.append(np.concatenate(ids).astype(np.int32))
-            marks.append(np.repeat(is_reply, list(map(len, ids)))[:width])
-        limit.check((len(ids) - 1 for ids in tokens), rows)
+            for example in encode_instruction(tokenizer, row, may_cut=limit.truncate):
+                ids, is_reply = zip(*example, strict=True)
+                tokens.append(np.concatenate(ids).astype(np.int32))
+                marks.append(np.repeat(is_reply, list(map(len, ids)))[:width])
+                self.rows.append(row)
+        limit.check((len(ids) - 1 for ids in tokens), self.rows)
         self.tokens, self.replies = Sequences(tokens, width), Sequences(marks, width)
         self.lengths = self.tokens.lengths - 1
-        if (idle := sum(not mark[1:].any() for mark in marks)) == len(rows):
+        if (idle := sum(not mark[1:].any() for mark in marks)) == len(marks):
             raise InputError(
                 f"no example from {rows[0].where} on has a reply within its first {limit.tokens} tokens; "
                 "raise model.max_length."
@@ -76,6 +84,8 @@ class InstructionTuning(ExampleTask):
         if bucketed:
             self.announce_widths()
         show_example(self.tokenizer, *self.examples.pieces(0))
+        if self.tokenizer.chat_template and not self.examples.rows[0].messages:
+            log.info("a prompt that is text is read without the chat template. To make it a turn, call it instruction.")
         log.info("the loss counts only replies. To train on one field as running text, set data.text_column.")
 
     def loss(self, model: Any, batch: Any, train: bool) -> Sums:

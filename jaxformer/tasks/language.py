@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
 from jaxformer.config.checks import stock
-from jaxformer.config.lists import source_configs, source_weights
+from jaxformer.config.lists import source_weights
 from jaxformer.data import windows
 from jaxformer.data.instructions import holds_instructions
-from jaxformer.data.mixture import shared_tokenizer
+from jaxformer.data.mixture import shared_tokenizer, sources_of
 from jaxformer.data.preview import show_example
 from jaxformer.data.tokenizing import load_tokens
 from jaxformer.errors import InputError
@@ -47,7 +47,7 @@ class WindowTask(FileTask):
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         self.config, self.length, data = config, config.sequence_length, config.data
-        sources, mixed = source_configs(data), stock(data, "mixture") is not None
+        sources, mixed = sources_of(data), stock(data, "mixture") is not None
         tokenizer = shared_tokenizer(list(sources.values())) if mixed and tokenizer is None else tokenizer
         feeds = {name: self.open_feed(name, source, tokenizer) for name, source in sources.items()}
         self.mixed_feeds = mixture = Mixture(feeds, source_weights(data), config, self.data_place)

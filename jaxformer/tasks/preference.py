@@ -1,5 +1,6 @@
 """Direct preference optimisation (Rafailov et al., 2023)."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,12 @@ class ReplyPairs:
 
     def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: Limit) -> None:
         self.sides = chosen, rejected = [Instructions([row[side] for row in rows], tokenizer, limit) for side in (0, 1)]
+        for side in self.sides:
+            if split := [row for row, following in itertools.pairwise(side.rows) if row is following]:
+                raise InputError(
+                    f"{split[0].where}, has several replies on one side, and the chat template rewrites the earlier "
+                    "ones; let the two sides differ only in their last reply."
+                )
         self._differ = np.array([not np.array_equal(chosen.tokens[n], rejected.tokens[n]) for n in range(len(rows))])
         if not self._differ.any():
             raise InputError(f"from {rows[0][0].where} on, no two replies differ within a length of {limit.tokens}.")
@@ -86,6 +93,9 @@ class Preference(ExampleTask):
         each = {"loss": loss, "accuracy": margin > 0, "margin": margin, "chosen_reward": chosen}
         sums = {name: jnp.sum(x, where=counts) for name, x in each.items()}
         return sums | {"weight": counts.sum(), "tokens": batch["mask"].sum()}
+
+    def row_weights(self, batch: Any) -> Any:
+        return batch["weights"].any(axis=(-2, -1))
 
     def sample(self, model: Any, variables: Any) -> str:
         return continuation(self, model, variables, self.held_out.sides[0].pieces(0)[0][0], to_end=True)

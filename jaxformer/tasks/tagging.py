@@ -30,10 +30,10 @@ log = logging.getLogger(__name__)
 
 
 def split_tag(tag: str) -> tuple[str, str]:
-    """(prefix, type of entity). A tag without a prefix marks one word, as S does."""
+    """(prefix, type of entity). A tag without a prefix joins its like, as I does."""
     if match := re.fullmatch(r"([BIMESLU])[-_](.+)", tag):
         return match[1], match[2]
-    return (tag, "") if tag in ("B", "I") else ("S", tag)
+    return (tag, "") if tag in ("B", "I") else ("I", tag)
 
 
 def inner_tags(labels: Sequence[str]) -> dict[str, str]:

@@ -10,7 +10,9 @@ from jaxformer.data.batching import Batcher, Inputs, Limit, Sequences
 from jaxformer.data.columns import Columns
 from jaxformer.data.examples import Rows, read_pairs
 from jaxformer.data.preview import show_example
+from jaxformer.data.templates import any_of
 from jaxformer.decoding import generate
+from jaxformer.decoding.rules import generation_rules, without_rules
 from jaxformer.errors import InputError
 from jaxformer.nn.models import EncoderDecoder
 from jaxformer.tasks.base import Batch, Sums, padding_for
@@ -59,10 +61,9 @@ def translate(
     sources = Inputs([rows[place].stripped() for place in places], tokenizer, Limit(model.config.max_length, truncate))
     if show and places:
         show_example(tokenizer, (sources[0], False))
-    ends = tokenizer.stop_ids_below(model.config.vocab_size)
-    banned = set(tokenizer.undecodable_ids(model.config.vocab_size)) | {model.config.start_id}
-    options = {"banned_ids": sorted(banned - set(ends)), "eos_id": ends} | tokenizer.decoding_rules | options
-    options.setdefault("early_stopping", True)  # as in Transformers
+    options = generation_rules(model, tokenizer, **options)
+    ends, stops = options["eos_id"], options.pop("stop")
+    options["banned_ids"] += [model.config.start_id] * (model.config.start_id not in ends)
     results, unfinished = [""] * len(rows), 0
     for indices, width in Batcher(sources.lengths, max(min(batch_size, len(places)), 1), 2).each_once():
         # Rows that only fill the batch repeat the first: with no source, a model may never come to an end.
@@ -72,7 +73,8 @@ def translate(
             output = list(itertools.takewhile(lambda token: token not in ends, ids))
             unfinished += output == ids
             output = list(itertools.dropwhile(lambda token: token == tokenizer.bos_id, output))
-            results[places[index]] = " ".join(tokenizer.decode(output).splitlines()).strip()
+            text = any_of(stops).split(tokenizer.decode(output))[0]
+            results[places[index]] = " ".join(text.splitlines()).strip()
     return results, unfinished
 
 
@@ -109,6 +111,6 @@ class Translation(ExampleTask):
     def sample(self, model: Any, variables: Any) -> str:
         length = min(self.config.train.sample_tokens, model.config.max_length)
         outputs, _ = translate(
-            model, variables, self.tokenizer, self.shown, 3, True, max_new_tokens=length, temperature=0.0
+            model, variables, without_rules(self.tokenizer), self.shown, 3, True, max_new_tokens=length, temperature=0.0
         )
         return "\n".join(f"{source}\n  -> {output}" for (source,), output in zip(self.shown, outputs, strict=True))

@@ -33,6 +33,7 @@ class PieceTokenizer(Tokenizer):
     special_tokens: dict[str, int]
     pattern: str | None = None
     chat_template: str | None = None
+    parses_special: bool | None = None
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.name}, {self.vocab_size} ids)"
@@ -64,7 +65,7 @@ class PieceTokenizer(Tokenizer):
 
     def encode_array(self, text: str, add_special: bool = False, parse_special: bool = False) -> np.ndarray:
         try:
-            if not parse_special:
+            if not (parse_special or self.parses_special):
                 return self._encode_plain(text)
             parts = re.split(f"({'|'.join(map(re.escape, self.special_tokens))})", text)
             ids = [[self.special_tokens[p]] if i % 2 else self._encode_plain(p) for i, p in enumerate(parts)]
@@ -127,7 +128,7 @@ class PieceTokenizer(Tokenizer):
             return self
         return dataclasses.replace(self, special_tokens=self.special_tokens | {token: self.vocab_size})
 
-    def with_chat_template(self, template: str) -> "PieceTokenizer":
+    def with_chat_template(self, template: str, for_tools: str | None = None) -> "PieceTokenizer":
         return dataclasses.replace(self, chat_template=template)
 
     @functools.cached_property

@@ -1,6 +1,7 @@
 """What every tokenizer offers, whoever has made its vocabulary."""
 
 import abc
+import copy
 import functools
 import hashlib
 import re
@@ -31,22 +32,37 @@ class Joined(NamedTuple):
     types: np.ndarray
     owners: np.ndarray
 
-    def fitting(self, limit: int) -> np.ndarray | slice:
-        """The places that stay within `limit`. As in Transformers, the longer text loses its end first."""
+    def fitting(self, limit: int, side: str = "right") -> np.ndarray | slice:
+        """The places that stay within `limit`. As in Transformers, the longer text is cut first, on that `side`."""
         if len(self.ids) <= limit:
             return slice(None)
         added, *texts = (np.flatnonzero(self.owners == owner) for owner in (-1, 0, 1))
-        shorter, longer = sorted(texts, key=len)
+        shorter, longer = sorted((text[:: -1 if side == "left" else 1] for text in texts), key=len)
         room = max(limit - len(added), 0)
         shorter = shorter[: room // 2]
         return np.sort(np.concatenate([added, shorter, longer[: room - len(shorter)]]))[:limit]
 
 
 class Tokenizer(abc.ABC):
-    """What the trainer and the commands need of a tokenizer."""
+    """What the trainer and the commands need of a tokenizer.
+
+    Attributes:
+        parses_special: `data.parse_special`, for all that it encodes. It is not saved.
+    """
 
     name: str
     special_tokens: dict[str, int]
+    parses_special: bool | None = None
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """The content of the model's generation_config.json."""
+        return {}
+
+    @property
+    def truncation_side(self) -> str:
+        """Where a text is cut, if it is."""
+        return "right"
 
     @property
     def chat_template(self) -> str | None:
@@ -106,9 +122,39 @@ class Tokenizer(abc.ABC):
 
         return self.fingerprint == other.fingerprint or spelt(self) == spelt(other)
 
-    def with_chat_template(self, template: str) -> "Tokenizer":
+    def with_chat_template(self, template: str, for_tools: str | None = None) -> "Tokenizer":
         """This tokenizer with another template, which is saved and exported with it."""
         raise InputError(f"the tokenizer {self.name} cannot take a chat template.")
+
+    def with_generation(self, generation: dict[str, Any]) -> "Tokenizer":
+        """This tokenizer with another generation_config.json."""
+        raise InputError(f"the tokenizer {self.name} stops only at {END}; close the chat template's replies with that.")
+
+    def parsing(self, parse_special: bool | None) -> "Tokenizer":
+        """This tokenizer with another `parses_special`."""
+        return self if parse_special is self.parses_special else self._changed(parses_special=parse_special)
+
+    def _changed(self, **attributes: Any) -> Any:
+        """A copy that keeps the tables which have been built."""
+        vars(changed := copy.copy(self)).update(attributes)
+        return changed
+
+    def require_plain(self, texts: Sequence[str]) -> None:
+        """Refuse texts that have been through a chat template, unless the user has said how to read them.
+
+        Those begin or end lines with special tokens: at least twice, and once in every 50,000 characters of a sample.
+        """
+        harmless = {self.named_tokens.get("unk_token"), self.mask_token, None if self.chat_template else END}
+        tokens = tuple(self.special_tokens.keys() - harmless)
+        if self.parses_special is not None or not tokens:
+            return
+        sample = "\n".join(texts[:: len(texts) // 1000 + 1])[:1_000_000]
+        lines = [x for x in map(str.strip, sample.splitlines()) if x.startswith(tokens) or x.endswith(tokens)]
+        if len(lines) >= max(2, len(sample) // 50_000):
+            raise InputError(
+                f"the text spells special tokens of {self.name}, as in {lines[0][:60]!r}. Set data.parse_special=true "
+                "(--parse-special) to read them as tokens, or false (--no-parse-special) to read them as text."
+            )
 
     def encode(self, text: str, add_special: bool = False, parse_special: bool = False) -> list[int]:
         """The ids of `text`.
@@ -122,9 +168,9 @@ class Tokenizer(abc.ABC):
         """The ids of `text` where it follows `before`, so without any mark of a text's start."""
         return self.encode_array(text, False, parse_special)
 
-    def encode_parts(self, parts: Sequence[str], parse_special: bool = False) -> list[list[int]]:
-        """The ids of the joined parts, each with the part in which it ends."""
-        return [self.encode(part, False, parse_special) for part in parts]
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids of a text to continue, after one start token if the model has that. For none, the end token."""
+        return self.encode(text, add_special=True) or [self.eos_id or 0]
 
     def encode_input(self, text: str, pair: str | None = None) -> Joined:
         """A text, or a pair, with the special tokens that the model expects. Here the end token parts a pair."""
@@ -143,11 +189,6 @@ class Tokenizer(abc.ABC):
     def mask_token(self) -> str | None:
         """The special token that stands for a hidden one, if there is one."""
         return next((t for t in (MASK, self.named_tokens.get("mask_token")) if t in self.special_tokens), None)
-
-    @property
-    def decoding_rules(self) -> dict[str, int]:
-        """Keywords of `generate` that come with an encoder-decoder."""
-        return {}
 
     @property
     def bos_id(self) -> int | None:
@@ -171,11 +212,6 @@ class Tokenizer(abc.ABC):
     def eos_id(self) -> int | None:
         """The id that ends a document or an answer."""
         return self.special_tokens.get(END)
-
-    @property
-    def greedy_rules(self) -> list[str]:
-        """The options of the model's generation_config.json that change its greedy text in Transformers."""
-        return []
 
     @property
     def repetition_penalty(self) -> float:

@@ -12,9 +12,9 @@ from typing import Any
 from jaxformer.config import Config, ModelConfig
 from jaxformer.config.checks import stock
 from jaxformer.config.sources import with_fields
-from jaxformer.data.chats import with_template
 from jaxformer.data.orders import Place
 from jaxformer.data.splits import NothingHeldOut
+from jaxformer.data.templates import for_training
 from jaxformer.data.vocabularies import LEARNED
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
@@ -282,8 +282,8 @@ def _read_data(
     if isinstance(task, FileTask):
         task.generation, task.data_place = generation, stored.data_place if stored else Place()
     task.config = dataclasses.replace(config, model=task.setup(config, tokenizer))
-    if stock(config.data, "chat_template") and task.tokenizer is not None:
-        task.tokenizer = with_template(task.tokenizer, config.data)
+    if isinstance(task, FileTask) and task.tokenizer is not None:
+        task.tokenizer = for_training(task.tokenizer, config.data)
     task.config = _in_steps(task.config, task, stored)
     return task.config
 

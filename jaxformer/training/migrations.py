@@ -46,7 +46,7 @@ def with_old_defaults(config: Config, stored: Record | None, of_its_data: bool =
         return config
     began = stored.config
     old: dict[str, Any] = {"data.order": stock(began.data, "order"), "data.copies": "train"}
-    old |= {"data.skip": "any", "data.truncate": True}
+    old |= {"data.skip": "any", "data.truncate": True, "data.parse_special": began.data.parse_special}
     if config.init_from and config.model.max_length == ModelConfig.max_length:
         old["train.sequence_length"] = began.train.sequence_length
     if of_its_data and began.task in ("classification", "token_classification"):
@@ -59,9 +59,10 @@ def with_old_defaults(config: Config, stored: Record | None, of_its_data: bool =
         old |= {"data.encoding": "cp1252"} if _was_read_as_cp1252(config.data) else {}
     now, defaults = flatten(config), flatten(Config())
     theirs = redeclared_fields(config)
-    return with_fields(
-        config, {name: x for name, x in old.items() if now[name] == defaults[name] and name not in theirs}
-    )
+    old = {name: x for name, x in old.items() if now[name] == defaults[name] and name not in theirs}
+    if of_its_data and began.task in ("lm", "masked_lm", "distillation") and "task" not in stored.custom:
+        old |= {f"data.{role}_column": "" for role in ("pair", "label", "target")} | {"data.target_path": None}
+    return with_fields(config, old)
 
 
 def without_held_out(config: Config) -> Config:

@@ -19,6 +19,7 @@ from jaxformer.tasks.base import Sums, Task
 from jaxformer.training.progress import COUNTS
 
 _READ_ONLY = "params", "intermediates"
+_OF_EXPERTS = "balance", "share"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +70,12 @@ class Objective:
         # A sown loss is a mean. Times the weight it is a sum like the others, and is divided with them.
         weight = jax.lax.stop_gradient(sums["weight"])
         means = _sown_losses(sown.get("losses", {}), taken={*sums, *COUNTS})
+        if loads := flatten_dict(sown.get(LOADS, {})):
+            rows = self.task.row_weights(batch)
+            balances, shares = ([x for key in loads if key[-1] == name for x in loads[key]] for name in _OF_EXPERTS)
+            means["balance"] = jnp.stack([_mean_over_rows(x[..., None], rows) for x in balances]).sum()
+            sums |= {LOADS: weight * jnp.stack([_mean_over_rows(x, rows) for x in shares])} if train else {}
         auxiliary = {name: jnp.where(weight > 0, weight * mean, 0) for name, mean in means.items()}
-        if loads := [share for shares in flatten_dict(sown.get(LOADS, {})).values() for share in shares if train]:
-            sums[LOADS] = weight * jnp.stack(loads)
         return sum(auxiliary.values(), sums["loss"]), sums | auxiliary
 
     def _bound(self, frozen: Any) -> dict[str, Any]:
@@ -80,6 +84,15 @@ class Objective:
             for name, model in self.frozen_models.items()
             if name in frozen
         }
+
+
+def _mean_over_rows(values: Array, weights: Array) -> Array:
+    """Of vectors for each sequence. A row may give the model several, as a pair does, which then share its weight."""
+    values = values.reshape(-1, values.shape[-1])
+    if len(values) % len(weights):  # the task has made sequences of its own
+        return values.mean(axis=0)
+    weights = jnp.repeat(weights.astype(jnp.float32), len(values) // len(weights))
+    return jnp.sum(weights[:, None] * values, axis=0) / jnp.where(weights.sum() > 0, weights.sum(), 1)
 
 
 def _sown_losses(collection: Any, taken: set[str]) -> dict[str, Array]:

@@ -9,6 +9,7 @@ from jaxformer.config import Config, ModelConfig, derived
 from jaxformer.config.checks import stock
 from jaxformer.config.lists import scored_metrics, source_weights
 from jaxformer.config.sources import require_storable, undeclared_fields
+from jaxformer.data.columns import require_read
 from jaxformer.data.datasets import DATA_SETS, PATH_FIELDS, QUESTION_SETS, STDLIB
 from jaxformer.data.sources import files_at
 from jaxformer.data.token_files import is_token_path
@@ -18,7 +19,7 @@ from jaxformer.evaluation.metrics import require_known
 from jaxformer.nn.models import GPT
 from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import Record, RunFolder, differences
-from jaxformer.tasks import Task
+from jaxformer.tasks import GRPO, TASKS, Task
 from jaxformer.tasks.base import FileTask, OnPolicy
 from jaxformer.tasks.language import WindowTask
 from jaxformer.training.identity import has_changed
@@ -26,6 +27,14 @@ from jaxformer.training.trackers import require_client
 from jaxformer.util.files import user_path
 
 log = logging.getLogger(__name__)
+
+# What each task reads besides data.text_column.
+_COLUMNS = {
+    **dict.fromkeys(("LanguageModeling", "Distillation"), ("label_column", "target_column")),
+    **dict.fromkeys(("Classification", "Regression"), ("pair_column", "label_column")),
+    "TokenClassification": ("label_column",),
+    "Translation": ("target_column", "target_path"),
+}
 
 
 def checked_config(config: Config, model: Any) -> Config:
@@ -72,8 +81,9 @@ def require_honoured(config: Config, task: Task, is_new: bool) -> None:
     for field in "mixture", "packing":
         if stock(config.data, field) and not task.mixes_and_packs:
             raise InputError(f"the task {type(task).__name__} does not read data.{field}; lm and masked_lm do.")
-    if stock(config.data, "chat_template") and not (isinstance(task, FileTask) and task.model_class is GPT):
-        raise InputError(f"the task {type(task).__name__} does not read data.chat_template.")
+    for field in "chat_template", "chat_template_kwargs":
+        if stock(config.data, field) and not (isinstance(task, FileTask) and task.model_class is GPT):
+            raise InputError(f"the task {type(task).__name__} does not read data.{field}.")
     if isinstance(task, OnPolicy):
         for field in "steps", "eval_every", "checkpoint_every", "keep_every":
             if (stock(config.train, field) or 0) % task.steps_per_rollout:
@@ -91,6 +101,9 @@ def require_honoured(config: Config, task: Task, is_new: bool) -> None:
 
 
 def _require_effect(config: Config, task: Task) -> None:
+    if type(task) in (GRPO, *TASKS.values()):  # a researcher's own may read any
+        read = _COLUMNS.get(type(task).__name__, ())
+        require_read(config.data, ["text_column", *read], f"the task {type(task).__name__}")
     if loose := undeclared_fields(config):
         raise InputError(f"{loose[0]} is no field, so the run would not save it; make its class a frozen dataclass.")
     if stock(config.train, "metric_examples") and not stock(config.train, "metrics"):

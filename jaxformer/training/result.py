@@ -91,4 +91,5 @@ def result_of(experiment: Experiment, params: Any, sample: str | None) -> TrainR
     history = experiment.run.history()
     metrics = {name: value for line in history for name, value in line.items()}
     variables = {"params": lora.merge(on_one_device(experiment, params) or params)}
-    return TrainResult(plain_model(experiment), variables, experiment.task.tokenizer, metrics, history, sample)
+    tokenizer = experiment.task.tokenizer and experiment.task.tokenizer.parsing(None)
+    return TrainResult(plain_model(experiment), variables, tokenizer, metrics, history, sample)

@@ -11,7 +11,8 @@ from jaxformer.config.checks import stock
 from jaxformer.config.lists import scored_metrics
 from jaxformer.data.datasets import expand
 from jaxformer.errors import InputError
-from jaxformer.evaluation.metrics import Request, score
+from jaxformer.evaluation.metrics import score
+from jaxformer.evaluation.request import Request
 from jaxformer.hf.paths import pinning, pins
 from jaxformer.params import lora
 from jaxformer.storage.loaded import Loaded, Provenance

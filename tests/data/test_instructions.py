@@ -10,20 +10,25 @@ from jaxformer.data.columns import Columns
 from jaxformer.data.examples import read_table
 from jaxformer.data.instructions import Instruction, holds_instructions, read_instructions
 from jaxformer.data.preview import show_example
+from jaxformer.data.templates import for_training
+from jaxformer.tasks import TASKS
 from tests.data.samples import FORMATS, TEMPLATE, jsonl, sentencepiece_like, write
-from tests.support import tiny_config
+from tests.support import changed, tiny_config
 
 
-def seen(tmp_path, record, template=TEMPLATE, form="jsonl"):
-    tokenizer = jf.load_tokenizer(sentencepiece_like(tmp_path / "tokenizer", template=template))
-    data = jf.DataConfig(path=write(tmp_path / f"a.{form}", FORMATS[form]([record])))
+def seen(tmp_path, record, template=TEMPLATE, form="jsonl", **fields):
+    """The record's examples, with a slash between them."""
+    data = jf.DataConfig(path=write(tmp_path / f"a.{form}", FORMATS[form]([record])), **fields)
+    tokenizer = for_training(jf.load_tokenizer(sentencepiece_like(tmp_path / "tokenizer", template=template)), data)
     assert holds_instructions(data)
     (row,) = read_instructions(data.path, data)
-    spelt = [
-        ("".join(map(tokenizer._parsing.id_to_token, ids)), reply)
-        for ids, reply in chats.encode_instruction(tokenizer, row)
-    ]
-    return "".join(f"«{text}»" if reply else text for text, reply in spelt).replace("▁", " ").replace("»«", "")
+
+    def spelt(ids, is_reply):
+        assert not is_reply or ids[-1] in tokenizer.stop_ids
+        return ("«{}»" if is_reply else "{}").format("".join(map(tokenizer._parsing.id_to_token, ids)))
+
+    examples = chats.encode_instruction(tokenizer, row, may_cut=data.truncate)
+    return " / ".join("".join(spelt(*piece) for piece in example) for example in examples).replace("▁", " ")
 
 
 def chat(*texts, keys=("role", "content"), roles=("user", "assistant")):
@@ -76,7 +81,11 @@ WITH_TOOL = '<s>[look]user:a</s>assistant:«look{"at": 1}</s>»tool:c</s>assista
             )
             for call in ({"name": "look", name: {"at": 1}} for name in ("args", "parameters", "input"))
         ),
-        ({"prompt": "2+2=", "completion": "4"}, "<s> 2+2=«4</s>»"),
+        ({"prompt": "2+2=", "completion": "4", "label": True}, "<s> 2+2=«4</s>»"),
+        ({"question": "a", "answer": "b"}, "<s>user:a</s>assistant:«b</s>»"),
+        ({"system": "s", "prompt": "a", "completion": "b"}, "<s>system:s</s>user:a</s>assistant:«b</s>»"),
+        ({"instruction": "a", "input": "b", "context": "c", "output": 4}, "<s>user:a\n\nb\n\nc</s>assistant:«4</s>»"),
+        ({"messages": [m | {"train": m["content"] != "b"} for m in chat(*"abcd")]}, LAST_TURN),
         (
             {
                 "messages": [ASK, {"role": "assistant", "content": None, "tool_calls": [SPELT_CALL]}, *ANSWER],
@@ -112,57 +121,37 @@ def test_a_first_record_with_a_gap_and_an_unknown_role_are_reported(tmp_path, me
     assert "the role 'bot'" in messages[0] and "skipped 1 row" in messages[-1]
 
 
-def test_text_that_is_not_read_is_named(tmp_path, messages):
-    seen(tmp_path, {"instruction": "a", "output": "b", "source": "wiki", "reasoning": "first this, then that"})
-    assert [message.partition(": ")[2] for message in messages[:-1]] == ["the text in reasoning is not read."]
+def test_fields_that_are_not_read_are_named(tmp_path, messages):
+    seen(tmp_path, {"messages": chat(*"ab"), "prompt": "a", "reasoning": "first this"})
+    assert {line.split()[-4] for line in messages if line.endswith("is not read.")} == {"prompt", "reasoning"}
+
+
+def test_named_columns_are_a_prompt_and_its_reply_or_are_refused(tmp_path):
+    record, named = {"q": "a", "a": "b", "completion": "c"}, {"text_column": "Q", "target_column": "a"}
+    assert seen(tmp_path, record, form="csv", **named) == "<s> a«b</s>»"
+    with pytest.raises(jf.InputError, match=r"has no reply for data\.target_column"):
+        seen(tmp_path, record, **named | {"target_column": "reply"})
 
 
 @pytest.mark.parametrize(
-    ("record", "name"),
-    [
-        ({"prompt": "a", "response": "b", "system": "请用文言文回答"}, "system"),
-        ({"prompt": "a", "response": "b", "note": "请用文言文回答所有的问题"}, "note"),
-        ({"prompt": "a", "response": "b", "steps": [{"first": "add the two numbers up"}]}, "steps"),
-        ({"instruction": "a", "output": "b", "input": {"who": "Ada"}}, "input.who"),
-        ({"instruction": "a", "output": "b", "input": "c", "context": "Ada"}, "context"),
-        ({"messages": chat(*"ab"), "prompt": "Arr", "response": "b"}, "prompt"),
-        ({"messages": chat(*"ab"), "tools": {"name": "look"}}, "tools.name"),
-    ],
+    ("task", "field"),
+    [("lm", "pair"), ("lm", "label"), ("lm", "text"), ("classification", "target"), ("translation", "label")],
 )
-def test_a_field_that_the_model_does_not_see_is_named_whatever_its_shape(tmp_path, messages, record, name):
-    seen(tmp_path, record)
-    assert [line.partition(": ")[2] for line in messages if "not read" in line] == [f"the text in {name} is not read."]
+def test_a_column_that_a_task_would_not_read_is_refused(files, tmp_path, task, field):
+    with pytest.raises(jf.InputError, match=f"data.{field}_column"):
+        jf.train(tiny_config(task, files, **{f"data__{field}_column": "x"}), tmp_path / "run")
 
 
-@pytest.mark.parametrize(
-    ("shown", "part"),
-    [
-        ("{{ m.content if m.role != 'tool' }}", "the content of some tool turns"),
-        ("{{ m.content if not m.tool_calls }}", "the content of some assistant turns"),
-        ("{{ m.content | tojson | upper }}", None),
-    ],
-)
-def test_what_a_template_leaves_out_is_named(tmp_path, messages, shown, part):
-    calls = "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}"
-    turns = [ASK, {"role": "assistant", "content": "b", "tool_calls": [CALL, CALL]}, *ANSWER]
+def test_a_chat_that_is_labelled_bad_is_not_trained_on(tmp_path):
+    def replies(labels, name="label", **fields):
+        records = [{"prompt": "a", "completion": str(label), name: label} for label in labels]
+        data = jf.DataConfig(path=write(tmp_path / "a.jsonl", jsonl(records)), **fields)
+        return [row.plain[1] for row in read_instructions(data.path, data)]
 
-    def left_out(turns, each):
-        messages.clear()
-        seen(tmp_path, {"messages": turns}, "{% for m in messages %}" + each + ";{% endfor %}")
-        return [line.partition("leaves out ")[2][:-1] for line in messages if "leaves out" in line]
-
-    assert left_out(turns, shown + calls) == [part] * bool(part)
-    assert "some tool calls" in left_out(turns, shown + "{{ m.tool_calls[0].function.name if m.tool_calls }}")
-    for field in "reasoning", "reasoning_content":
-        thinks = [ASK, {"role": "assistant", "content": "b", field: "c"}]
-        assert left_out(thinks, shown) == [f"the {field} of some assistant turns"]
-
-
-def test_a_prompt_says_that_it_takes_no_template_and_under_one_it_keeps_its_system(tmp_path, messages):
-    seen(tmp_path, record := {"system": "s", "prompt": "a", "completion": "b"})
-    assert "without the chat template" in messages[-1]
-    data = jf.DataConfig(path=write(tmp_path / "b.jsonl", jsonl([record])), chat_template="plain")
-    assert read_instructions(data.path, data)[0].messages == [{"role": "system", "content": "s"}, *chat(*"ab")]
+    assert replies([False, True, False]) == replies([False, True], "kto_tag") == ["True"]
+    assert replies([0, 1], "good", label_column="good") == ["1"] and replies([0, 1], label_column="") == ["0", "1"]
+    with pytest.raises(jf.InputError, match="is labelled 0"):
+        replies([1, 0])
 
 
 @pytest.mark.parametrize(
@@ -196,44 +185,82 @@ TURN = "{{ m.role[0] }}:{{ m.content }}<|end|>"
 INVITE = "{% if add_generation_prompt %}a:{% endif %}"
 
 
+def each(turn, invite=INVITE):
+    return "{% for m in messages %}" + turn + "{% endfor %}" + invite
+
+
+THINKS_LAST = each("{{ m.role[0] }}:{{ '<think></think>' if loop.last and m.role == 'assistant' }}{{ m.content }}</s>")
+CUTS = "{{ m.role[0] }}:{{ m.content.split('</think>') | last }}</s>"
+SWITCH = "{% if add_generation_prompt %}a:{{ '<think></think>' if enable_thinking is false }}{% endif %}"
+
+
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
+        (each(TURN + "\n\n"), " u:a<|end|>\n\na:«b<|end|>»\n\nu:c<|end|>\n\na:«d<|end|>»"),
         (
-            "{% for m in messages %}{{ loop.index }}"
-            + TURN
-            + "{% endfor %}{% if add_generation_prompt %}{{ messages | length + 1 }}a:{% endif %}",
-            " 1u:a<|end|>2a:«b<|end|>»3u:c<|end|>4a:«d<|end|>»5u:e<|end|>6a:«f<|end|>»",
+            each(TURN, "{{ 'a:' if add_generation_prompt else eos_token }}"),
+            " u:a<|end|>a:«b<|end|>»u:c<|end|>a:«d<|end|>»",
         ),
         (
-            "{% for m in messages %}" + TURN + "{% endfor %}{{ 'a:' if add_generation_prompt else eos_token }}",
-            " u:a<|end|>a:«b<|end|>»u:c<|end|>a:«d<|end|>»u:e<|end|>a:«f<|end|></s>»",
+            each("{{ 'a:' if m.role == 'assistant' else '<|end|>' }}{{ m.content }}"),
+            "<|end|>aa:«b<|end|>»ca:«d<|end|>»",
         ),
+        (each("{{ m.role[0] }}:{{ m.content }};"), " u:a;a:«b;</s>» /  u:a;a:b;u:c;a:«d;</s>»"),
         (
-            "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}"
-            "{%- generation %}{{ m.content }}{% endgeneration -%};{% endif %}{% endfor %}",
-            " a«b»;c«d»;e«f»;",
+            each("{{ m.role[0] }}:{% generation %}{{ m.content }}{% endgeneration %}</s>"),
+            " u:a</s>a:«b</s>»u:c</s>a:«d</s>»",
         ),
+        (THINKS_LAST, " u:a</s>a:«<think></think>b</s>» /  u:a</s>a:b</s>u:c</s>a:«<think></think>d</s>»"),
         (
-            "{{ tools is none }}{{ strftime_now('%H%M%S%f') | int > 0 }}{% for m in messages[:2] %}"
-            + TURN
-            + "{% endfor %}",
-            " TrueTrueu:a<|end|>«a:b<|end|>»",
+            each("{{ 'now ' if loop.last and m.role == 'user' }}{{ m.content }}</s>", ""),
+            " now a</s>«b</s>» /  a</s>b</s>now c</s>«d</s>»",
         ),
     ],
-    ids=["numbered", "closed by an end token", "generation tags", "functions"],
+    ids=["a new closing token", "an end token too", "the next marker", "no token", "tags", "rewrites", "moves a text"],
 )
-def test_replies_are_found_under_any_template(tmp_path, template, expected):
-    assert seen(tmp_path, {"messages": chat(*"abcdef")}, template) == expected
+def test_a_reply_has_the_context_of_generation_and_ends_at_a_stop(tmp_path, template, expected):
+    assert seen(tmp_path, {"messages": chat(*"abcd")}, template) == expected
+
+
+@pytest.mark.parametrize(
+    ("reply", "invitation", "expected"),
+    [
+        ({"content": "<think>x</think>b"}, "a:", "a:«<think>x</think>b</s>»"),
+        ({"content": "<think>x</think>b"}, "a:<think>", "a:<think>«x</think>b</s>»"),
+        ({"content": "b", "reasoning": "x"}, "a:<think>", "a:<think>«x</think>b</s>»"),
+        ({"content": "b"}, "a:<think>", "a:<think>«</think>b</s>»"),
+    ],
+)
+def test_reasoning_that_a_template_cuts_is_trained_on(tmp_path, reply, invitation, expected):
+    template = each(CUTS, INVITE.replace("a:", invitation))
+    assert seen(tmp_path, {"messages": [ASK, {"role": "assistant"} | reply]}, template) == f" u:a</s>{expected}"
+
+
+def test_a_templates_options_come_from_the_record_or_else_from_the_config(tmp_path):
+    record, template, off = {"messages": chat(*"ab")}, each(CUTS, SWITCH), '{"enable_thinking": false}'
+    closed = seen(tmp_path, record, template, chat_template_kwargs=off)
+    assert closed == " u:a</s>a:<think></think>«b</s>»"
+    for own in {"chat_template_kwargs": json.loads(off)}, {"chat_template_kwargs": off}, {"enable_thinking": False}:
+        assert seen(tmp_path, record | own, template) == closed
+    assert "think" not in seen(tmp_path, record | {"enable_thinking": True}, template, chat_template_kwargs=off)
+    with pytest.raises(jf.InputError, match="has no option thinking"):
+        seen(tmp_path, record, template, chat_template_kwargs='{"thinking": false}')
 
 
 @pytest.mark.parametrize(
     ("record", "template", "message"),
     [
-        ({"messages": chat(*"ab"), "tools": [CALL]}, "{{ messages }}", "it has tools, which the chat template"),
-        ({"messages": [ASK, {"role": "assistant", "tool_calls": [CALL]}]}, "{{ messages }}", "it has tool_calls"),
+        ({"messages": chat(*"ab"), "tools": [CALL]}, each(TURN), "line 1: the chat template .* leaves out the tools"),
+        ({"messages": [ASK, {"role": "assistant", "tool_calls": [CALL]}]}, each(TURN), "a reply's tool_calls"),
+        ({"messages": [ASK, chat(*"ab")[1] | {"thinking": "hm"}]}, each(TURN), "a reply's reasoning"),
+        ({"messages": chat("a", "<think>x</think>b"), "enable_thinking": False}, each(CUTS, SWITCH), "no room"),
+        ({"system": "SYS", "messages": chat(*"ab")}, each(TURN).replace("messages", "messages[1:]"), "role system"),
+        ({"messages": chat(*"ab"), "chat_template_kwargs": {"persona": "Ada"}}, TEMPLATE, "no option persona"),
+        ({"messages": chat(*"ab" * 251)}, TEMPLATE, "502 turns, and the limit is 500"),
         ({"messages": chat([{"type": "image_url"}], "b")}, TEMPLATE, "content of the type image_url"),
-        ({"messages": chat(*"abcd")}, "{{ messages[-1].content }}", "line 1: the chat template .* rewrites earlier"),
+        ({"messages": chat([{"type": "text", "value": "a"}], "b")}, TEMPLATE, "the keys type, value"),
+        ({"instruction": "a", "output": "b", "input": {"who": "Ada"}}, TEMPLATE, "input holds an object"),
         ({"prompt": "a", "completion": "b", "tools": [CALL]}, TEMPLATE, "has tools, which only a chat template"),
         ({"instruction": "a", "output": "b", "tools": [CALL]}, None, "has tools, which only a chat template"),
         ({"messages": [ASK, {"role": "assistant", "tool_calls": [{"type": "custom"}]}]}, TEMPLATE, "the type custom"),
@@ -241,15 +268,45 @@ def test_replies_are_found_under_any_template(tmp_path, template, expected):
     ],
 )
 def test_what_would_be_lost_is_refused(tmp_path, record, template, message):
-    with pytest.raises(jf.InputError, match=message):
+    with pytest.raises(jf.InputError, match=message) as refusal:
         seen(tmp_path, record, template)
+    if "truncate" in str(refusal.value):
+        assert "«" in seen(tmp_path, record, template, truncate=True)
 
 
-def test_the_work_on_a_chat_grows_with_its_length(tmp_path, monkeypatch):
-    tokenizer, rendered, render = jf.load_tokenizer(sentencepiece_like(tmp_path)), [], chats._render
-    monkeypatch.setattr(chats, "_render", lambda *args: rendered.append(len(args[2])) or render(*args))
-    pieces = chats.encode_instruction(tokenizer, Instruction("", chat(*"ab" * 200)))
-    assert sum(is_reply for _, is_reply in pieces) == 200 and sum(rendered) < 10 * 400
+@pytest.mark.parametrize(
+    ("task", "record"),
+    [
+        ("lm", {"prompt": "<s>user:{}</s>assistant:", "completion": "b</s>"}),
+        ("lm", {"text": "<s>user:{}</s>assistant:b</s>"}),
+        ("classification", {"text": "<s>user:{}</s>", "label": "x"}),
+    ],
+)
+def test_records_that_have_been_through_a_template_need_parse_special(tmp_path, task, record):
+    records = [
+        {name: text.format(n) + "y" * (name == "label" and n % 2) for name, text in record.items()} for n in range(20)
+    ]
+    fields = {"data__path": write(tmp_path / "a.jsonl", jsonl(records)), "model__max_length": 40}
+    config = tiny_config(task, tmp_path, data__tokenizer=sentencepiece_like(tmp_path / "t"), **fields)
+
+    def first_batch(**fields):
+        (reader := TASKS[task]()).setup(changed(config, **fields), None)
+        batch = reader.train_batch(0)
+        rows = batch.get("inputs", batch.get("tokens"))
+        return "|".join("".join(map(reader.tokenizer._parsing.id_to_token, row)) for row in rows)
+
+    with pytest.raises(jf.InputError, match=r"data\.parse_special=true"):
+        first_batch()
+    assert "<s>user" in (parsed := first_batch(data__parse_special=True)) and "</s></s>" not in parsed
+    assert "<s><s>" not in parsed and "▁<s>user" not in parsed and "▁<s>user" in first_batch(data__parse_special=False)
+
+
+def test_a_stray_token_stays_text_and_the_log_tells_the_two_apart(tmp_path, messages):
+    tokenizer = jf.load_tokenizer(sentencepiece_like(tmp_path))
+    tokenizer.require_plain(["strike <s> out", "or </s> so"] * 50 + ["once </s>"])
+    (example,) = chats.encode_instruction(tokenizer, Instruction("", chat("a", "b</s>c")))
+    show_example(tokenizer, *example)
+    assert messages[-1].endswith("only spells a token: <s>user:a</s>assistant:«b⟦</s>⟧c</s>»")
 
 
 def test_the_log_counts_what_was_skipped_and_shows_the_first_example(tmp_path, messages):

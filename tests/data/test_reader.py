@@ -337,19 +337,18 @@ def test_inputs_are_a_table_under_any_name(tmp_path, name, content, fields):
 
 
 @pytest.mark.parametrize(
-    ("content", "warning"),
+    "content",
     [
-        ("Review, if you can find the time\nYes, I will\n", None),
-        ("review, please\n", None),
-        ("Review, please\nGood film, really\nBad one, sadly\nno comma\n", None),
-        ("ham\tSee you\nspam\tWin now\n", "each line has a tab"),
+        "Review, if you can find the time\nYes, I will\n",
+        "review, please\n",
+        "Review, please\nGood film, really\nBad one, sadly\nno comma\n",
+        "ham\tSee you\nspam\tWin now\n",
     ],
     ids=range(4),
 )
-def test_other_inputs_are_lines_with_a_warning_if_in_doubt(tmp_path, messages, content, warning):
+def test_other_inputs_are_lines(tmp_path, content):
     rows = read_inputs(str(write(tmp_path / "a.txt", content)), Columns("text"), DATA)
     assert rows == [(line,) for line in content.splitlines()]
-    assert warning in messages[0] if warning else len(messages) == 1
 
 
 def test_a_repeated_header_keeps_its_place_among_inputs(tmp_path):
@@ -398,7 +397,7 @@ def test_running_text_is_read_from_a_table_that_the_config_describes(tmp_path, m
     assert documents(path, **fields) == TEXTS
     blog = "---\ntags: nlp, text, corpora\n---\nFirst, fetch it, slowly.\nThen, as usual, clean it.\n"
     for prose in "We study image, text, and audio models.\n" * 9, "TEXT\nOne, two.\nThree, four.\n", blog:
-        assert documents(write(path, prose), **fields) == [prose] and "read whole, as text" in messages[-2]
+        assert documents(write(path, prose), **fields) == [prose]
 
 
 def test_prose_stays_prose_beside_a_described_table(tmp_path):

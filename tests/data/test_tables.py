@@ -185,7 +185,7 @@ def test_two_text_columns_are_a_pair_and_an_unused_one_is_named(tmp_path, messag
     rows = list(zip(FIRST, SECOND, "aab", strict=True))
     found = read(tmp_path, written([(*header, "label"), *rows]), **fields)
     assert found == [(*(row[index] for index in order), row[2]) for row in rows]
-    assert any(", and not " in message for message in messages) == (len(order) == 1 and bool(fields))
+    assert any(", and not " in message for message in messages) == (len(order) == 1)
 
 
 def test_a_label_of_several_words_is_not_a_second_text(tmp_path):

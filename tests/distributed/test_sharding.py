@@ -45,7 +45,6 @@ def test_fsdp_with_accumulation_gives_the_losses_of_pmap_and_of_one_device(files
 
 def test_experts_and_windows_give_the_same_under_fsdp(files, tmp_path):
     fields = {"model__num_experts": 4, "model__window": 5, "optimizer__name": "muon", "train__steps": 6}
-    fields["data__order"] = "random"  # the balance loss is the same only where every token is a target
     jf.train(config := tiny_config("lm", files, **SHORT | fields), tmp_path / "one")
     assert train_on((changed(config, train__parallel="fsdp"), tmp_path / "fsdp", 4))[0] < 0.3
     assert_same_losses(tmp_path / "fsdp", tmp_path / "one")

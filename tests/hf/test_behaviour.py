@@ -9,16 +9,15 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.data.batching import Inputs, Limit
-from jaxformer.data.chats import chat_prompt, encode_instruction
+from jaxformer.data.chats import chat_prompt
 from jaxformer.data.columns import Row
-from jaxformer.data.instructions import Instruction
 from jaxformer.evaluation.inference import logits_of
 from jaxformer.hf.hub import byte_alphabet
 from jaxformer.hf.tokenizer import name_inputs
 from jaxformer.storage.loading import open_model
 from jaxformer.tasks.tagging import Passages
 from tests.data.samples import TEMPLATE, delimited, sentencepiece_like, write
-from tests.support import tiny_config
+from tests.support import edit_json, tiny_config
 
 pytestmark = pytest.mark.parity
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
@@ -122,17 +121,15 @@ def test_a_word_begins_at_the_lone_space_before_it(transformers, tmp_path, kind)
     assert set(tokens) <= {token for token, _, _ in passages.pieces(0)}
 
 
-def test_generation_tags_mark_the_tokens_that_they_mark_there(transformers, tmp_path):
-    reply = "{% generation %}{{ m.content }}<|endoftext|>{% endgeneration %}"
-    reference = transformers.AutoTokenizer.from_pretrained(GPT2)
-    reference.chat_template = "{% for m in messages %}{{ m.role }}: {% if m.role == 'user' %}{{ m.content }}{% else %}"
-    reference.chat_template += reply + "{% endif %}{{ '\n' }}{% endfor %}"
-    reference.save_pretrained(tmp_path)
-    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(["Hi", "Yes é"] * 2)]
-    expected = reference.apply_chat_template(messages, return_assistant_tokens_mask=True)
-    pieces = encode_instruction(jf.load_tokenizer(tmp_path), Instruction("", messages))
-    found = [(token, is_reply) for ids, is_reply in pieces for token in ids]
-    assert found == list(zip(expected["input_ids"], expected["assistant_masks"], strict=True))
+def test_mistrals_old_tokenizer_is_taken_as_it_is_written(transformers, tmp_path):
+    settings = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "legacy": False}
+    marks = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    for model_type in "mistral", "llama":
+        folder = sentencepiece_like(tmp_path / model_type, tokenizer_config=settings, config={"model_type": model_type})
+        edit_json(folder / "tokenizer.json", pre_tokenizer=None, normalizer={"type": "Sequence", "normalizers": marks})
+        ours, theirs = jf.load_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+        for text in " a b", "a</s>b":
+            assert ours.encode(text, add_special=True, parse_special=True) == theirs(text).input_ids
 
 
 def test_texts_and_pairs_are_joined_and_cut_as_there(transformers):

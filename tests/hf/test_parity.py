@@ -351,9 +351,9 @@ def test_the_chat_template_gives_transformers_ids_and_marks_only_replies():
         chat_prompt(tokenizer, messages[:3])
         == reference.apply_chat_template(messages[:3], add_generation_prompt=True)["input_ids"]
     )
-    pieces = encode_instruction(tokenizer, Instruction("", list(messages)))
-    assert [token for ids, _ in pieces for token in ids] == reference.apply_chat_template(messages)["input_ids"]
-    assert [tokenizer.decode(ids) for ids, is_reply in pieces if is_reply] == ["Hello!<|im_end|>\n", "4<|im_end|>\n"]
+    (pieces,) = encode_instruction(tokenizer, Instruction("", list(messages)))
+    assert [token for ids, _ in pieces for token in ids] == reference.apply_chat_template(messages)["input_ids"][:-1]
+    assert [tokenizer.decode(ids) for ids, is_reply in pieces if is_reply] == ["Hello!<|im_end|>", "4<|im_end|>"]
 
 
 @pytest.mark.parametrize(

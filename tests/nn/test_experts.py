@@ -12,6 +12,7 @@ from jaxformer.ops import Compute
 from jaxformer.ops.device import Device
 from jaxformer.params import lora, weights
 from jaxformer.training import flops
+from tests.data.samples import jsonl, write
 from tests.support import assert_close, changed, losses, random_tokens, random_variables, small, tiny_config
 
 EXPERTS = {"num_experts": 4, "experts_per_token": 2, "d_ff": 6}
@@ -43,7 +44,8 @@ def test_no_token_is_dropped_and_padding_has_no_load(tile, alike):
         _, probabilities, chosen = by_hand(variables["params"], row)
         own = np.bincount(chosen.ravel(), minlength=4)
         counts, balance = counts + own, balance + 4 * own / own.sum() @ probabilities.mean(axis=0) * len(row) / 18
-    assert_close((sown["expert_load"]["share"][0], sown["losses"]["balance"][0]), (counts / 36, balance))
+    shares = np.average(sown["expert_load"]["share"][0], axis=0, weights=[13, 5])
+    assert_close((shares, sown["losses"]["balance"][0]), (counts / 36, balance))
     assert (counts == 0).sum() == 2 * alike
 
 
@@ -103,3 +105,16 @@ def test_lora_with_muon_in_bfloat16_on_a_model_that_lacks_a_row_for_a_special_to
     fields = {"train__lora_rank": 2, "optimizer__name": "muon", "train__precision": "bfloat16", "train__steps": 10}
     result = jf.train(tiny_config("lm", files, init_from=tmp_path / "base", **fields), tmp_path / "run")
     assert result.metrics["valid_loss"] < result.history[0]["valid_loss"] and result.model.config.vocab_size == 257
+
+
+def test_the_balance_loss_does_not_depend_on_how_a_batch_of_long_and_short_replies_is_split(tmp_path):
+    records = [{"prompt": "a" * 9, "completion": "b"}, {"prompt": "c", "completion": "defghijkl"}] * 2
+    path = write(tmp_path / "a.jsonl", jsonl(records))
+    fields = {f"model__{name}": value for name, value in (EXPERTS | {"dropout": 0, "balance_weight": 1}).items()}
+    fields |= {"data__path": path, "data__valid_path": path, "data__tokenizer": "byte", "train__batch_size": 4}
+    whole, split = (
+        jf.train(tiny_config("lm", tmp_path, train__steps=1, train__accumulation=n, **fields), tmp_path / str(n))
+        for n in (1, 4)
+    )
+    for name in "train_balance", "grad_norm", "expert_load/0/1":
+        assert split.history[0][name] == pytest.approx(whole.history[0][name], rel=1e-5)

@@ -8,7 +8,8 @@ import jax
 import pytest
 
 import jaxformer as jf
-from jaxformer.data.chats import PLAIN_TEMPLATE, chat_prompt
+from jaxformer.data.chats import chat_prompt
+from jaxformer.data.templates import PLAIN_TEMPLATE
 from jaxformer.decoding.sessions import Session
 from jaxformer.evaluation.conversation import Conversation
 from jaxformer.evaluation.inference import until_stop

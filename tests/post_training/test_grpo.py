@@ -35,12 +35,13 @@ def test_the_loss_is_the_papers(config, base):
 
     new, ref = (np.array([probabilities(variables, row) for row in range(8)]) for variables in (policy, reference))
     old = new * rng.uniform(0.6, 1.6, new.shape)
-    better = ((rewards - rewards.mean(1, keepdims=True)) / rewards.std(1, keepdims=True)).reshape(8, 1)
+    better = ((rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, keepdims=True, ddof=1) + 1e-4)).reshape(8, 1)
     kl = ref / new - np.log(ref / new) - 1
-    terms = np.minimum(new / old * better, np.clip(new / old, 0.8, 1.2) * better) - 0.3 * kl
+    terms = np.minimum(new / old * better, np.clip(new / old, 0.8, 1.2) * better) - 0.3 * kl * new / old
     batch |= {"old_log_probabilities": np.log(old), "advantage": advantages(rewards).ravel()}
+    batch["mean_length"] *= lengths.mean()
     sums = jax.jit(lambda: task.loss(model.bind(policy), batch, True, model.bind(reference)))()
-    wanted = np.mean([row[:length].mean() for row, length in zip(terms, lengths, strict=True)])
+    wanted = terms[batch["weights"]].mean()
     assert sums["loss"] / sums["weight"] == pytest.approx(-wanted, abs=1e-4)
 
 
@@ -79,6 +80,7 @@ def test_it_learns_and_a_stopped_or_failed_run_resumes_bit_for_bit(config, tmp_p
 
 def test_equal_rewards_change_nothing_and_a_reward_may_not_raise(config, base, tmp_path, messages):
     assert not advantages(np.array([[0.3, 0.3, 0.1 + 0.2], [0.0, 1, 2]]))[0].any()
+    assert abs(advantages(np.array([1, 1.00001]))).max() < 0.05
     result = jf.train(config, tmp_path / "tied", task=jf.GRPO(lambda *_: 0.1))
     assert_same_bits(result.variables, jf.load(base)[1])
     assert result.metrics["train_reward"] == pytest.approx(0.1)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.data.chats import PLAIN_TEMPLATE
+from jaxformer.data.templates import PLAIN_TEMPLATE
 from tests.support import changed, random_tokens, random_variables, tiny_config
 
 pytestmark = pytest.mark.parity
@@ -76,6 +76,61 @@ def test_the_loss_and_gradient_of_dpo_are_trls(peers, base, config, tmp_path, as
         np.testing.assert_allclose(own.detach(), peer.grad, atol=1e-4)
 
 
+def test_the_advantages_loss_and_gradient_of_grpo_are_trls(peers, base, config, tmp_path):
+    import datasets
+    import trl
+
+    torch, transformers, _ = peers
+    model, reference, tokenizer = jf.load(base)
+    policy, rewards = random_variables(model, TOKENS, seed=1), [1, 1.00001, 1, 1, 0, 3, 1, 0.5]
+    jf.export(model, policy, tokenizer, tmp_path / "policy")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    sizes = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 6, "beta": 0.3}
+    ends = {"generation_kwargs": {"sequence_bias": [[[256], 4.0]]}}  # so that the completions differ in length
+    trainer = trl.GRPOTrainer(
+        load(tmp_path / "policy"),
+        lambda **_: rewards,
+        trl.GRPOConfig(
+            str(tmp_path), use_cpu=True, bf16=False, report_to=[], gradient_checkpointing=False, **sizes | ends
+        ),
+        datasets.Dataset.from_list([{"prompt": "ab:"}]),
+        processing_class=transformers.AutoTokenizer.from_pretrained(tmp_path / "policy", pad_token="<|endoftext|>"),
+    )
+    trainer.ref_model, trainer.current_gradient_accumulation_steps = load(base), 1
+    trainer.model.train()
+    torch.manual_seed(0)
+    drawn = trainer._generate_and_score_completions([{"prompt": "ab:"}] * 4 + [{"prompt": "ba:"}] * 4)
+    theirs = trainer.compute_loss(trainer.model, drawn)
+    theirs.backward()
+
+    given = iter(rewards)
+    task = jf.GRPO(lambda *_: next(given), group_size=4, max_new_tokens=drawn["completion_ids"].shape[1], kl_weight=0.3)
+    task.setup(config, tokenizer)
+    batch = task.train_batch(0) | {"prompt": drawn["prompt_ids"].numpy(), "completion": drawn["completion_ids"].numpy()}
+    batch |= {"mask": drawn["prompt_mask"].numpy() > 0, "weights": drawn["completion_mask"].numpy() > 0}
+    batch = task.judged(batch, train=True)
+    np.testing.assert_allclose(batch["advantage"], drawn["advantages"], atol=1e-3)
+
+    def loss(variables):
+        sums = task.loss(model.bind(variables), batch, True, model.bind(reference))
+        return sums["loss"] / sums["weight"]
+
+    ours, gradient = jax.jit(jax.value_and_grad(loss))(policy)
+    assert float(ours) == pytest.approx(theirs.item(), abs=1e-4) and np.ptp(batch["weights"].sum(axis=1))
+    jf.export(model, gradient, tokenizer, tmp_path / "gradient")
+    for own, peer in zip(load(tmp_path / "gradient").parameters(), trainer.model.parameters(), strict=True):
+        np.testing.assert_allclose(own.detach(), peer.grad, atol=1e-4)
+
+
+def test_an_adapter_that_has_added_a_token_loads(peers, tmp_path):
+    torch, transformers, peft = peers
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(base := exported(tmp_path / "base", "llama"))
+    theirs.resize_token_embeddings(260)
+    theirs = peft.get_peft_model(theirs, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    theirs.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(torch, theirs, jf.load(tmp_path / "adapter", base=base))
+
+
 @pytest.mark.parametrize(
     ("preset", "task", "targets"),
     [
@@ -103,6 +158,10 @@ def test_our_adapters_load_in_peft_and_come_back(peers, files, tmp_path, cli, pr
     assert cli("export", tmp_path / "run", "--adapters", f"--out={tmp_path}/out")[0] == 0
     theirs = peft.PeftModel.from_pretrained(auto.from_pretrained(base), tmp_path / "out")
     assert_same_logits(torch, theirs, jf.load(tmp_path / "run"))
+    assert_same_logits(torch, theirs, jf.load(tmp_path / "out", base=base))
+    if task != "classification":
+        assert_same_logits(torch, auto.from_pretrained(tmp_path / "out"), jf.load(tmp_path / "run"))
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("hi") == list(b"hi")
     theirs.save_pretrained(tmp_path / "back")
     assert_same_logits(torch, theirs, jf.load(tmp_path / "back", base=base))
 

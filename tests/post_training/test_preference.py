@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 import jaxformer as jf
-from jaxformer.data.chats import PLAIN_TEMPLATE, encode_instruction
+from jaxformer.data.chats import encode_instruction
 from jaxformer.data.prompts import read_preferences
+from jaxformer.data.templates import PLAIN_TEMPLATE
 from jaxformer.storage.run_folder import RunFolder
 from jaxformer.training.experiment import set_up
 from tests.support import assert_close, changed, losses
@@ -21,7 +22,7 @@ def spelt(tmp_path, record, template=PLAIN_TEMPLATE):
     (path := tmp_path / "pairs.jsonl").write_text(json.dumps(record))
     tokenizer = jf.load_tokenizer("byte").with_chat_template(template)
     (pair,) = read_preferences(str(path), jf.DataConfig())
-    pieces = [encode_instruction(tokenizer, side) for side in pair]
+    pieces = [encode_instruction(tokenizer, side)[0] for side in pair]
     return ["".join(("«{}»" if counts else "{}").format(tokenizer.decode(ids)) for ids, counts in x) for x in pieces]
 
 
@@ -57,11 +58,11 @@ def test_plain_texts_take_no_template_and_shared_turns_are_context(tmp_path):
     assert "Hello" in chosen and chosen.count("«") == 1
 
 
-def test_a_named_prompt_is_read_once_and_an_unread_system_is_reported(tmp_path, messages):
+def test_a_named_prompt_is_read_once_and_after_its_system(tmp_path):
     record = {"system": "Be a pirate.", "input": "2+2=", "chosen": "4", "rejected": "5"}
     (path := tmp_path / "pairs.jsonl").write_text(json.dumps(record))
     ((chosen, _),) = read_preferences(str(path), jf.DataConfig(text_column="input"))
-    assert chosen.plain == ("2+2=", "4") and messages[0].endswith("the text in system is not read.")
+    assert chosen.plain == ("Be a pirate.\n\n2+2=", "4")
 
 
 @pytest.mark.parametrize("rank", [None, 4])

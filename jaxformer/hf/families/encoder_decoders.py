@@ -1,5 +1,6 @@
 """The families with an encoder and a decoder."""
 
+from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
 from jaxformer.hf.families.family import PLAIN, Family, Options, blocks
 
@@ -20,6 +21,32 @@ def _t5_stack(stack: str, attentions: dict[str, str]) -> dict[str, str]:
         f"{stack}/positions": f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias",
         f"{stack}/final_norm": f"{stack}.final_layer_norm",
     }
+
+
+# Under (is_gated_act, dense_act_fn), which overrule feed_forward_proj.
+_T5_ACTIVATIONS = {(False, theirs): ours for theirs, ours in PLAIN.items()}
+_T5_ACTIVATIONS |= {(True, "gelu_new"): "geglu", (True, "gelu_pytorch_tanh"): "geglu"}
+_T5_ACTIVATIONS |= {(True, "gelu"): "exact_geglu", (True, "silu"): "swiglu"}
+
+
+def _read_t5(options: Options) -> Options:
+    gated, _, name = (
+        (options.get("feed_forward_proj") or "relu").replace("gated-gelu_new", "gated-gelu").rpartition("-")
+    )
+    name = options.get("dense_act_fn") or ("gelu_new" if gated and name == "gelu" else name)
+    if (activation := _T5_ACTIVATIONS.get((options.get("is_gated_act", bool(gated)), name))) is None:
+        raise InputError(f"dense_act_fn={name} is not implemented")
+    # Before Transformers 5 had a key for it, the logits were scaled exactly when the head was tied.
+    scaled = options.get("scale_decoder_outputs", options.get("tie_word_embeddings", True))
+    return {"activation": activation, "scale_logits": scaled}
+
+
+def _write_t5(config: ModelConfig) -> Options:
+    gated, name = next(
+        (theirs for theirs, ours in _T5_ACTIVATIONS.items() if ours == config.activation), (False, "relu")
+    )
+    activation = {"is_gated_act": gated, "dense_act_fn": name, "feed_forward_proj": "gated-" * gated + name}
+    return activation | {"scale_decoder_outputs": config.scale_logits, "is_encoder_decoder": True}
 
 
 T5 = Family(
@@ -44,11 +71,8 @@ T5 = Family(
     },
     activations=PLAIN | {"gated-gelu": "geglu", "gated-gelu_new": "geglu", "gated-silu": "swiglu"},
     fixed={},
-    # Before Transformers 5 had a key for it, the logits were scaled exactly when the head was tied.
-    read=lambda options: {
-        "scale_logits": options.get("scale_decoder_outputs", options.get("tie_word_embeddings", True))
-    },
-    write=lambda config: {"scale_decoder_outputs": config.scale_logits, "is_encoder_decoder": True},
+    read=_read_t5,
+    write=_write_t5,
     prefix="",
     names={"tokens": "shared"}
     | _t5_stack("encoder", {"attention": "SelfAttention"})
@@ -97,6 +121,7 @@ BART = Family(
         "dropout": ("dropout", 0.1),
         "attention_dropout": ("attention_dropout", 0.0),
         "hidden_dropout": ("activation_dropout", 0.0),
+        "classifier_dropout": ("classifier_dropout", 0.0),
     },
     activations=PLAIN,
     fixed={},

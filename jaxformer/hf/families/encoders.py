@@ -28,6 +28,7 @@ BERT = Family(
         "attention_dropout": ("attention_probs_dropout_prob", 0.1),
         "embedding_dropout": ("hidden_dropout_prob", 0.1),
         "residual_dropout": ("hidden_dropout_prob", 0.1),
+        "classifier_dropout": ("classifier_dropout", None),
     },
     activations=PLAIN,
     fixed={"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
@@ -113,9 +114,11 @@ DISTILBERT = Family(
         "attention_dropout": ("attention_dropout", 0.1),
         "embedding_dropout": ("dropout", 0.1),
         "residual_dropout": ("dropout", 0.1),
+        "classifier_dropout": ("seq_classif_dropout", 0.2),
     },
     activations=PLAIN,
     fixed={},
+    read=lambda options: {"classifier_dropout": None} if "ForToken" in str(options.get("architectures")) else {},
     prefix="distilbert.",
     names={name: BERT.names[name] for name in ("tokens", "stack/positions", "stack/embedding_norm")}
     | blocks(
@@ -184,6 +187,8 @@ MODERNBERT = Family(
         "tie_embeddings": ("tie_word_embeddings", True),
         "attention_dropout": ("attention_dropout", 0.0),
         "embedding_dropout": ("embedding_dropout", 0.0),
+        "hidden_dropout": ("mlp_dropout", 0.0),
+        "classifier_dropout": ("classifier_dropout", 0.0),
     },
     activations={"gelu": "exact_geglu"},
     fixed={"classifier_activation": "gelu", "rope_scaling": None},
