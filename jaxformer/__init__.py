@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxformer import decoding, nn, plots
     from jaxformer.analysis.activations import ablate_heads, activation_shapes, capture, logit_lens, patch, patch_sweep
     from jaxformer.analysis.inspection import inspect
+    from jaxformer.checking import check
     from jaxformer.config import Config, DataConfig, ModelConfig, OptimizerConfig, TrainConfig, load_config, with_flags
     from jaxformer.config.presets import preset
     from jaxformer.data.vocabularies import load_tokenizer
@@ -41,9 +42,9 @@ __all__ = [
     "EncoderDecoder", "InputError", "Interrupted", "LanguageModeling", "MaskedLM", "MaskedLanguageModeling",
     "ModelConfig", "OptimizerConfig", "Preference", "Regression", "RunError", "Task", "TokenClassification",
     "TokenClassifier", "Tokenizer", "TrainConfig", "TrainResult", "Translation", "ablate_heads", "activation_shapes",
-    "branch", "capture", "decoding", "embed", "evaluate", "export", "generate", "harness_model", "inspect", "load",
-    "load_config", "load_tokenizer", "log_likelihood", "logit_lens", "nn", "patch", "patch_sweep", "plots", "preset",
-    "sweep", "train", "with_flags",
+    "branch", "capture", "check", "decoding", "embed", "evaluate", "export", "generate", "harness_model", "inspect",
+    "load", "load_config", "load_tokenizer", "log_likelihood", "logit_lens", "nn", "patch", "patch_sweep", "plots",
+    "preset", "sweep", "train", "with_flags",
 ]  # fmt: skip
 
 _SUBPACKAGES = ("decoding", "nn", "plots")
@@ -54,6 +55,7 @@ _HOMES = {
     "storage.exporting": ("export",),
     "tokenization.tokenizers": ("Tokenizer",),
     "data.vocabularies": ("load_tokenizer",),
+    "checking": ("check",),
     "decoding": ("generate",),
     "errors": ("InputError", "Interrupted", "RunError"),
     "analysis.activations": ("ablate_heads", "activation_shapes", "capture", "logit_lens", "patch", "patch_sweep"),

@@ -87,6 +87,7 @@ def tiny_config(task, files, **fields):
             eval_every=100,
             checkpoint_every=50,
             sample_tokens=0,
+            check=False,  # it has tests of its own
         ),
         optimizer=jf.OptimizerConfig(learning_rate=0.01),
     )

@@ -27,6 +27,7 @@ def test_readme(tmp_path, monkeypatch, trained):
     shutil.copytree(trained("lm")[1], tmp_path / "runs/gpt_small")
     monkeypatch.chdir(tmp_path)
     scope = run_page("README.md")
+    assert scope["leak"].startswith("stack/block_0/Conv_0 is not causal")
     assert scope["logits"].shape == (8, 32, 256) and scope["new_ids"].shape == (40,)
 
 
@@ -34,6 +35,7 @@ def test_readme(tmp_path, monkeypatch, trained):
 def test_research_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = run_page("docs/research.md")
+    assert [name for name, fault in scope["faults"].items() if fault] == ["cache"]
     assert scope["result"].metrics["valid_accuracy"] > 0.95 and scope["new_ids"].tolist() == [9, 12, 15, 2]
     assert scope["steps_seen"] == [50, 100, 100, 150, 200, 200] and scope["result"].metrics["step"] == 200
     assert_same_bits(scope["variables"], scope["result"].variables)

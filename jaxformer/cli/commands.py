@@ -242,7 +242,8 @@ class Eval(ReadsPairs, ReadsExamples, MakesText, TakesChats):
         from jaxformer.evaluation.request import Request
 
         data = self.data_config(path=self.data, target_path=self.references)
-        request = Request(data, **{field.name: vars(self)[field.name] for field in dataclasses.fields(Request)[1:]})
+        flags = vars(self).keys() - {"data"}
+        request = Request(data, **{x.name: vars(self)[x.name] for x in dataclasses.fields(Request) if x.name in flags})
         result = score(self.load(), self.metric, request)
         if not self.json:
             shown = {name: f"{value:.4f}" if isinstance(value, float) else value for name, value in result.items()}

@@ -12,7 +12,7 @@ Split = Literal["train", "validation", "test", "held_out", "all"]
 LATER_FIELDS = {
     "data": ("mixture", "order", "packing", "chat_template"),
     "train": (
-        *("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every"),
+        *("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every", "check"),
         *("preference_beta", "teacher", "teacher_temperature", "teacher_weight"),
     ),
 }
@@ -81,6 +81,7 @@ class TrainConfig(Checked):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     parallel: Literal["pmap", "fsdp"] = "pmap"
     deterministic: bool = False
+    check: bool = True
     replicas: Count = 1
     remat: bool = False
     scan_layers: bool = False

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
+from jaxformer import checking
 from jaxformer.decoding import sampling
 from jaxformer.decoding.beams import beam_search
 from jaxformer.decoding.sampling import Sample, SamplingOptions
-from jaxformer.decoding.steppers import State, Stepper
+from jaxformer.decoding.steppers import Method, State, Stepper, say_slower, sound_method
 from jaxformer.errors import InputError, require, require_number
 from jaxformer.nn.inputs import check_length, checked_ids, checked_mask
 from jaxformer.nn.models import GPT, EncoderDecoder, Transformer
@@ -59,7 +60,7 @@ def generate(
             length; False only when none could still win. By default False if `length_penalty` is above 1.
         banned_ids: never chosen.
         eos_id: ends a row, and fills the rest of it. Of several, as in `tokenizer.stop_ids`, any ends it.
-        cache: False recomputes each step, for attention layers that cannot use a cache.
+        cache: False recomputes each step. That is done anyway for a model that fails `jf.check` with a cache.
         first_id: the first new token, whatever the model says.
         min_new_tokens: no end token comes before so many others.
         no_repeat_ngram: no run of so many new tokens occurs twice.
@@ -76,12 +77,17 @@ def generate(
     settings = sampling_options(model, key, temperature, top_k, top_p, min_p, repetition_penalty, *rules)
     if max_new_tokens == 0:
         return jnp.zeros((*prompts.shape[:-1], 0), jnp.int32)
-    flat = _bucketed(model, max_new_tokens, *(x.reshape(-1, x.shape[-1]) for x in (prompts, mask)))
+    method, batches = _planned(model, max_new_tokens, cache, *(x.reshape(-1, x.shape[-1]) for x in (prompts, mask)))
     if early_stopping is None:  # up to 1, what a search to the end finds is mostly a repetition tacked on to the answer
         early_stopping = length_penalty <= 1
-    static = max_new_tokens, cache, beams, bool(early_stopping)
-    tokens = _generate(model, *static, variables, *flat, settings, key, float(length_penalty))
-    return tokens.reshape(*prompts.shape[:-1], max_new_tokens)
+    static, keys = (max_new_tokens, method, beams, bool(early_stopping)), [key] * len(batches)
+    if key is not None and len(batches) > 1:
+        keys = list(sampling.row_keys(key, jnp.int32(0), len(batches)))
+    tokens = [
+        _generate(model, *static, variables, *rows, settings, own, float(length_penalty))
+        for rows, own in zip(batches, keys, strict=True)
+    ]
+    return (jnp.concatenate(tokens) if tokens[1:] else tokens[0]).reshape(*prompts.shape[:-1], max_new_tokens)
 
 
 def stream(
@@ -100,14 +106,14 @@ def stream(
     require_number("max_new_tokens", max_new_tokens, 0, MOST_TOKENS, whole=True)
     settings = sampling_options(model, key, **options)
     variables = narrow_weights(variables, compute_of(model))
-    rows = _bucketed(model, max_new_tokens, prompt[None], mask[None])
+    method, (rows,) = _planned(model, max_new_tokens, cache, prompt[None], mask[None])
 
     def tokens() -> Iterator[int]:
         for count in range(max_new_tokens):
             if count == 0:
-                sample = _begin(model, max_new_tokens, cache, variables, *rows, settings, key)
+                sample = _begin(model, max_new_tokens, method, variables, *rows, settings, key)
             else:
-                sample = _advance(model, max_new_tokens, cache, variables, sample, count + 1, settings, key)
+                sample = _advance(model, max_new_tokens, method, variables, sample, count + 1, settings, key)
             if np.array(sample.done)[0]:
                 return
             yield int(np.array(sample.tokens)[0, count])
@@ -115,14 +121,29 @@ def stream(
     return tokens()
 
 
+def _planned(model: Any, new_tokens: int, cache: bool, prompts: Array, mask: Array) -> tuple[Method, list[Any]]:
+    """The method, and the batches of (prompts, mask), with which the model gives its forward pass's logits."""
+    if checking.is_stock(model):
+        return sound_method(model, cache, True), [_bucketed(model, new_tokens, prompts, mask)]
+    padded = not (concrete(mask) and np.all(mask))
+    if not isinstance(model, EncoderDecoder):
+        return sound_method(model, cache, padded), [(prompts, mask)]
+    if not (fault := padded and checking.first_fault(model, ["padding"])):
+        return sound_method(model, cache, False), [(prompts, mask)]
+    if not concrete(prompts, mask):
+        raise InputError(f"{fault} So its sources cannot have a mask under jit.")
+    say_slower(f"each source is read alone. {fault}")
+    rows = [row[real][None] for row, real in zip(np.asarray(prompts), np.asarray(mask), strict=True)]
+    return sound_method(model, cache, False), [(row, np.ones(row.shape, bool)) for row in rows]
+
+
 def _bucketed(model: Any, new_tokens: int, prompts: Array, mask: Array) -> list[Any]:
     """Padded to one of a few lengths, so that a prompt of a new length seldom compiles anything.
 
-    A researcher's parts may not heed the mask, and padding that would overfill the KV cache is left off. If that
-    overfills anyway, each slot of padding costs a recomputed step, so there are few.
+    Padding that would overfill the KV cache is left off. If that overfills anyway, each slot of padding costs a
+    recomputed step, so there are few.
     """
-    is_stock = type(model) in (GPT, EncoderDecoder) and not model.custom_parts()
-    if not (is_stock and concrete(prompts, mask)):
+    if not concrete(prompts, mask):
         return [prompts, mask]
     length = prompts.shape[-1]
     wanted = max(1 << (length - 1).bit_length(), 16) if length <= 128 else length + -length % 128
@@ -148,7 +169,7 @@ def _start(
 def _begin(
     model: Any,
     length: int,
-    cache: bool,
+    method: Method,
     variables: Any,
     prompts: Array,
     mask: Array,
@@ -156,7 +177,7 @@ def _begin(
     key: Any,
 ) -> Sample:
     return sampling.begin(
-        *_start(Stepper(model, variables, length, cache), prompts, mask, settings), length, settings, key
+        *_start(Stepper(model, variables, length, method), prompts, mask, settings), length, settings, key
     )
 
 
@@ -164,21 +185,21 @@ def _begin(
 def _advance(
     model: Any,
     length: int,
-    cache: bool,
+    method: Method,
     variables: Any,
     sample: Sample,
     until: int,
     settings: SamplingOptions,
     key: Any,
 ) -> Sample:
-    return sampling.advance(Stepper(model, variables, length, cache), sample, until, settings, key)
+    return sampling.advance(Stepper(model, variables, length, method), sample, until, settings, key)
 
 
 @functools.partial(ModelProgram, static_argnums=(0, 1, 2, 3, 4))
 def _generate(
     model: Any,
     length: int,
-    cache: bool,
+    method: Method,
     beams: int | None,
     early_stopping: bool,
     variables: Any,
@@ -188,7 +209,7 @@ def _generate(
     key: Any,
     length_penalty: float,
 ) -> Array:
-    stepper = Stepper(model, narrow_weights(variables, compute_of(model)), length, cache)
+    stepper = Stepper(model, narrow_weights(variables, compute_of(model)), length, method)
     start = _start(stepper, prompts, mask, settings)
     if beams is not None:
         return beam_search(stepper, *start, length, settings, beams, length_penalty, early_stopping)

@@ -71,7 +71,7 @@ class Session:
 def _forward(model: Any, variables: Any, cache: Cache, tokens: Any, start: Any) -> tuple[Any, Array]:
     """`tokens` take the slots from `start` on, and what those held is forgotten."""
     cache = Cache(cache.mask & (jnp.arange(cache.mask.shape[-1]) < start), jnp.int32(start), cache.layers)
-    return Stepper(model, variables, 1, True).forward(tokens, jnp.ones(tokens.shape, bool), cache, None)
+    return Stepper(model, variables, 1, "cached").forward(tokens, jnp.ones(tokens.shape, bool), cache, None)
 
 
 _extend = ModelProgram(_forward, static_argnums=0, donate_argnames="cache")

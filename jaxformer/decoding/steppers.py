@@ -1,15 +1,45 @@
 """Each kind of model as the one thing that decoding sees: a callable from (state, tokens) to (state, logits)."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+import logging
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxformer.errors import InputError
+from jaxformer import checking
 from jaxformer.nn.cache import Cache
-from jaxformer.nn.models import EncoderDecoder, has_stock_call
+from jaxformer.nn.models import EncoderDecoder, has_stock_call, has_stock_head
+
+log = logging.getLogger(__name__)
+
+# From the fastest: with a KV cache; each step anew, on rows with room at their end; each row alone, at its own length.
+Method = Literal["cached", "recomputed", "exact"]
+
+
+def sound_method(model: Any, cache: bool, padded: bool) -> Method:
+    """The fastest that gives the forward pass's logits. `padded` says whether any prompt of a GPT may have padding."""
+    try:
+        fault = checking.first_fault(model, ["batch", "causal"])
+    except checking.Uncheckable as why:
+        say_slower(f"each row is decoded alone, and each length is compiled, since {why}")
+        return "exact"
+    if cache and not fault and not (fault := checking.first_fault(model, ["cache", *["padding"] * padded])):
+        return "cached"
+    if inexact := checking.first_fault(model, ["batch", "causal", "length"]):
+        say_slower(f"each row is decoded alone, and each length is compiled. {inexact}")
+        return "exact"
+    if fault:
+        say_slower(f"each step is computed anew. {fault}")
+    return "recomputed"
+
+
+@functools.lru_cache(maxsize=16)
+def say_slower(reason: str) -> None:
+    """Once."""
+    log.warning(f"decoding takes a slower way: {reason}")
 
 
 class State(NamedTuple):
@@ -17,8 +47,8 @@ class State(NamedTuple):
 
     Attributes:
         cache: keys and values, unless each step is recomputed.
-        window: the latest tokens and their mask, if any step is recomputed.
-        source: an encoder's output and its mask.
+        window: the latest tokens from the left, and how many each row has, if any step is recomputed.
+        source: an encoder's output, or for a model with a call of its own the source's ids; and their mask.
     """
 
     cache: Cache | None
@@ -33,67 +63,88 @@ class Stepper:
     model: Any
     variables: Any
     new_tokens: int
-    use_cache: bool
+    method: Method
 
     def start(
         self, prompts: Int[Array, "batch length"], mask: Bool[Array, "batch length"]
     ) -> tuple[State, Float[Array, "batch vocab"]]:
         """Read the prompts, whose padding is on the left, and give the logits of the first new token."""
         source: Any = None
+        is_cached = self.method == "cached"
         if isinstance(self.model, EncoderDecoder):
-            if not has_stock_call(self.model):
-                name = type(self.model).__name__
-                raise InputError(f"decoding calls encode, decode and logits, not {name}.__call__; override those.")
-            source = self.model.apply(self.variables, prompts, mask, method="encode"), mask
+            encodes = is_cached or (has_stock_call(self.model) and self.method != "exact")
+            source = self.model.apply(self.variables, prompts, mask, method="encode") if encodes else prompts, mask
             prompts, mask = jnp.full_like(prompts[:, :1], self.model.config.start_id), jnp.ones_like(mask[:, :1])
         limit = self.model.config.max_length
         needed = prompts.shape[1] + self.new_tokens - 1
         capacity = min(needed, limit)
         prompts, mask = prompts[:, -limit:], mask[:, -limit:]
         window = None
-        if needed > limit or not self.use_cache:
-            padding = (0, 0), (capacity - prompts.shape[1], 0)
-            window = jnp.pad(prompts, padding), jnp.pad(mask, padding)
-        cache = Cache.empty(prompts.shape[:1], capacity) if self.use_cache else None
-        cache, logits = self.forward(prompts, mask, cache, source)
+        if needed > limit or not is_cached:
+            from_left = jnp.take_along_axis(prompts * mask, jnp.argsort(~mask, axis=-1, stable=True), axis=-1)
+            window = jnp.pad(from_left, [(0, 0), (0, capacity - prompts.shape[1])]), mask.sum(axis=-1)
+            if not is_cached:
+                return State(None, window, source), self._anew(*window, source)
+        cache, logits = self.forward(prompts, mask, Cache.empty(prompts.shape[:1], capacity), source)
         return State(cache, window, source), logits
 
     def __call__(self, state: State, tokens: Int[Array, " batch"]) -> tuple[State, Float[Array, "batch vocab"]]:
         """Add one token to each row. Once the cache is full, the latest `max_length` tokens are recomputed."""
-        new = tokens[:, None], jnp.ones((len(tokens), 1), bool)
 
-        def cached(cache: Cache | None) -> tuple[Cache | None, Array]:
-            return self.forward(*new, cache, state.source)
+        def cached(cache: Any) -> tuple[Cache, Array]:
+            return self.forward(tokens[:, None], jnp.ones((len(tokens), 1), bool), cache, state.source)
 
         if state.window is None:
             cache, logits = cached(state.cache)
             return state._replace(cache=cache), logits
-        window = jax.tree.map(lambda old, last: jnp.concatenate([old[:, 1:], last], axis=1), state.window, new)
-
-        def recomputed(cache: Cache | None) -> tuple[Cache | None, Array]:
-            return cache, self.forward(window[0], window[1], None, state.source)[1]
-
+        earlier, counts = state.window
+        is_full = counts == earlier.shape[1]
+        earlier, counts = jnp.where(is_full[:, None], jnp.roll(earlier, -1, axis=1), earlier), counts + ~is_full
+        window = earlier.at[jnp.arange(len(tokens)), counts - 1].set(tokens), counts
         if state.cache is None:
-            cache, logits = recomputed(None)
-        else:
-            has_slot = state.cache.index < state.cache.mask.shape[-1]
-            cache, logits = jax.lax.cond(has_slot, cached, recomputed, state.cache)
+            return state._replace(window=window), self._anew(*window, state.source)
+        has_slot = state.cache.index < state.cache.mask.shape[-1]
+        cache, logits = jax.lax.cond(has_slot, cached, lambda x: (x, self._anew(*window, state.source)), state.cache)
         return State(cache, window, state.source), logits
 
     def forward(
-        self, tokens: Array, mask: Array, cache: Cache | None, source: tuple[Array, Array] | None
-    ) -> tuple[Cache | None, Array]:
+        self, tokens: Array, mask: Array, cache: Cache, source: tuple[Array, Array] | None
+    ) -> tuple[Cache, Array]:
         """The cache with `tokens` added, and the logits after the last of them."""
-        options = {} if cache is None else {"cache": cache}
 
-        def last_logits(model: Any) -> tuple[Cache | None, Array]:
+        def last_logits(model: Any) -> tuple[Cache, Array]:
             if source is not None:
-                hidden, cache = model.decode(tokens, source[0], mask, source[1], **options)
-            elif has_stock_call(model):
-                hidden, cache = model.hidden_states(tokens, mask, **options)
+                hidden, extended = model.decode(tokens, source[0], mask, source[1], cache=cache)
+            elif has_stock_head(model):
+                hidden, extended = model.hidden_states(tokens, mask, cache=cache)
             else:
-                logits, cache = model(tokens, mask, **options) if options else (model(tokens, mask), None)
-                return cache, logits[:, -1]
-            return cache, model.logits(hidden[:, -1])
+                logits, extended = model(tokens, mask, cache=cache)
+                return extended, logits[:, -1]
+            return extended, model.logits(hidden[:, -1])
 
         return self.model.apply(self.variables, method=last_logits)
+
+    def _anew(self, tokens: Array, counts: Array, source: tuple[Array, Array] | None) -> Array:
+        """The logits after each row's first `counts` tokens. What follows those needs no mask in a causal model."""
+
+        def logits_at(tokens: Array, counts: Array, source: Any) -> Array:
+            def of(model: Any) -> Array:
+                last = jnp.arange(len(tokens)), counts - 1
+                if source is None:
+                    apart = has_stock_head(model)
+                    return model.logits(model.hidden_states(tokens)[0][last]) if apart else model(tokens)[last]
+                if jnp.issubdtype(source[0].dtype, jnp.integer):
+                    return model(source[0], tokens, source[1])[last]
+                return model.logits(model.decode(tokens, source[0], None, source[1])[0][last])
+
+            return self.model.apply(self.variables, method=of)
+
+        def of_row(row: Any) -> Array:
+            tokens, counts, source = jax.tree.map(lambda x: x[None], row)
+            widths = range(1, tokens.shape[1] + 1)
+            return jax.lax.switch(
+                counts[0] - 1, [lambda n=n: logits_at(tokens[:, :n], counts, source) for n in widths]
+            )[0]
+
+        is_exact = self.method == "exact"
+        return jax.lax.map(of_row, (tokens, counts, source)) if is_exact else logits_at(tokens, counts, source)

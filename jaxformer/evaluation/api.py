@@ -76,6 +76,7 @@ def embed(
     *,
     batch_size: int = 64,
     truncate: bool = False,
+    check: bool = True,
 ) -> np.ndarray:
     """One row for each text, pooled and normalised as the checkpoint's files for sentence-transformers say.
 
@@ -86,7 +87,10 @@ def embed(
     if batch_size < 1:
         raise InputError(f"batch_size={batch_size} is not allowed; use at least 1.")
     rows = [Row.at(f"text {number}", [text]) for number, text in enumerate(texts, 1)]
-    return embeddings(in_memory(model, variables, tokenizer, None), rows, batch_size, truncate)
+    loaded = in_memory(model, variables, tokenizer, None)
+    if check:
+        loaded.require_sound(None)
+    return embeddings(loaded, rows, batch_size, truncate)
 
 
 def log_likelihood(
@@ -99,6 +103,7 @@ def log_likelihood(
     window: int | None = None,
     batch_size: int | None = None,
     truncate: bool = False,
+    check: bool = True,
 ) -> np.ndarray:
     """log p(continuation | context) in nats for each pair, as lm-evaluation-harness scores it.
 
@@ -114,6 +119,8 @@ def log_likelihood(
         in_memory(model, variables, tokenizer, None),
     )
     loaded.require("jf.log_likelihood", GPT)
+    if check:
+        loaded.require_sound(window, batched=False)
     pairs = likelihood.encode_pairs(tokenizer, list(contexts), list(continuations))
     return likelihood.score_pairs(loaded, pairs, request.window, request.batch_size, truncate).nats
 
@@ -126,10 +133,14 @@ def harness_model(
     window: int | None = None,
     batch_size: int | None = None,
     seed: int = 0,
+    check: bool = True,
 ) -> Any:
     """The model for `lm_eval.simple_evaluate(model=...)`. It needs the `harness` extra. `seed` is for sampling."""
     request = Request(DataConfig(), batch_size=batch_size, window=window)
-    return as_harness_model(in_memory(model, variables, tokenizer, None), request, seed)
+    loaded = in_memory(model, variables, tokenizer, None)
+    if check:
+        loaded.require_sound(window, batched=False)
+    return as_harness_model(loaded, request, seed)
 
 
 def _require_texts(texts: Any, name: str) -> None:

@@ -1,6 +1,8 @@
 """The log-likelihood of continuations, with lm-evaluation-harness's rules for cutting texts into tokens."""
 
+import contextlib
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxformer import checking
 from jaxformer.data.batching import Limit, best_widths
 from jaxformer.errors import InputError
 from jaxformer.evaluation.inference import require_numbers
 from jaxformer.evaluation.prefix_trees import Branch, Row, ancestors, lay_out, pack, row_lengths
 from jaxformer.nn.losses import cross_entropy
-from jaxformer.nn.models import GPT, has_stock_call
+from jaxformer.nn.models import GPT, has_stock_head
 from jaxformer.ops.compiler import ModelProgram, compute_of
 from jaxformer.storage.loaded import Loaded
 from jaxformer.tokenization.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
 
 Pair = tuple[list[int], list[int]]  # the ids of a context, which has at least one, and of its continuation
 CPU_SIZES, ACCELERATOR_SIZES = (2048, 256), (16384, 2048)  # the tokens in a batch, and in one call of the head
@@ -108,7 +113,12 @@ def _score_texts(
     rows = trees or [[Branch(index, 0, len(text) - 1)] for index, text in enumerate(texts)]
     budget, chunk = CPU_SIZES if compute_of(model).target.is_cpu else ACCELERATOR_SIZES
     calls = []
-    for indices, width in _batches(row_lengths(rows), limit, budget, batch_size):
+    batches = _batches(row_lengths(rows), limit, budget, batch_size)
+    with contextlib.suppress(checking.Uncheckable):
+        if fault := checking.first_fault(model, ["batch", "causal", "length"], limit):
+            log.info(f"each text is scored alone, at its own length, which is slower. {fault}")
+            batches = [(np.array([index]), len(text) - 1) for index, text in enumerate(texts)]
+    for indices, width in batches:
         batch, scored_at = lay_out([rows[index] if index >= 0 else [] for index in indices], width, texts, counts)
         inputs = batch.tokens, batch.targets, batch.scored, batch.positions if trees else None
         calls.append((scored_at, _score_rows(model, min(chunk, batch.scored.size), loaded.variables, *inputs)))
@@ -125,7 +135,7 @@ def _score_texts(
 def _trees(model: Any, texts: list[list[int]], limit: int) -> list[Row] | None:
     """The texts as prefix trees, if that pays. A custom part may mix tokens outside attention, so it gets none."""
     sizes, (least, most) = [len(text) - 1 for text in texts], TREE_ROWS
-    if type(model) is not GPT or model.custom_parts() or not 0 < max(sizes, default=0) <= most:
+    if not checking.is_stock(model) or not 0 < max(sizes, default=0) <= most:
         return None
     room = max(least, 2 << int(np.median(sizes)).bit_length())  # for two to four usual texts
     rows = pack(texts, min(room, most, limit, model.config.window or limit))  # a window counts places, not positions
@@ -156,7 +166,7 @@ def _score_rows(
     The head is most of a small model's work, so it runs only where a target is `scored`.
     """
     tree = {} if positions is None else {"positions": positions, "attention_mask": ancestors(positions)}
-    if apart := has_stock_call(model):
+    if apart := has_stock_head(model):
         features = model.apply(variables, tokens, method="hidden_states", **tree)[0]
     else:
         features = model.apply(variables, tokens, train=False)

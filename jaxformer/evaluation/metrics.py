@@ -262,6 +262,8 @@ def score(loaded: Loaded, metric: str, request: Request) -> dict[str, Any]:
         raise InputError(f"--chat is for --metric=harness; {metric} takes records of messages as chats by itself.")
     require_read(data, _COLUMNS.get(metric, ()), f"--metric={metric}")
     data = data if metric in ("multiple_choice", "harness") else as_in_training(loaded, data)
+    if request.check:
+        loaded.require_sound(request.window)
     loaded = with_flags(loaded, data, request.ignore_generation_config)
     result = METRICS[metric](loaded, dataclasses.replace(request, data=data))
     if any(isinstance(value, float) and math.isnan(value) for value in result.values()):

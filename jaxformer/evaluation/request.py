@@ -20,6 +20,7 @@ class Request:
     window: int | None = None
     reference_model: str | None = None
     chat: bool = False
+    check: bool = True
     ignore_generation_config: bool = False
 
     def __post_init__(self) -> None:

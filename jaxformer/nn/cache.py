@@ -15,10 +15,6 @@ from jaxformer.errors import InputError
 KeyValues = tuple[Array, Array]
 
 
-class CacheUnused(InputError):
-    """A custom attention layer was given a cache and ignored it."""
-
-
 @flax.struct.dataclass
 class Cache:
     """Goes into a causal model with some tokens, and comes out with those tokens added.
@@ -116,6 +112,4 @@ class LayerCache:
                 raise
             failure = error
         if not self.written:
-            raise CacheUnused(
-                f"{self.name} did not call context.cache.extend; make it do so, or generate with cache=False."
-            ) from failure
+            raise InputError(f"{self.name} did not call context.cache.extend, so it cannot use a cache.") from failure

@@ -31,6 +31,8 @@ class Context:
         train: whether dropout is on.
         bias: to add to the scores, from relative positions.
         layer: the block's number in its stack.
+        token_mask: True at the real ones of the layer's own tokens.
+        document_starts: True at a row's first real token, and at that of each packed document.
     """
 
     visibility: Mask
@@ -41,6 +43,8 @@ class Context:
     train: bool
     bias: Float[Array, "*#batch heads queries keys"] | None
     layer: int | None
+    token_mask: Bool[Array, "*batch length"]
+    document_starts: Bool[Array, "*batch length"]
 
     def __init__(
         self,
@@ -56,6 +60,8 @@ class Context:
         key_positions: Array | None = None,
         visibility: Mask | None = None,
         layer: int | None = None,
+        token_mask: Array | None = None,
+        document_starts: Array | None = None,
     ) -> None:
         # An array is complete, so `causal` and `made_of`, which describe one, have nothing to add to it.
         if mask is not _KEEP and mask is not None:
@@ -66,7 +72,7 @@ class Context:
             raise InputError("causal= only reports on a context's mask; to change that, give mask=.")
         if cache is not None and visibility.triangular:  # the first query follows the cached tokens
             visibility = dataclasses.replace(visibility, offset=cache.index)
-        values = visibility, positions, key_positions, memory, cache, train, bias, layer
+        values = visibility, positions, key_positions, memory, cache, train, bias, layer, token_mask, document_starts
         for field, value in zip(dataclasses.fields(Context), values, strict=True):
             object.__setattr__(self, field.name, value)
 

@@ -99,19 +99,22 @@ class Stack(Composite):
     ) -> tuple[Hidden, Cache | None]:
         config, length = self.config, x.shape[-2]
         start: int | Array = 0
+        real = jnp.ones(x.shape[:-1], bool) if mask is None else mask
         if cache is not None:  # the keys are then all of its slots
             start = cache.index
-            new = jnp.ones(x.shape[:-1], bool) if mask is None else mask
-            mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, new, start, axis=-1)
+            mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, real, start, axis=-1)
         key_positions = jnp.arange(length) if mask is None else token_positions(mask)
         if segments is not None:
             segments, key_positions = segment_positions(segments, mask)
+        starts = real & (jax.lax.dynamic_slice_in_dim(key_positions, start, length, axis=-1) == 0)
         key_positions = key_positions if positions is None else positions
         positions = jax.lax.dynamic_slice_in_dim(key_positions, start, length, axis=-1)
         bias = self._relative_bias(positions, key_positions) if config.positions == "relative" else None
         pattern = None if attention_mask is None else attention_mask[..., None, :, :]
         visible = Mask(self.causal, mask, pattern, start, segments=segments)
-        new_context = functools.partial(Context, positions=positions, train=train)
+        new_context = functools.partial(
+            Context, positions=positions, train=train, token_mask=real, document_starts=starts
+        )
         contexts = {"attention": new_context(visible, key_positions=key_positions, bias=bias)}
         if memory is not None:
             memory_positions = jnp.arange(memory.shape[-2]) if memory_mask is None else token_positions(memory_mask)

@@ -8,7 +8,9 @@ from typing import Any
 import flax.core
 import flax.linen as nn
 
+from jaxformer import checking
 from jaxformer.config import Config
+from jaxformer.config.checks import stock
 from jaxformer.errors import InputError
 from jaxformer.hf.sentence_embeddings import RAW_SCORES, Pooling
 from jaxformer.nn.models import GPT, MODELS, Labeller, Transformer, has_stock_call, parameter_shapes
@@ -93,6 +95,11 @@ class Loaded:
             raise InputError(f"{purpose} needs a model of the kind {wanted}, but {self.name} is of the kind {found}.")
         if self.tokenizer is None:
             raise InputError(f"{purpose} needs the tokenizer of {self.name}, but {self.provenance.no_tokenizer}")
+
+    def require_sound(self, window: int | None, batched: bool = True) -> None:
+        """Refuse a researcher's model whose scores would be wrong, unless its run was told not to check."""
+        if not self.config or stock(self.config.train, "check"):
+            checking.require_sound(self.model, window, "pass check=False", batched=batched)
 
     def require_tokenizer(self, role: str, tokenizer: Tokenizer, refusal: str) -> None:
         """Refuse a model that would misread the ids of `tokenizer`."""

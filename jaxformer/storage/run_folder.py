@@ -33,7 +33,7 @@ _FREE = {
     *(f"data.{name}" for name in PATH_FIELDS),
     *(f"train.{name}" for name in ("log_every", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints")),
     *(f"train.{name}" for name in ("accumulation", "parallel", "deterministic", "sample_tokens", "eval_windows")),
-    *(f"train.{name}" for name in ("replicas", "remat", "scan_layers", "fused_attention")),
+    *(f"train.{name}" for name in ("replicas", "remat", "scan_layers", "fused_attention", "check")),
     *(f"train.{name}" for name in ("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every")),
     "train.teacher",
     "data.skip",

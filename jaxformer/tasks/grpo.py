@@ -16,12 +16,12 @@ from jaxformer.data.batching import Limit, Sequences
 from jaxformer.data.chats import encode_prompt
 from jaxformer.data.preview import show_example
 from jaxformer.data.prompts import Prompt, read_prompts
+from jaxformer.decoding import generate
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError, RewardFailed, require_number
 from jaxformer.tasks.base import Batch, OnPolicy, Sums, padding_for
 from jaxformer.tasks.examples import ExampleTask
 from jaxformer.tasks.logits import log_probabilities, note_unused_dropout
-from jaxformer.tasks.samples import generate_any
 from jaxformer.tokenization.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -156,7 +156,7 @@ class GRPO(ExampleTask, OnPolicy):
         options = self.tokenizer.vocabulary_rules(model.config.vocab_size)
         options |= {"max_new_tokens": self.new_tokens, "temperature": self.temperature if train else 0.0}
         keys = jax.vmap(jax.random.key)(batch["seed"])
-        completion = generate_any(model, variables, batch["prompt"], batch["mask"], key=keys, **options)
+        completion = generate(model, variables, batch["prompt"], batch["mask"], key=keys, **options)
         is_end = jnp.isin(completion, jnp.array(options["eos_id"], jnp.int32))
         up_to_first_end = is_end.cumsum(axis=-1) == is_end
         drawn = {"completion": completion, "weights": up_to_first_end & (batch["record"] >= 0)[:, None]}

@@ -10,17 +10,20 @@ import numpy as np
 import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxformer import checking
 from jaxformer.config import Config, derived
 from jaxformer.config.checks import stock
 from jaxformer.distributed import memory
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
+from jaxformer.nn.models import Transformer
 from jaxformer.ops.attend import recording_choices
 from jaxformer.ops.kernels import Use
 from jaxformer.params import lora
 from jaxformer.params.roles import Inventory
+from jaxformer.storage import checkpoint
 from jaxformer.storage.run_folder import Record, RunFolder
-from jaxformer.tasks import GRPO, TASKS, Task
+from jaxformer.tasks import GRPO, TASKS, LanguageModeling, Preference, Task
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.training import migrations
 from jaxformer.training.definition import Definition, define
@@ -91,7 +94,18 @@ def set_up(
         memory.require_fit(0, least, definition.layout)
     experiment = build_experiment(definition)
     memory.require_fit(experiment.state_bytes, 0, experiment.layout)
+    _require_sound(definition)
     return experiment
+
+
+def _require_sound(definition: Definition) -> None:
+    """A module that is none of ours, under a task of its own, may be anything. A finished run trains no more."""
+    config, model = definition.record.config, definition.model
+    is_known = isinstance(model, Transformer) or isinstance(definition.task, LanguageModeling | Preference | GRPO)
+    has_finished = definition.stored and config.train.steps in checkpoint.saved_steps(definition.run.checkpoints)
+    if stock(config.train, "check") and is_known and not has_finished:
+        way_out, packed = "set train.check=false", stock(config.data, "packing")
+        checking.require_sound(model, config.sequence_length, way_out, packed)
 
 
 def build_experiment(definition: Definition) -> Experiment:

@@ -30,7 +30,7 @@ from jaxformer.util import environment
 Lane = Sequence[Any]  # the devices that one run at a time takes
 SAMPLED_STEPS = 32  # whose batches stand for a run's, where their widths vary
 MOST_CPU_LANES = 8  # they share one interpreter
-_NO_EFFECT = "accumulation", "checkpoint_every", "keep_checkpoints", "keep_every", "sample_tokens", "tracker"
+_NO_EFFECT = "accumulation", "check", "checkpoint_every", "keep_checkpoints", "keep_every", "sample_tokens", "tracker"
 _OF_EVERY_RUN = "tokens_per_second", "seconds", "grad_norm"
 
 

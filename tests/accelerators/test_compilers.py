@@ -1,17 +1,21 @@
 """Small models through NVIDIA's and Google's real compilers. Nothing runs, so no value is checked here."""
 
 import dataclasses
+import functools
 import json
 import re
 import runpy
 
 import jax
+import numpy as np
 import pytest
 
 import jaxformer as jf
 from jaxformer.analysis.plan import define_planned, make_plan
+from jaxformer.checking.subject import Subject
 from jaxformer.decoding.sessions import Session
 from jaxformer.evaluation import likelihood
+from jaxformer.ops import Compute
 from jaxformer.ops.device import describe
 from jaxformer.ops.kernels import Use
 from jaxformer.storage.run_folder import RunFolder
@@ -28,6 +32,7 @@ from tests.accelerators.compiling import (
     plan_for,
     sampling_programs,
 )
+from tests.checking.planted import careful, mixing
 from tests.support import (
     ROOT,
     changed,
@@ -327,3 +332,20 @@ def test_a_decoding_step_for_one_sequence_moves_little_more_than_the_weights_in_
     shapes = jax.eval_shape(model.init, jax.random.key(0), random_tokens(1))
     moved = runpy.run_path(ROOT / "benchmarks/bytes_moved.py")["decoding_step"](model, shapes, device, 1, 8)
     assert 1 < moved / sum(2 * x.size for x in jax.tree.leaves(shapes)) < 1.3
+
+
+def test_the_check_and_the_slower_ways_of_decoding_compile():
+    device, tokens = accelerator("h100").devices(1)[0], np.ones((1, 6), np.int32)
+    config, where = small(num_layers=1, max_length=6), jax.sharding.SingleDeviceSharding(device)
+    subject = Subject.of(jf.GPT(config, block=mixing(careful, 0)), None).enlivened()
+    arrays = subject.params, tokens, tokens > 0, None, np.float32(tokens), np.ones((1, 6, 11), np.float32)
+    *inputs, weights = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), arrays)
+    lowered = [subject._program.lower(*inputs, way="whole", by_layer=True)]
+    lowered.append(subject._gradient.lower(*inputs, weights, way="whole"))
+    lowered.append(Subject.of(jf.GPT(config), None)._program.lower(*inputs, way="cached", by_layer=False))
+    programs = [each.compile() for each in lowered]
+    for mix in careful, lambda _, x, context: x / x.shape[-2]:
+        model = jf.GPT(config, Compute(device=describe(device)), block=mixing(mix, 0))
+        decode = functools.partial(jf.generate, model, {"params": subject.params}, [1], max_new_tokens=2, temperature=0)
+        programs += decoding_programs(device, decode)
+    assert len(programs) == 5 and all("fusion" in program.as_text() for program in programs)

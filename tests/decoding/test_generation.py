@@ -213,7 +213,7 @@ def test_grouped_heads_read_the_kv_cache_without_repeating_it():
     assert use.temp_size_in_bytes < 4 * 8 * 512 * 32 * 4  # one repeated copy of the keys
 
 
-def test_repeat_calls_do_not_recompile_and_memory_is_projected_once():
+def test_repeat_calls_do_not_recompile_and_memory_is_projected_once(monkeypatch):
     traced = []
 
     class Spy(jf.nn.Attention):
@@ -223,6 +223,7 @@ def test_repeat_calls_do_not_recompile_and_memory_is_projected_once():
 
     model, variables, _ = built(jf.EncoderDecoder)
     model = model.clone(attention=Spy)
+    monkeypatch.setattr("jaxformer.checking.first_fault", lambda *_: None)  # which would trace it too
     for options in [{"beams": 2}] * 2, [{"key": jax.random.key(i), "temperature": i, "top_p": i / 3} for i in (1, 2)]:
         for seed, extra in enumerate(options):
             traced.clear()
@@ -238,8 +239,8 @@ def test_an_attention_layer_that_ignores_the_cache_is_refused(uses_mask):
             return jf.nn.attention(x, x, x, context.mask[..., 0, :, :]) if uses_mask else x
 
     model = jf.GPT(small(), attention=Forgetful)
-    with pytest.raises(jf.InputError, match="cache=False"):
-        jf.generate(model, random_variables(model, random_tokens(2)), [1, 2], temperature=0.0)
+    with pytest.raises(jf.InputError, match="cannot use a cache"):
+        model.apply(random_variables(model, random_tokens(2)), random_tokens(2), cache=jf.nn.Cache.empty((), 4))
 
 
 @pytest.mark.parametrize(

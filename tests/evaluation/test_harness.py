@@ -2,12 +2,14 @@
 
 import json
 import random
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import jaxformer as jf
+from tests.decoding.test_rules import exported
 from tests.evaluation.test_likelihood import write
 from tests.support import changed, tiny_config
 
@@ -172,3 +174,21 @@ def test_pythias_published_scores(public, metric, name, model, published):
     public(name)
     found = jf.evaluate(*jf.load(PYTHIA, model=model), metric, name)
     assert abs(found["value"] - published) < 2 * found["stderr"]
+
+
+def test_chats_rules_and_special_stop_texts_are_as_in_the_harnesss_own_back_end(tmp_path):
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    folder = exported(tmp_path, eos_token_id=2, repetition_penalty=3.0, suppress_tokens=[0, 1])
+    ours, theirs = jf.harness_model(*jf.load(folder)), HFLM(str(folder), device="cpu", dtype="float32")
+    turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Answer:"}]
+    for arguments in (turns[:1], True), (turns, False):
+        assert ours.apply_chat_template(*arguments) == theirs.apply_chat_template(*arguments)
+    asked = Instance(
+        "generate_until", {}, (ours.apply_chat_template(turns[:1]), {"until": ["??"], "max_gen_toks": 20}), 0
+    )
+    assert ours.generate_until([asked]) == theirs.generate_until([asked]) != [""]
+    with mock.patch("jaxformer.decoding.generate", wraps=jf.generate) as generate:
+        ours.generate_until([Instance("generate_until", {}, ("a", {"until": ["<|end|>"], "max_gen_toks": 20}), 0)])
+    assert generate.call_args.kwargs["eos_id"] == [2, 3]

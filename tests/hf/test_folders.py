@@ -1,6 +1,7 @@
 """Import and export without Transformers: round trips, quirks of real checkpoints, and refusals."""
 
 import dataclasses
+import functools
 import http.server
 import json
 import threading
@@ -12,6 +13,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.hf.checkpoints import write_model
+from jaxformer.hf.configs import identify, read_config, write_config
 from jaxformer.nn.models import parameter_shapes
 from jaxformer.params import weights
 from tests.support import assert_same_bits, edit_json, finish, random_tokens, random_variables, start
@@ -201,3 +203,36 @@ def test_an_embedding_model_loads_without_its_head(tmp_path, preset, kind, head,
     rewrite(folder, lambda tensors: {n: x for n, x in tensors.items() if not n.startswith(head)}, architectures=[named])
     model, rest, _ = jf.load(folder)
     assert_same_bits(model.apply(rest, tokens), whole.apply(variables, tokens, method="hidden_states")[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "fields"),
+    [
+        ({"model_type": "t5", "feed_forward_proj": "gated-gelu"}, {"activation": "geglu"}),
+        (
+            {"model_type": "t5", "feed_forward_proj": "gated-gelu", "dense_act_fn": "gelu"},
+            {"activation": "exact_geglu"},
+        ),
+        ({"model_type": "t5", "dense_act_fn": "silu", "is_gated_act": True}, {"activation": "swiglu"}),
+        ({"model_type": "bert", "classifier_dropout": 0.3}, {"classifier_dropout": 0.3}),
+        ({"model_type": "distilbert"}, {"classifier_dropout": 0.2}),
+        ({"model_type": "bart", "classifier_dropout": 0.3}, {"classifier_dropout": 0.3}),
+        ({"model_type": "modernbert", "mlp_dropout": 0.3}, {"hidden_dropout": 0.3, "classifier_dropout": 0}),
+    ],
+)
+def test_activations_and_dropout_rates_are_read_and_written(options, fields):
+    family, kind = identify(options, "a model")
+    config = read_config(family, options, "a model")
+    again = read_config(*write_config(config, kind, options["model_type"]), "an export")
+    assert {name: getattr(config, name) for name in fields} == {name: getattr(again, name) for name in fields} == fields
+
+
+@pytest.mark.parametrize(
+    ("preset", "kind"), [("bert", jf.Classifier), ("modernbert", jf.Classifier), ("bert", jf.TokenClassifier)]
+)
+def test_a_classifiers_own_dropout_acts_in_training(preset, kind):
+    rates = {f"{site}_dropout": 0.0 for site in ("embedding", "attention", "hidden", "residual")}
+    sizes = {"vocab_size": 11, "d_model": 8, "num_heads": 2, "num_layers": 1, "d_ff": 8, "num_classes": 2}
+    model, tokens = kind(jf.preset(preset, classifier_dropout=0.5, **rates, **sizes)), random_tokens(4)
+    run = functools.partial(model.apply, random_variables(model, tokens), tokens, rngs={"dropout": jax.random.key(0)})
+    assert not np.allclose(*jax.jit(lambda: (run(), run(train=True)))())

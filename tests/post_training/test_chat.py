@@ -1,7 +1,6 @@
 import io
 import os
 import random
-import shutil
 import signal
 
 import jax
@@ -14,7 +13,7 @@ from jaxformer.decoding.sessions import Session
 from jaxformer.evaluation.conversation import Conversation
 from jaxformer.evaluation.inference import until_stop
 from jaxformer.storage.loading import open_model
-from tests.support import changed, compilations, edit_json, random_tokens, random_variables, small
+from tests.support import changed, compilations, random_tokens, random_variables, small
 
 GREEDY = "--temperature=0", "--max-new-tokens=6"
 
@@ -42,7 +41,7 @@ def test_a_session_gives_what_generate_does_and_compiles_nothing_more(fields):
 
 
 def test_a_turn_reads_only_what_is_new(talker, monkeypatch):
-    conversation, read = Conversation(loaded := open_model(talker), None, None, 0, 1, ["never"], temperature=0.0), []
+    conversation, read = Conversation(loaded := open_model(talker), None, None, 0, 1, temperature=0.0), []
     "".join(conversation.reply("Hi"))
     original = Session._read
     monkeypatch.setattr(Session, "_read", lambda self, tokens: read.extend(tokens) or original(self, tokens))
@@ -57,25 +56,6 @@ def test_from_a_pipe_each_line_gets_a_reply_and_old_turns_are_dropped(talker, cl
     code, out, err = cli("chat", talker, "--window=48", *GREEDY)
     assert code == 2 and out == first + "\n\n" + first
     assert "dropped the oldest 2 turns" in err and "but --window is 48" in err
-
-
-def test_a_chat_has_the_models_own_repetition_penalty_unless_one_is_given(talker, cli, tmp_path, monkeypatch):
-    shutil.copytree(talker, model := tmp_path / "model")
-    (model / "generation_config.json").write_text('{"repetition_penalty": 1.5}')
-    given = []
-    monkeypatch.setattr("jaxformer.evaluation.conversation.Conversation", lambda *_, **options: given.append(options))
-    monkeypatch.setattr("sys.stdin", io.StringIO())
-    assert cli("chat", model)[0] == cli("chat", model, "--repetition-penalty=1")[0] == 0
-    assert [options["repetition_penalty"] for options in given] == [1.5, 1]
-
-
-def test_the_models_rules_that_a_command_does_not_follow_are_named(talker, cli, tmp_path, monkeypatch):
-    shutil.copytree(talker, model := tmp_path / "model")
-    edit_json(model / "generation_config.json", suppress_tokens=[5], repetition_penalty=1.5, min_length=0, top_k=3)
-    monkeypatch.setattr("sys.stdin", io.StringIO())
-    assert "sets suppress_tokens, repetition_penalty, which" in cli("generate", model, *GREEDY)[2]
-    assert "sets suppress_tokens, which" in cli("chat", model, "--window=48", *GREEDY)[2]
-    assert "generation_config" not in cli("generate", talker, *GREEDY)[2]
 
 
 def test_ctrl_c_stops_a_reply_and_keeps_the_conversation(talker, cli, monkeypatch):

@@ -96,7 +96,8 @@ def test_the_advantages_loss_and_gradient_of_grpo_are_trls(peers, base, config, 
         datasets.Dataset.from_list([{"prompt": "ab:"}]),
         processing_class=transformers.AutoTokenizer.from_pretrained(tmp_path / "policy", pad_token="<|endoftext|>"),
     )
-    trainer.ref_model, trainer.current_gradient_accumulation_steps = load(base), 1
+    trainer.ref_model.load_state_dict(load(base).state_dict())
+    trainer.current_gradient_accumulation_steps = 1
     trainer.model.train()
     torch.manual_seed(0)
     drawn = trainer._generate_and_score_completions([{"prompt": "ab:"}] * 4 + [{"prompt": "ba:"}] * 4)

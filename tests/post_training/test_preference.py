@@ -97,8 +97,8 @@ def test_adapters_of_a_run_say_that_peft_needs_an_export_of_it(config, tmp_path,
     jf.train(changed(config, task="lm", data__text_column="chosen", train__steps=1), tuned := tmp_path / "tuned")
     jf.train(changed(config, init_from=tuned, train__steps=2, train__lora_rank=2), tmp_path / "run")
     assert "export that too" in cli("export", tmp_path / "run", "--adapters", f"--out={tmp_path}/out")[2]
-    for ours in "config.json", "model.safetensors":
-        (tmp_path / "out" / ours).unlink()
+    assert jf.load(tmp_path / "out", base=tuned)[2] and not (tmp_path / "out/config.json").exists()
+    shutil.rmtree(tmp_path / "out/jaxformer")
     with pytest.raises(jf.InputError, match=r"export .*tuned, and name that"):
         jf.load(tmp_path / "out", base=tuned)
     jf.export(*jf.load(tuned), tmp_path / "base")

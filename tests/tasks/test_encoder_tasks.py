@@ -97,7 +97,7 @@ def test_a_tagger_that_gives_its_targets_finds_whole_words_despite_their_punctua
 def test_entities_are_read_as_conlleval_reads_them():
     tags = ["I-A", "I-A", "B-A", "I-B", "O", "B-A", "E-A", "I-A", "S-A", "NOUN", "NOUN"]
     spans = [("A", 0, 2), ("A", 2, 3), ("B", 3, 4), ("A", 5, 7), ("A", 7, 8), ("A", 8, 9)]
-    assert entities(tags) == [*spans, ("NOUN", 9, 10), ("NOUN", 10, 11)]
+    assert entities(tags) == [*spans, ("NOUN", 9, 11)]
     assert entities(["B-A", "M-A", "E-A"]) == [("A", 0, 3)]
 
 
@@ -167,3 +167,8 @@ def test_a_siamese_model_scores_a_pair_by_the_cosine_of_its_embeddings(files, tm
     assert (
         result.metrics["valid_loss"] == pytest.approx(float(np.mean(errors**2)), abs=1e-4) and np.mean(errors**2) < 0.1
     )
+
+
+def test_a_blank_word_keeps_its_place(tmp_path):
+    (path := tmp_path / "a.conll").write_text("a\tB-LOC\n \tO\n\tO\n  b\tO\n")
+    assert read_tagged(str(path), jf.DataConfig()) == [(["a", "", "", "b"], ["B-LOC", "O", "O", "O"])]

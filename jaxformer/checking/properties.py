@@ -1,0 +1,187 @@
+"""Each property as pairs of forward passes that must agree, and the judgement of those."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxformer.checking.subject import OUTPUT, Call, Subject, Way
+from jaxformer.nn.models import EncoderDecoder
+
+TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2  # of the largest output; the second is for parts that compute in 16 bits
+WORK = 6e10  # floating-point operations for one property, roughly
+WIDEST = 512  # tokens in a row, for all but causality
+
+
+class Probe(NamedTuple):
+    """`change` says what sets the second call apart. If it has nudges, both run the same program."""
+
+    first: Call
+    second: Call
+    change: str
+
+
+Probes = Callable[[Subject, np.random.Generator], Iterator[Probe]]
+
+
+def _tokens(subject: Subject, rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.integers(subject.vocab_size, size=shape, dtype=np.int32)
+
+
+def _changed(subject: Subject, rng: np.random.Generator, call: Call, where: np.ndarray, change: str) -> Probe:
+    """`call`, and the same with other tokens `where`. Those are nudged too, since a model may replace padding's ids."""
+    where = np.broadcast_to(where, call.tokens.shape)
+    tokens = np.where(where, _tokens(subject, rng, *where.shape), call.tokens)
+    return Probe(call, call._replace(tokens=tokens, nudges=where * rng.uniform(0.5, 1, where.shape)), change)
+
+
+def _spots(subject: Subject, width: int, spots: range, passes: int) -> list[int]:
+    """All of them if the work allows. Else the first four and the last, and then the roundest, as chunks' edges are."""
+    config = getattr(subject.model, "config", None)
+    attention = 64 * width * getattr(config, "num_heads", 2) * getattr(config, "num_layers", 2)
+    count = max(int(WORK / passes / width / (2 * subject.size + attention)), 8)
+    return sorted(sorted(spots, key=lambda x: (x > 4 and x != spots[-1], -(x & -x)))[:count])
+
+
+def _ways(subject: Subject) -> list[Way]:
+    return ["source", "whole"] if isinstance(subject.model, EncoderDecoder) else ["whole"]
+
+
+def causal(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
+    """Outputs before a position stay when the tokens from there on change."""
+    tokens, places = _tokens(subject, rng, 1, subject.length), np.arange(subject.length)
+    for cut in _spots(subject, subject.length, range(1, subject.length), 1):
+        yield _changed(subject, rng, Call(tokens, slice(cut)), places >= cut, f"other tokens from position {cut} on")
+
+
+def _among(subject: Subject, rng: np.random.Generator, field: str, others: str, anywhere: bool) -> Iterator[Probe]:
+    """A text within a longer row is as it is alone, wherever it starts and whatever is around it."""
+    places = np.arange(width := min(subject.length, WIDEST))
+    size = min(max(width // 2, min(3, width - 1)), 64)
+    for way in _ways(subject):
+        alone = Call(_tokens(subject, rng, 1, size), way=way)
+        for start in _spots(subject, width, range(width - size + 1 if anywhere else 1), 4):
+            tokens, inside = _tokens(subject, rng, 1, width), (start <= places) & (places < start + size)
+            tokens[:, inside] = alone.tokens
+            marks: Any = {"mask": inside[None], "segments": np.digitize(places, [start, start + size])[None]}
+            call = Call(tokens, slice(start, start + size), way=way, **{field: marks[field]})
+            change = f"{others} around a text at positions {start} to {start + size - 1}"
+            yield _changed(subject, rng, call, ~inside, change)
+            yield Probe(alone, call, change)
+
+
+def padding(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
+    """On either side."""
+    return _among(subject, rng, "mask", "padding", anywhere=True)
+
+
+def right_padding(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
+    """All that the tasks' batches have."""
+    return _among(subject, rng, "mask", "padding", anywhere=False)
+
+
+def packing(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
+    """Between other documents."""
+    return _among(subject, rng, "segments", "other documents", anywhere=True)
+
+
+def length(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
+    """A causal model needs no mask for what follows, unless the mere length of a row bears on its outputs."""
+    tokens = _tokens(subject, rng, 1, subject.length)
+    start = slice(min(subject.length // 2 + 1, 64))
+    yield Probe(Call(tokens[:, start]), Call(tokens, start), "further tokens")
+
+
+def cache(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
+    """Against the full pass, without padding and with some."""
+    tokens = _tokens(subject, rng, 1, min(subject.length, WIDEST))
+    for padded in 0, 1:
+        whole = Call(tokens, slice(padded, None), mask=np.arange(tokens.shape[1])[None] >= padded)
+        yield Probe(whole if padded else Call(tokens), whole._replace(way="cached"), "cached steps")
+
+
+def batch(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
+    """A row is as it is alone, whatever the others are."""
+    tokens = _tokens(subject, rng, 3, subject.length)
+    for way in _ways(subject):
+        for row in range(len(tokens)):
+            call = Call(tokens, row=row, way=way)
+            yield _changed(subject, rng, call, np.arange(len(tokens))[:, None] != row, "the other rows")
+            yield Probe(Call(tokens[row, None], way=way), call, "the other rows")
+
+
+_PADDING = "a layer that mixes tokens does not zero its input outside context.token_mask, or ignores context.positions"
+# With what is broken, and the usual cause.
+PROPERTIES: dict[str, tuple[Probes, str, str]] = {
+    "causal": (
+        causal,
+        "is not causal",
+        'a convolution lacks padding="CAUSAL", attention lacks its mask, or a mean, norm or top-k runs over the length',
+    ),
+    "padding": (padding, "reads padding", _PADDING),
+    "right_padding": (right_padding, "reads padding", _PADDING),
+    "packing": (
+        packing,
+        "mixes packed documents",
+        "a layer that mixes tokens does not start afresh at context.document_starts",
+    ),
+    "length": (length, "depends on the length of its row", "a scale is taken from an array's shape"),
+    "cache": (
+        cache,
+        "does not work with the cache",
+        "a layer mixes tokens but keeps none in context.cache, or counts positions from its input's shape",
+    ),
+    "batch": (batch, "mixes the rows of a batch", "a mean, norm, top-k, capacity or reshape takes in the batch axis"),
+}
+
+
+def fault(subject: Subject, name: str) -> str | None:
+    """A sentence on how `subject` breaks the property, if it does."""
+    probes, broken, cause = PROPERTIES[name]
+    try:
+        found = _first_failure(subject, probes(subject, np.random.default_rng(0)))
+        # Between two programs, a rounding can tip a choice of experts. It would not do so for other tokens too.
+        if found and found.second.nudges is None:
+            found = _first_failure(subject, probes(subject, np.random.default_rng(1)))
+    except Exception as error:  # of the researcher's code
+        return f"the model {broken}, or cannot be called that way: {type(error).__name__}: {error}".rstrip(".") + "."
+    if found is None:
+        return None
+    first, second = (subject.seen(call, by_layer=True) for call in found[:2])
+    errors = {key: _error(x, second[key]) for key, x in first.items() if key in second and x.shape == second[key].shape}
+    least = errors[OUTPUT] / 30 if found.second.nudges is None else min(errors[OUTPUT] / 30, 1e-6)
+    layer, _ = next((key for key, error in errors.items() if error > least or error == np.inf), OUTPUT)
+    return (
+        f"{layer} {broken}: with {found.change}, an output moves by {errors[OUTPUT]:.2g} of the largest. "
+        f"Usually {cause}."
+    )
+
+
+def _first_failure(subject: Subject, probes: Iterator[Probe]) -> Probe | None:
+    tolerance, doubtful, most = COARSE_TOLERANCE if subject.rounds_coarsely else TOLERANCE, None, 0.0
+    for probe in probes:
+        error = _error(subject.seen(probe.first)[OUTPUT], subject.seen(probe.second)[OUTPUT])
+        if error > tolerance:
+            return probe
+        if probe.second.nudges is not None and error > most:
+            doubtful, most = probe, error
+    return doubtful if doubtful and _has_slope(subject, doubtful.second) else None
+
+
+def _has_slope(subject: Subject, call: Call) -> bool:
+    """Tells a faint leak from the rounding of an FFT or a rescaling: only the leak's gradient is linear."""
+    with contextlib.suppress(Exception):  # not all code has a gradient
+        once, thrice = (subject.slopes(call, scale)[call.nudges != 0] for scale in (1.0, 3.0))
+        is_linear = np.abs(once - thrice) < 1e-3 * np.abs(once)
+        return bool(is_linear.any() and is_linear[np.abs(once) > np.abs(once).max() / 2].all())
+    return False
+
+
+def _error(first: np.ndarray, second: np.ndarray) -> float:
+    """The largest difference, as a part of the largest value. Logits may be infinite where they ban a token."""
+    first, second = first.astype(np.float32), second.astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        gaps = np.where((first == second) | (np.isnan(first) & np.isnan(second)), 0, np.abs(first - second))
+    scale = np.abs(first).max(where=np.abs(first) < 1e8, initial=1e-30)
+    return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max() / scale)
