@@ -13,6 +13,8 @@ import jax
 import pytest
 
 import jaxformer as jf
+from jaxformer.cli import COMMANDS
+from jaxformer.config import flatten
 from tests.support import ROOT, assert_same_bits, finish, losses, start
 
 
@@ -154,3 +156,23 @@ def test_a_hook_example_trains_resumes_and_generates_with_the_cache(tmp_path, mo
     prompts, key = [scope["prompt"], scope["prompt"][:2]], jax.random.key(0)
     run = functools.partial(jf.generate, scope["model"], scope["variables"], prompts, max_new_tokens=30, key=key)
     assert_same_bits(run(), run(cache=False))
+
+
+def test_each_flag_and_field_in_the_docs_exists():
+    text = "".join(page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    own = {
+        "model.experts",
+        "model.apply",
+        "model.init",
+        "model.safetensors",
+        "train.py",
+        "train.bin",
+        "train.tsv",
+        "data.md",
+    }
+    assert set(re.findall(r"(?:`|--config\.)((?:model|data|train|optimizer)\.[a-z_]+\d?)", text)) - own <= set(
+        flatten(jf.Config())
+    )
+    for command, line in re.findall(r"(?m)(?:^|`|\$ |\| )jaxformer (\w+) ([^`\n#]*)", text):
+        flags = {flag.replace("-", "_") for flag in re.findall(r"--(?!config\.)([a-z-]+)", line)}
+        assert not flags or flags <= COMMANDS[command].__dataclass_fields__.keys(), (command, line)

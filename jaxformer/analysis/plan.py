@@ -12,7 +12,6 @@ from typing import Any
 import jax
 
 from jaxformer.config import Config, override
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_weights
 from jaxformer.config.sources import with_fields
 from jaxformer.data.shards import write_blank
@@ -78,7 +77,7 @@ def define_planned(
 def leaves_data_on_hub(config: Config, parts: Parts) -> bool:
     """Whether a plan does without it: it has no say in the vocabulary, and no batch is wider than a window."""
     data = config.data
-    is_windows = config.task in ("lm", "masked_lm", "distillation") and not stock(data, "packing")
+    is_windows = config.task in ("lm", "masked_lm", "distillation") and not data.packing
     has_tokenizer = config.init_from is not None or data.tokenizer not in LEARNED
     on_hub = [HubPath.parse(name) for name in source_weights(data) if name.startswith(SCHEME)]
     return bool(on_hub) and is_windows and has_tokenizer and parts.task is None

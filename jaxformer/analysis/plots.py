@@ -18,7 +18,6 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import ArrayLike
 
 from jaxformer.config import Config
-from jaxformer.config.checks import stock
 from jaxformer.errors import InputError
 from jaxformer.report.charts import COLOURS, thin
 from jaxformer.report.curves import AXES, read_runs
@@ -130,7 +129,7 @@ def schedule(config: Config, *, title: str = "") -> Figure:
 
     if not isinstance(config, Config):
         raise InputError(f"config is a {type(config).__name__}; pass a jf.Config, such as jf.load_config(path).")
-    if stock(config.train, "epochs") or stock(config.train, "tokens"):
+    if config.train.epochs or config.train.tokens:
         raise InputError("the data decides how many steps this config takes; set train.steps for the plot.")
     steps = np.unique(np.linspace(1, config.train.steps, 4000).round().astype(int))
     rates = schedules.schedule(config.optimizer, config.train.steps)(steps - 1)

@@ -268,7 +268,7 @@ def _narrowed(config: ModelConfig) -> ModelConfig:
     sizes: dict[str, Any] = {"d_model": 16 * heads, "num_heads": heads, "d_ff": 64, "vocab_size": 64}
     sizes |= {name: 16 for name in ("head_dim", "value_dim") if getattr(config, name)}
     sizes |= {"num_kv_heads": config.num_kv_heads and (1 if config.kv_heads < config.num_heads else heads)}
-    if derived.has_experts(config):
+    if config.num_experts:
         count = min(config.num_experts or 1, 8)
         sizes |= {"num_experts": count, "experts_per_token": min(derived.active_experts(config), max(count // 2, 1))}
     return dataclasses.replace(config, start_id=min(config.start_id, 63), **sizes)

@@ -97,28 +97,21 @@ def hints(group: Any) -> dict[str, Any]:
     return {field.name: annotations[field.name] for field in dataclasses.fields(group)}
 
 
-def is_redeclared(group: Any, name: str) -> bool:
-    """Whether a researcher's subclass of a config group declares a field of ours. That makes it theirs."""
-    return group.__dataclass_fields__[name] is not _stock_class(group).__dataclass_fields__[name]
-
-
-def stock(group: Any, name: str) -> Any:
-    """A field that came after the first release; or its default, where a subclass has taken its name."""
-    return getattr(_stock_class(group) if is_redeclared(group, name) else group, name)
-
-
-def _stock_class(group: Any) -> Any:
-    return next(kind for kind in type(group).__mro__ if Checked in kind.__bases__)
-
-
 class Checked:
     """Base of the config groups: every field is checked, and made a plain JSON value, on construction."""
 
     prefix: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
-        for name, hint in hints(typing.cast(Any, type(self))).items():
-            value = getattr(self, name)
+        kind: Any = type(self)
+        ours = next(base for base in kind.__mro__ if Checked in base.__bases__)
+        for name, hint in hints(kind).items():
+            value, is_ours = getattr(self, name), kind.__dataclass_fields__[name] is ours.__dataclass_fields__.get(name)
+            if hasattr(ours, name) and not is_ours:
+                raise InputError(
+                    f"{kind.__name__} declares {name}, which {ours.__name__} has already. Give yours another name, "
+                    f"such as own_{name}; or, to set ours, pass a value."
+                )
             try:
                 object.__setattr__(self, name, _convert_any(value, hint))
             except TypeError:

@@ -1,11 +1,11 @@
-"""What the stock layers make of a `ModelConfig`. These are not its properties, which a subclass's fields would hide."""
+"""What the stock layers make of a `ModelConfig`."""
 
-from jaxformer.config.model import ModelConfig, is_stock
+from jaxformer.config.model import ModelConfig
 
 
 def base_width(config: ModelConfig) -> int:
     """The width that the rates, scales and starting values are meant for."""
-    return (is_stock(config, "mup_base_width") and config.mup_base_width) or config.d_model
+    return config.mup_base_width or config.d_model
 
 
 def width_ratio(config: ModelConfig) -> float:
@@ -31,11 +31,6 @@ def output_bias(config: ModelConfig) -> bool:
     return config.attention_bias if config.attention_output_bias is None else config.attention_output_bias
 
 
-def has_experts(config: ModelConfig) -> bool:
-    """Whether the stock feed-forward is a mixture of experts."""
-    return bool(config.num_experts) and is_stock(config, "num_experts")
-
-
 def active_experts(config: ModelConfig) -> int:
     """Experts that each token goes through."""
     return config.experts_per_token or min(2, config.num_experts or 1)
@@ -48,7 +43,7 @@ def normalizes_gates(config: ModelConfig) -> bool:
 
 def window_at(config: ModelConfig, layer: int | None) -> int | None:
     """The sliding window of a stack's layer, counted from 0. None if the layer sees everything."""
-    if layer is None or not (config.window and is_stock(config, "window")) or layer < config.window_from:
+    if layer is None or not config.window or layer < config.window_from:
         return None
     is_global = config.global_every and (layer + (not config.global_first)) % config.global_every == 0
     return None if is_global else config.window

@@ -3,14 +3,13 @@
 import dataclasses
 import math
 
-from jaxformer.config.checks import stock
 from jaxformer.config.run import DataConfig, TrainConfig
 from jaxformer.errors import InputError
 
 
 def source_weights(data: DataConfig) -> dict[str, float]:
     """Each source's name with its weight. Without a mixture, `data.path` is the only one."""
-    if (mixture := stock(data, "mixture")) is None:
+    if (mixture := data.mixture) is None:
         return {data.path: 1.0}
     weights: dict[str, float] = {}
     for item in mixture.split(","):
@@ -31,7 +30,7 @@ def source_weights(data: DataConfig) -> dict[str, float]:
 
 def source_configs(data: DataConfig) -> dict[str, DataConfig]:
     """Each source as the data of a run of its own."""
-    if stock(data, "mixture") is None:
+    if data.mixture is None:
         return {data.path: data}
     return {name: dataclasses.replace(data, path=name, valid_path=None, mixture=None) for name in source_weights(data)}
 
@@ -39,7 +38,7 @@ def source_configs(data: DataConfig) -> dict[str, DataConfig]:
 def scored_metrics(train: TrainConfig) -> dict[str, tuple[str, str]]:
     """(metric, data) for each entry of `train.metrics`, under the name that it is logged by."""
     scored = {}
-    for item in filter(str.strip, (stock(train, "metrics") or "").split(",")):
+    for item in filter(str.strip, (train.metrics or "").split(",")):
         metric, _, data = (part.strip() for part in item.partition("="))
         if not (metric and data):
             raise InputError(f"train.metrics has the entry {item!r}; write METRIC=DATA, as in multiple_choice=piqa.")

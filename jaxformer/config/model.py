@@ -13,13 +13,10 @@ from jaxformer.config.checks import (
     Positive,
     Rate,
     Size,
-    is_redeclared,
 )
 from jaxformer.errors import InputError
 
 DropoutSite = Literal["embedding", "attention", "hidden", "residual", "classifier"]
-# Fields whose names a researcher's subclass may have taken before they came.
-SWITCHES = "window", "global_every", "num_experts", "experts_per_token", "mup_base_width"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,13 +97,9 @@ class ModelConfig(Checked):
 
     init: Literal["gpt2", "xavier", "zero_output", "scaled_feed_forward"] = "gpt2"
     mup_base_width: Size | None = None
-    own_switches: str = ""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # A field that a subclass declares is for its author's layers. That is noted, so that it is stored too.
-        own = [name for name in SWITCHES if is_redeclared(self, name)]
-        object.__setattr__(self, "own_switches", ",".join(own) or self.own_switches)
         if self.head_dim is None and self.d_model % self.num_heads:
             raise InputError(
                 f"model.d_model={self.d_model} does not divide into model.num_heads={self.num_heads}; "
@@ -127,9 +120,9 @@ class ModelConfig(Checked):
             raise InputError("set model.rotary_keep_below and a larger model.rotary_stretch_above, or neither.")
         if self.positions == "relative" and not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
             raise InputError("model.relative_buckets must be at least 4, and below 2 x model.relative_max_distance.")
-        if is_stock(self, "global_every") and self.global_every and not self.window:
+        if self.global_every and not self.window:
             raise InputError("model.global_every says which layers go without model.window; set that too.")
-        if is_stock(self, "experts_per_token") and (self.experts_per_token or 0) > (self.num_experts or 0):
+        if (self.experts_per_token or 0) > (self.num_experts or 0):
             raise InputError(f"model.experts_per_token={self.experts_per_token} needs a model.num_experts that large.")
         if self.vocab_size is not None and self.start_id >= self.vocab_size:
             raise InputError(f"model.start_id={self.start_id} must be below model.vocab_size={self.vocab_size}.")
@@ -165,8 +158,3 @@ class ModelConfig(Checked):
         if rate is None and site == "classifier":
             return self.dropout_at("residual")
         return self.dropout if rate is None else rate
-
-
-def is_stock(config: ModelConfig, name: str) -> bool:
-    """Whether one of `SWITCHES` is meant for the stock layers."""
-    return name not in config.own_switches.split(",")

@@ -3,19 +3,11 @@
 import dataclasses
 from typing import Annotated, Any, ClassVar, Literal
 
-from jaxformer.config.checks import Checked, Count, Fraction, Index, NonNegative, Positive, Range, Rate, Size, stock
+from jaxformer.config.checks import Checked, Count, Fraction, Index, NonNegative, Positive, Range, Rate, Size
 from jaxformer.config.model import ModelConfig
 from jaxformer.errors import InputError
 
 Split = Literal["train", "validation", "test", "held_out", "all"]
-# Fields whose names a researcher's subclass may have taken before they came. They are read with `checks.stock`.
-LATER_FIELDS = {
-    "data": ("mixture", "order", "packing", "chat_template"),
-    "train": (
-        *("epochs", "tokens", "metrics", "metric_examples", "tracker", "keep_every", "check"),
-        *("preference_beta", "teacher", "teacher_temperature", "teacher_weight"),
-    ),
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,7 +92,7 @@ class TrainConfig(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if stock(self, "epochs") and stock(self, "tokens"):
+        if self.epochs and self.tokens:
             raise InputError("train.epochs and train.tokens each give the run's length; set one of them.")
         if self.batch_size % self.micro_batches:
             raise InputError(

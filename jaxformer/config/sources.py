@@ -10,13 +10,13 @@ import sys
 import traceback
 import types
 import typing
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxformer.config.checks import hints, is_redeclared, item_hint, options
+from jaxformer.config.checks import hints, item_hint, options
 from jaxformer.config.model import ModelConfig
-from jaxformer.config.run import LATER_FIELDS, Config
+from jaxformer.config.run import Config
 from jaxformer.errors import InputError, suggest
 from jaxformer.util.files import user_path
 
@@ -91,17 +91,8 @@ def flatten(config: Config | ModelConfig) -> dict[str, Any]:
 
 
 def own_fields(model: ModelConfig) -> list[str]:
-    """The fields that a subclass has added, or has declared its own."""
-    own = model.own_switches.split(",")
-    return [name for name in flatten(model) if name not in ModelConfig.__dataclass_fields__ or name in own]
-
-
-def redeclared_fields(config: Config) -> list[str]:
-    """Those of `LATER_FIELDS` that a subclass has declared its own."""
-    groups = LATER_FIELDS.items()
-    return [
-        f"{group}.{name}" for group, names in groups for name in names if is_redeclared(getattr(config, group), name)
-    ]
+    """The fields that a subclass has added."""
+    return [name for name in flatten(model) if name not in ModelConfig.__dataclass_fields__]
 
 
 def require_storable(config: Config | ModelConfig) -> None:
@@ -130,26 +121,16 @@ def undeclared_fields(config: Config) -> list[str]:
 
 def from_dict(tree: Mapping[str, Any]) -> Config:
     """The inverse of `dataclasses.asdict` for the stock classes. Fields that are left out take their defaults."""
-    config = from_stored(tree)
+    config = extended(Config(), tree)
     if unknown := [name for name in flatten(config) if name not in flatten(Config())]:
         raise InputError(_unknown(unknown[0], Config()))
     return config
 
 
-def from_stored(tree: Mapping[str, Any], like: Config | None = None, own: Collection[str] = ()) -> Config:
-    """A stored config, in the classes of `like`. Fields that they lack, as a researcher's own may be, are added.
-
-    So are those of `own`, which are the researcher's although we have fields of their names.
-    """
-    like = like or Config()
-    return extended(like, tree, set(own) - set(redeclared_fields(like)))
-
-
-def extended(like: T, values: Mapping[str, Any], own: Collection[str] = ()) -> T:
+def extended(like: T, values: Mapping[str, Any]) -> T:
     """A group of `like`'s class with these values, or of a subclass of it if there are more. Others take defaults."""
     kind: Any = type(like)
-    taken = [name for name in values if getattr(kind, "prefix", "") + name in own]
-    known = {field.name: field for field in dataclasses.fields(kind) if field.name not in taken}
+    known = {field.name: field for field in dataclasses.fields(kind)}
     if extra := [name for name in values if name not in known]:
         fields: Any = [(name, Any, dataclasses.field(default=None)) for name in extra]
         kind = dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), frozen=True, kw_only=True)
@@ -157,7 +138,7 @@ def extended(like: T, values: Mapping[str, Any], own: Collection[str] = ()) -> T
     for name, field in known.items():
         current = getattr(like, name)
         if _is_group(current):
-            arguments[name] = extended(current, values.get(name, {}), own)
+            arguments[name] = extended(current, values.get(name, {}))
         elif name in values and field.init:
             arguments[name] = _frozen(values[name])
         elif field.default is field.default_factory is dataclasses.MISSING and field.init:
@@ -207,11 +188,11 @@ def with_fields(config: Config, values: Mapping[str, Any]) -> Config:
     """`config` with values under their dotted names: `{"train.steps": 500}`."""
     if unknown := [name for name in values if name not in flatten(config)]:
         raise InputError(_unknown(unknown[0], config))
-    dropped, own = dict[str, Any](), redeclared_fields(config)
+    dropped: dict[str, Any] = {}
     for rivals in _RIVALS:
-        if len(given := [name for name in rivals if values.get(name) is not None and name not in own]) > 1:
+        if len(given := [name for name in rivals if values.get(name) is not None]) > 1:
             raise InputError(f"{given[0]} and {given[1]} stand for each other; set one of them.")
-        dropped |= {name: None for name in rivals[1:] if given and name not in own}
+        dropped |= {name: None for name in rivals[1:] if given}
     return _replace(config, dropped | dict(values))
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config import DataConfig
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_configs
 from jaxformer.data import datasets
 from jaxformer.data.reader import Reader
@@ -31,7 +30,7 @@ def files_read(reader: Reader, data: DataConfig, field: str) -> Files:
 
 def data_fingerprint(data: DataConfig, files: Callable[[Reader, DataConfig, str], Files] = files_read) -> str:
     """A hash of the content of every file that a run on `data` reads, wherever it lies; and how many each split has."""
-    if stock(data, "mixture") is None:
+    if data.mixture is None:
         total = _digest(splits := list(_by_split(data, files)))
     else:
         _require_apart(data)

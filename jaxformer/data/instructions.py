@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxformer.config import DataConfig
-from jaxformer.config.checks import stock
 from jaxformer.data.columns import as_text, with_input
 from jaxformer.data.datasets import DATA_SETS, STDLIB
 from jaxformer.data.grids import OVERFLOW, column_key
@@ -204,7 +203,7 @@ def instruction_from(fields: dict[str, Any], source: Source, number: int) -> Ins
         plain, turns = (prompt, text("completion")), [turn_of("user", prompt), turn_of("assistant", text("completion"))]
         if text("system").strip():
             plain = with_input(text("system"), prompt), text("completion")
-        elif not (stock(source.data, "chat_template") or source.data.chat_template_kwargs or options):
+        elif not (source.data.chat_template or source.data.chat_template_kwargs or options):
             return Instruction(where, None, plain, _tools(fields, where))
     else:
         history = as_list(fields.get("history"), where, "history")

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxformer.config import DataConfig
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_configs
 from jaxformer.data import datasets
 from jaxformer.data.cache import cached
@@ -63,7 +62,7 @@ def sources_of(data: DataConfig) -> dict[str, DataConfig]:
     """Each source as the data of a run of its own. A mixture's named columns are those of its tables."""
     sources = source_configs(data)
     unnamed: dict[str, Any] = dict.fromkeys(("text_column", "label_column", "target_column"))
-    if stock(data, "mixture") is None or not any(getattr(data, field) for field in unnamed):
+    if data.mixture is None or not any(getattr(data, field) for field in unnamed):
         return sources
     of_tables = {
         name for name, x in sources.items() if any(x.is_table for x in Reader(datasets.expand(x).path, x, True).kept)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from jaxformer.config import DataConfig
-from jaxformer.config.checks import stock
 from jaxformer.data.messages import REASONING, Message, from_json
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -32,7 +31,7 @@ _CALL = {"type": "function", "id": "123456789", "function": {"name": "f", "argum
 
 def as_configured(tokenizer: Tokenizer, data: DataConfig) -> Tokenizer:
     """With the template, its options and the reading of special tokens that `data` asks for."""
-    template = PLAIN_TEMPLATE if (given := stock(data, "chat_template")) == "plain" else given
+    template = PLAIN_TEMPLATE if (given := data.chat_template) == "plain" else given
     if template is not None and ("messages" not in template or "{" not in template):
         raise InputError(f"data.chat_template={template!r} is not allowed; use plain, or a Jinja template's text.")
     if template and not (tokenizer.chat_template or "").endswith(template):

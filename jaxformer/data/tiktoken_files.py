@@ -4,9 +4,9 @@ import base64
 import hashlib
 import logging
 import threading
+import types
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from tiktoken_ext import openai_public
 
@@ -35,8 +35,8 @@ def tiktoken_vocabulary(name: str) -> PieceTokenizer:
 
 def _description(name: str) -> dict[str, Any]:
     """An encoding without its download: in place of the ranks, the `sha256` of their file."""
-    with mock.patch.object(openai_public, "load_tiktoken_bpe", lambda url, expected_hash: expected_hash):
-        spec = openai_public.ENCODING_CONSTRUCTORS[name]()
+    scope = vars(openai_public) | {"load_tiktoken_bpe": lambda url, expected_hash: expected_hash}
+    spec = types.FunctionType(openai_public.ENCODING_CONSTRUCTORS[name].__code__, scope)()
     return spec | {"sha256": spec["mergeable_ranks"]}
 
 

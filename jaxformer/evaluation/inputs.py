@@ -5,7 +5,6 @@ import logging
 from typing import Any
 
 from jaxformer.config import DataConfig
-from jaxformer.config.checks import stock
 from jaxformer.data.columns import Columns, Row, column_names
 from jaxformer.data.examples import Rows, read_inputs
 from jaxformer.data.grids import column_key
@@ -44,7 +43,7 @@ def as_in_training(loaded: Loaded, data: DataConfig) -> DataConfig:
         guessed_again = not getattr(trained, field) and (name.isdigit() or column_key(name) == "instruction")
         if name and tables and getattr(data, field) is None and not guessed_again:
             changes |= {field: name} if column_key(name) in column_names(tables[0], name) else {}
-    changes |= {"chat_template": stock(trained, "chat_template"), "labels": trained.labels}
+    changes |= {"chat_template": trained.chat_template, "labels": trained.labels}
     rate = trained.mask_rate if data.mask_rate == DataConfig.mask_rate else data.mask_rate
     return dataclasses.replace(data, mask_rate=rate, **changes)
 

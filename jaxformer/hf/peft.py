@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config import ModelConfig, derived
+from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
 from jaxformer.hf.configs import write_config
 from jaxformer.hf.families import Family, Options
@@ -115,7 +115,7 @@ def write_adapter(folder: Path, kind: str, config: ModelConfig, params: Any, bas
     fused: dict[str, dict[str, Place]] = collections.defaultdict(dict)
     for layer in (name.removesuffix("/lora/up") for name in flat if name.endswith("/lora/up")):
         place = place_of(family, config, kind, f"{layer}/kernel")
-        if place is None or (derived.has_experts(config) and "/feed_forward/" in layer):
+        if place is None or (config.num_experts and "/feed_forward/" in layer):
             raise InputError(f"PEFT has no adapter for {layer}; leave it out of train.lora_targets.")
         fused[(family.prefix if kind != "Encoder" else "") + place.names[0].removesuffix(".weight")][layer] = place
     tensors, ranks, alphas = dict[str, np.ndarray](), {}, {}

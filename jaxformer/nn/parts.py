@@ -1,7 +1,6 @@
 """What lets a researcher's own parts take part: declared roles, the layer's index, and the keywords of the models."""
 
 import contextlib
-import functools
 import re
 import typing
 import warnings
@@ -60,44 +59,6 @@ def layer_index(module: nn.Module) -> int | None:
             raise InputError("with model.share_layers one block is all the layers, so it has no layer_index.")
         owner = owner.parent if isinstance(owner.parent, nn.Module) else None
     return numbers[0]
-
-
-class TakesParts(nn.Module):
-    """A module that takes `block=` and `norm=`, and keeps them in the fields `block_part` and `norm_part`.
-
-    Flax would forbid a subclass to have a submodule, method or field of the same name as a field, and `self.norm` is
-    a common one. `module.norm` gives the part unless the subclass has its own, which is the part if it is a `Layer`.
-    """
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        initialise = cls.__init__
-
-        @functools.wraps(initialise)
-        def with_keywords(self: Any, *args: Any, **fields: Any) -> None:
-            for name in "block", "norm":
-                if name in fields and name not in self.__dataclass_fields__:
-                    fields[f"{name}_part"] = fields.pop(name)
-                elif _is_part(fields.get(name)):
-                    fields[f"{name}_part"] = fields[name]
-                elif name not in fields and _is_part(getattr(cls, name, None)):
-                    fields.setdefault(f"{name}_part", getattr(cls, name))
-            initialise(self, *args, **fields)
-
-        cls.__init__ = with_keywords  # type: ignore[method-assign]
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name not in ("block", "norm"):
-                raise
-            return getattr(self, f"{name}_part")
-
-
-def _is_part(value: Any) -> bool:
-    kind = value.func if isinstance(value, functools.partial) else value
-    return isinstance(kind, type) and issubclass(kind, DeclaresRoles)
 
 
 def build_block(block: Callable[..., nn.Module], parts: dict[str, Any], *arguments: Any, **options: Any) -> nn.Module:

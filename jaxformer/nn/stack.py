@@ -19,7 +19,7 @@ from jaxformer.nn.context import Context
 from jaxformer.nn.experts import Experts
 from jaxformer.nn.layers import Embedding, FeedForward, Layer, Norm
 from jaxformer.nn.multihead import Attention
-from jaxformer.nn.parts import TakesParts, build_block
+from jaxformer.nn.parts import build_block
 from jaxformer.nn.positions import relative_buckets, segment_positions, sinusoidal_positions, token_positions
 from jaxformer.ops import Mask
 
@@ -27,20 +27,20 @@ Hidden = Float[Array, "*batch length d_model"]
 Part = Callable[..., nn.Module]
 
 
-class Composite(Layer, TakesParts):
+class Composite(Layer):
     """A module that takes `attention=`, `feed_forward=`, `norm=` and `block=`: each `part(config, compute, name=)`."""
 
     attention: Part = Attention
     feed_forward: Part = FeedForward
-    norm_part: Part = dataclasses.field(default=Norm, kw_only=True)
-    block_part: Part | None = dataclasses.field(default=None, kw_only=True)
+    norm: Part = dataclasses.field(default=Norm, kw_only=True)
+    block: Part | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.nowrap
     def custom_parts(self) -> dict[str, Any]:
         """The parts that are not the stock ones, as keywords."""
-        parts = {"attention": self.attention, "feed_forward": self.feed_forward, "norm": self.norm_part}
+        parts = {"attention": self.attention, "feed_forward": self.feed_forward, "norm": self.norm}
         stock = {"attention": Attention, "feed_forward": FeedForward, "norm": Norm, "block": Block}
-        parts["block"] = self.block_part or Block
+        parts["block"] = self.block or Block
         return {name: part for name, part in parts.items() if part is not stock[name]}
 
 
@@ -48,7 +48,7 @@ class Block(Composite):
     """Self-attention, cross-attention if there is a memory, and a feed-forward, each on a residual branch."""
 
     def __post_init__(self) -> None:
-        if derived.has_experts(self.config) and self.feed_forward is FeedForward:
+        if self.config.num_experts and self.feed_forward is FeedForward:
             self.feed_forward = Experts
         super().__post_init__()
 
@@ -58,7 +58,7 @@ class Block(Composite):
 
         def norm(name: str, x: Array) -> Array:
             is_left_out = name == "attention" and context.layer == 0 and not config.first_norm
-            return x if is_left_out else self.norm_part(config, compute, name=f"{name}_norm")(x)
+            return x if is_left_out else self.norm(config, compute, name=f"{name}_norm")(x)
 
         def residual(x: Array, name: str, part: Part, *arguments: Any) -> Array:
             y, place = source if config.parallel_residual else x, config.norm_position
@@ -128,11 +128,11 @@ class Stack(Composite):
         elif "sinusoidal" in config.positions:
             x = x + sinusoidal_positions(positions, config.d_model, config.position_base)
         if config.embedding_norm:
-            x = self.norm_part(config, self.compute, name="embedding_norm")(x)
+            x = self.norm(config, self.compute, name="embedding_norm")(x)
         x = self.drop(taps.tap("embedding", ops.narrow(x, self.compute)), "embedding", train)
         x, written = self._blocks(x, contexts, cache)
         if config.final_norm:
-            x = taps.tap("final_norm", self.norm_part(config, self.compute, name="final_norm")(x))
+            x = taps.tap("final_norm", self.norm(config, self.compute, name="final_norm")(x))
         return ops.widen(x), None if cache is None else Cache(jnp.asarray(mask), cache.index + length, written)
 
     def _blocks(self, x: Hidden, contexts: dict[str, Context], cache: Cache | None) -> tuple[Hidden, dict[str, Any]]:
@@ -154,7 +154,7 @@ class Stack(Composite):
             return x
 
         inner_parts = {name: part for name, part in self.custom_parts().items() if name != "block"}
-        new_block = functools.partial(build_block, self.block_part or Block, inner_parts, self.config, self.compute)
+        new_block = functools.partial(build_block, self.block or Block, inner_parts, self.config, self.compute)
         x = ops.run_layers(
             self, names, new_block, through, x, self.compute,
             shared=self.config.share_layers,

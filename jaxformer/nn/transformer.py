@@ -32,7 +32,7 @@ class Transform(Composite):
     @nn.compact
     def __call__(self, x: Hidden) -> Hidden:
         x = ACTIVATIONS[self.config.activation](self.dense("dense", x, self.config.d_model, self.config.transform_bias))
-        return ops.widen(self.norm_part(self.config, self.compute, name="norm")(x))
+        return ops.widen(self.norm(self.config, self.compute, name="norm")(x))
 
 
 class Transformer(Composite):
@@ -48,7 +48,7 @@ class Transformer(Composite):
         self.tokens = Embedding(config, config.vocab_size)
         self.types = Embedding(config, config.num_token_types or 1)
         self.head = Head(config)
-        self.transform = Transform(config, self.compute, norm_part=self.norm_part)
+        self.transform = Transform(config, self.compute, norm=self.norm)
 
     def _stack(self, depth: int, causal: bool) -> Stack:
         return Stack(self.config, self.compute, depth=depth, causal=causal, **self.custom_parts())

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config import flatten
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_weights
 from jaxformer.data.fingerprints import without_counts
 from jaxformer.errors import InputError
@@ -123,7 +122,7 @@ def _conditions(run: Run, metric: str) -> dict[str, Any]:
     record, config, (kind, _, source) = run.record, run.record.config, metric.partition("/")
     if source and not kind.startswith("valid_"):  # one of train.metrics
         windows = {"tokenizer": run.tokenizer_hash, "context length": config.model.max_length}
-        examples = {"train.metric_examples": stock(config.train, "metric_examples")}
+        examples = {"train.metric_examples": config.train.metric_examples}
         return examples | (windows if kind == "perplexity" else {})
     if not kind.startswith(("valid_", "train_")):  # such as a time
         return {}

@@ -10,7 +10,6 @@ import flax.linen as nn
 
 from jaxformer import checking
 from jaxformer.config import Config
-from jaxformer.config.checks import stock
 from jaxformer.errors import InputError
 from jaxformer.hf.sentence_embeddings import RAW_SCORES, Pooling
 from jaxformer.nn.models import GPT, MODELS, Labeller, Transformer, has_stock_call, parameter_shapes
@@ -98,7 +97,7 @@ class Loaded:
 
     def require_sound(self, window: int | None, batched: bool = True) -> None:
         """Refuse a researcher's model whose scores would be wrong, unless its run was told not to check."""
-        if not self.config or stock(self.config.train, "check"):
+        if not self.config or self.config.train.check:
             checking.require_sound(self.model, window, "pass check=False", batched=batched)
 
     def require_tokenizer(self, role: str, tokenizer: Tokenizer, refusal: str) -> None:

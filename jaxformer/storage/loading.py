@@ -25,6 +25,7 @@ from jaxformer.ops.device import local_device
 from jaxformer.params import lora, weights
 from jaxformer.storage import checkpoint as checkpoints
 from jaxformer.storage.loaded import Loaded, Provenance, check_fit, with_provenance
+from jaxformer.storage.migrations import upgraded_config
 from jaxformer.storage.placing import on_devices
 from jaxformer.storage.run_folder import Record, RunFolder
 from jaxformer.tokenization.tokenizers import Tokenizer
@@ -201,7 +202,10 @@ def model_of_export(folder: Path, model: Any, compute: Compute) -> tuple[Any, di
     """The same for an export, with its config.json."""
     description = read_description(folder / "config.json")
     try:
-        config, kind = extended(_own_config(model), description["model"]), description["model_class"]
+        config, kind = (
+            extended(_own_config(model), upgraded_config(description, [])["model"]),
+            description["model_class"],
+        )
         custom = kind if "(" in kind else None
         stock = kind.partition("(")[0] if custom else MODELS[kind].__name__
     except (KeyError, TypeError, AttributeError) as error:

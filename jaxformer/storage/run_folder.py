@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config import Config, flatten
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_weights
-from jaxformer.config.run import LATER_FIELDS
-from jaxformer.config.sources import from_stored, redeclared_fields
+from jaxformer.config.sources import extended
 from jaxformer.data.datasets import PATH_FIELDS
 from jaxformer.data.orders import Place
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import Conflict, InputError
 from jaxformer.storage.checkpoint_store import CheckpointStore
+from jaxformer.storage.migrations import upgraded_config
 from jaxformer.tokenization.pieces import CHECKSUM
 from jaxformer.tokenization.tokenizers import Tokenizer
 from jaxformer.util import environment, lock
@@ -132,11 +131,7 @@ class RunFolder:
             content = read_description(self.path / "config.json")
             try:
                 run = content.pop("run")
-                later = [f"{group}.{name}" for group, names in LATER_FIELDS.items() for name in names]
-                own = run.pop("own_fields", [] if run.get("revision") else later)  # the first release had none of them
-                if "order" not in content["data"]:  # the only one there was, but not today's default
-                    content["data"]["order"], own = "random", [name for name in own if name != "data.order"]
-                return Record(from_stored(content, like, own), **run)
+                return Record(extended(like or Config(), upgraded_config(content, run.pop("own_fields", []))), **run)
             except (KeyError, TypeError, AttributeError, InputError) as error:
                 raise InputError(f"{self.path / 'config.json'} is damaged: {error}") from error
         ours = [self.path / "checkpoints", self.metrics, self.path / "tokenizer", self.report, self._samples]
@@ -187,7 +182,7 @@ class RunFolder:
 
     def write_record(self, record: Record) -> None:
         """Replace config.json."""
-        run: dict[str, Any] = dataclasses.asdict(record) | {"own_fields": redeclared_fields(record.config)}
+        run: dict[str, Any] = dataclasses.asdict(record)
         defaults = dataclasses.asdict(Record(record.config, "", {}, ""))
         for name in defaults.keys() - {"config", "model_class", "custom", "data_fingerprint", "labels"}:
             if run[name] == defaults[name]:  # it says nothing
@@ -279,11 +274,9 @@ def _write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
 def differences(stored: Config, wanted: Config) -> dict[str, str]:
     """The fields that make `wanted` another experiment, each with a description. More steps do not."""
     old, new = flatten(stored), flatten(wanted)
-    before, now = (stock(x.data, "mixture") and list(source_weights(x.data).values()) for x in (stored, wanted))
+    before, now = (x.data.mixture and list(source_weights(x.data).values()) for x in (stored, wanted))
     if before and before == now:  # a mixture's sources may move, as any data may
         new["data.mixture"] = old["data.mixture"]
-    free = (_FREE - set(redeclared_fields(wanted))) | (
-        {"train.steps"} if wanted.train.steps > stored.train.steps else set()
-    )
+    free = _FREE | ({"train.steps"} if wanted.train.steps > stored.train.steps else set())
     values = {name: (old.get(name, "absent"), new.get(name, "absent")) for name in old | new if name not in free}
     return {name: f"{name} is {there} there and {here} here" for name, (there, here) in values.items() if there != here}

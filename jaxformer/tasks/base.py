@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxformer.config import Config, ModelConfig, derived
+from jaxformer.config import Config, ModelConfig
 from jaxformer.data.fingerprints import data_fingerprint
 from jaxformer.data.orders import Place
 from jaxformer.errors import InputError
@@ -245,4 +245,4 @@ def _takes_segments(model: Any) -> bool:
 def padding_for(model: Any, mask: Array | None) -> list[Array]:
     """The mask of padding on the right, if a causal model needs it. No real token sees it, but experts count it."""
     config = getattr(model, "config", None)
-    return [mask] if mask is not None and isinstance(config, ModelConfig) and derived.has_experts(config) else []
+    return [mask] if mask is not None and isinstance(config, ModelConfig) and config.num_experts else []

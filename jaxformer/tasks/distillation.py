@@ -9,7 +9,6 @@ from jaxtyping import Array, Float
 
 from jaxformer import ops
 from jaxformer.config import Config, ModelConfig
-from jaxformer.config.checks import stock
 from jaxformer.errors import InputError
 from jaxformer.nn.losses import cross_entropy
 from jaxformer.ops.compiler import compute_of
@@ -30,16 +29,16 @@ class Distillation(LanguageModeling):
     """The batches of `LanguageModeling`. Validation's loss is the labels' alone, so it compares with that task's."""
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
-        if stock(config.train, "teacher") is None:
+        if config.train.teacher is None:
             raise InputError("the task distillation needs train.teacher: a run folder, a model's folder or a hub id.")
         return super().setup(config, tokenizer)
 
     def frozen_models(self) -> Mapping[str, Any]:
-        return {"teacher": stock(self.config.train, "teacher")}
+        return {"teacher": self.config.train.teacher}
 
     def loss(self, model: Any, batch: Any, train: bool, teacher: Any = None) -> Sums:
         settings, weights = self.config.train, batch["weights"]
-        temperature, share = stock(settings, "teacher_temperature"), stock(settings, "teacher_weight")
+        temperature, share = settings.teacher_temperature, settings.teacher_weight
         student = predict(model, model_inputs(model, batch, train), train=train, **segments_of(batch))
         taught = predict(teacher, model_inputs(teacher, batch, train), train=False, **segments_of(batch))
 

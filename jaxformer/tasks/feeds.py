@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from jaxformer.config import Config
-from jaxformer.config.checks import stock
 from jaxformer.data import orders, packing, windows
 from jaxformer.data.token_files import TokenData
 from jaxformer.errors import InputError
@@ -48,7 +47,7 @@ class TextFeed(Feed):
 
     def __init__(self, name: str, data: TokenData, config: Config, length: int, lookahead: int) -> None:
         self.data, self.length, self.lookahead = data, length, lookahead
-        self.in_order, self.packed = stock(config.data, "order") == "epochs", stock(config.data, "packing")
+        self.in_order, self.packed = config.data.order == "epochs", config.data.packing
         train, valid = len(data.train), len(data.valid)
         if train < self.length + lookahead:
             raise InputError(
@@ -65,7 +64,7 @@ class TextFeed(Feed):
         self.valid_starts = np.arange(scored) * (count if spread else scored) // scored * self.length
         part = f"{scored:,} windows of them, {'evenly spaced' if spread else 'from the start'} (train.eval_tokens)"
         part = "all of them" if len(self.valid_starts) == count else part
-        whose = f"{name}: " if stock(config.data, "mixture") else ""
+        whose = f"{name}: " if config.data.mixture else ""
         log.info(f"{whose}{train:,} training and {valid:,} validation tokens; validation scores {part}.")
         if self.packed and not packing.document_segments(np.asarray(data.train[: 1 << 20]), data.tokenizer)[-1]:
             log.info(f"data.packing finds no end of a document in the start of {name}, so it may part nothing.")

@@ -4,19 +4,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_weights
 from jaxformer.data import windows
 from jaxformer.data.instructions import holds_instructions
 from jaxformer.data.mixture import shared_tokenizer, sources_of
 from jaxformer.data.preview import show_example
 from jaxformer.data.tokenizing import load_tokens
-from jaxformer.errors import InputError
 from jaxformer.tasks.base import Batch, FileTask, Score, Sums, padding_for, segments_of
 from jaxformer.tasks.feeds import ChatFeed, Feed, Mixture, TextFeed
 from jaxformer.tasks.instructions import InstructionTuning
@@ -28,16 +26,6 @@ ROW_MULTIPLE = 128
 _OF_EACH_SOURCE = "loss", "bits_per_byte"
 
 
-class _SeveralSources:
-    """Stands in for the `data` of a task that has no one text."""
-
-    @property
-    def train(self) -> NoReturn:
-        raise InputError("the task reads self.data, which is one text; under data.mixture, use super().train_batch.")
-
-    valid = train
-
-
 class WindowTask(FileTask):
     """A task on windows of tokenised text. Each takes `config.sequence_length + lookahead` tokens."""
 
@@ -47,16 +35,13 @@ class WindowTask(FileTask):
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         self.config, self.length, data = config, config.sequence_length, config.data
-        sources, mixed = sources_of(data), stock(data, "mixture") is not None
+        sources, mixed = sources_of(data), data.mixture is not None
         tokenizer = shared_tokenizer(list(sources.values())) if mixed and tokenizer is None else tokenizer
         feeds = {name: self.open_feed(name, source, tokenizer) for name, source in sources.items()}
         self.mixed_feeds = mixture = Mixture(feeds, source_weights(data), config, self.data_place)
         if mixed and data.valid_path:
             apart = dataclasses.replace(data, path=data.valid_path, mixture=None)
             mixture.held_out = self.open_feed(data.valid_path, apart, tokenizer)
-        self.data: Any = _SeveralSources()
-        if not mixed and isinstance(feed := feeds[data.path], TextFeed):
-            self.data, self.valid_starts = feed.data, feed.valid_starts
         self.examples_per_epoch = mixture.epochs.first
         self.tokens_per_example = mixture.mean(lambda feed: feed.tokens_per_row)
         return self.sized_model()
@@ -76,16 +61,8 @@ class WindowTask(FileTask):
         return self._mixture().rows(step, rows, [self.config.seed, self.generation], rng)
 
     def _mixture(self) -> Mixture:
-        """A single text follows `data`, `length` and `valid_starts`, which a subclass may have set."""
-        mixture, config = self.mixed_feeds, self.config
-        if mixture and isinstance(self.data, _SeveralSources):
-            return mixture
-        feed: Any = mixture and next(iter(mixture.feeds.values()))
-        if not (mixture and getattr(feed, "data", None) is self.data and feed.length == self.length):
-            feed = TextFeed(config.data.path, self.data, config, self.length, self.lookahead)
-            self.mixed_feeds = mixture = Mixture({"": feed}, {"": 1}, config, self.data_place)
-        feed.valid_starts = getattr(self, "valid_starts", feed.valid_starts)
-        return mixture
+        assert self.mixed_feeds
+        return self.mixed_feeds
 
     def epochs_at_step(self, step: int) -> dict[str, float]:
         mixture = self.has_stock_batches and self.mixed_feeds
@@ -97,7 +74,7 @@ class WindowTask(FileTask):
 
     def most_segments(self) -> int | None:
         own_validation = type(self).valid_batches not in _STOCK_VALIDATION
-        if not stock(self.config.data, "packing") or not self.has_stock_batches or own_validation:
+        if not self.config.data.packing or not self.has_stock_batches or own_validation:
             return None
         mixture = self._mixture()
         return 1 + max(feed.most_examples() for feed in [*mixture.feeds.values(), mixture.held_out] if feed)
@@ -114,7 +91,7 @@ class WindowTask(FileTask):
     def scored_validation(self, score: Score) -> dict[str, float]:
         """A mixture's metrics are its sources', weighed as in training; or those of `data.valid_path`."""
         mixture, kind = self.mixed_feeds, type(self).valid_batches
-        if not (mixture and stock(self.config.data, "mixture") and kind in _STOCK_VALIDATION):
+        if not (mixture and self.config.data.mixture and kind in _STOCK_VALIDATION):
             return self._scored(score, None)
         each = {name: self._scored(score, feed) for name, feed in mixture.feeds.items()}
         if mixture.held_out:
@@ -151,13 +128,12 @@ class LanguageModeling(WindowTask):
     """
 
     lookahead = 1
-    detects_chats = True
     chat_task: InstructionTuning | None = None
 
     def setup(self, config: Config, tokenizer: Tokenizer | None) -> ModelConfig:
         self.chat_task = self.mixed_feeds = None
         vars(self).pop("_scored_text", None)
-        if stock(config.data, "mixture") or stock(config.data, "packing") or not self._holds_chats(config.data):
+        if config.data.mixture or config.data.packing or not holds_instructions(config.data):
             return super().setup(config, tokenizer)
         self.config, self.length = config, config.sequence_length
         chats = self._read_chats(config.data, tokenizer)
@@ -168,11 +144,8 @@ class LanguageModeling(WindowTask):
 
     def default_length(self, config: Config) -> int | None:
         """Chats are kept whole. Running text loses nothing in short windows."""
-        is_chats = not stock(config.data, "mixture") and self._holds_chats(config.data)
+        is_chats = not config.data.mixture and holds_instructions(config.data)
         return None if is_chats else super().default_length(config)
-
-    def _holds_chats(self, data: DataConfig) -> bool:
-        return self.detects_chats and holds_instructions(data)
 
     @property
     def _bucketed_chats(self) -> InstructionTuning | None:
@@ -187,7 +160,7 @@ class LanguageModeling(WindowTask):
         return chats
 
     def open_feed(self, name: str, data: DataConfig, tokenizer: Tokenizer | None) -> Feed:
-        if not self._holds_chats(data):
+        if not holds_instructions(data):
             feed = super().open_feed(name, data, tokenizer)
             assert isinstance(feed, TextFeed)
             first = np.asarray(feed.data.train[: self.length + 1])
@@ -195,10 +168,10 @@ class LanguageModeling(WindowTask):
             return feed
         chats, width = self._read_chats(data, tokenizer), self.length
         chats.announce(bucketed=False)
-        if not stock(self.config.data, "mixture"):
+        if not self.config.data.mixture:
             longest = int(max(chats.examples.lengths.max(), chats.held_out.lengths.max()))
             width = min(longest + -longest % ROW_MULTIPLE, width)
-        return ChatFeed(chats.examples, chats.held_out, width, stock(data, "packing"))
+        return ChatFeed(chats.examples, chats.held_out, width, data.packing)
 
     def read_rows(self, step: int, rows: slice) -> Batch:
         if chats := self._bucketed_chats:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
-from jaxformer.config.checks import stock
 from jaxformer.data.batching import Limit
 from jaxformer.data.preview import show_example
 from jaxformer.data.prompts import read_preferences
@@ -86,7 +85,7 @@ class Preference(ExampleTask):
 
     def loss(self, model: Any, batch: Any, train: bool, reference: Any = None) -> Sums:
         gains = reply_log_probabilities(model, batch) - reply_log_probabilities(reference, batch)
-        chosen, rejected = stock(self.config.train, "preference_beta") * gains.T
+        chosen, rejected = self.config.train.preference_beta * gains.T
         margin, smoothing = chosen - rejected, self.config.train.label_smoothing if train else 0.0
         loss = -(1 - smoothing) * jax.nn.log_sigmoid(margin) - smoothing * jax.nn.log_sigmoid(-margin)
         counts = batch["weights"].any(axis=(-2, -1))

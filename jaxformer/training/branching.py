@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxformer.config import Config, flatten
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_weights
 from jaxformer.config.sources import with_fields
 from jaxformer.data.orders import Place, drawn_by
@@ -152,7 +151,7 @@ def _check_shared_sources(parent: Record, config: Config, task: Task) -> None:
         unchanged = migrations.fingerprint_as_stored(parent, task, parent.config) == parent.data_fingerprint
     if not unchanged:
         raise InputError("the data's content has changed since the parent run read it; restore it, or name other data.")
-    was_whole, is_whole = (x.data.valid_path and not stock(x.data, "mixture") for x in (parent.config, config))
+    was_whole, is_whole = (x.data.valid_path and not x.data.mixture for x in (parent.config, config))
     if was_whole and not is_whole:
         raise InputError(
             f"the parent had data.valid_path, so it may have trained on what the branch would hold out of {shared[0]}; "
@@ -165,7 +164,7 @@ def _check_shared_sources(parent: Record, config: Config, task: Task) -> None:
 def _place(parent: Record, config: Config, step: int, same_files: bool) -> dict[str, Any]:
     """The `place` in the data; and under `sources`, the rows that the ancestors have drawn from each of theirs."""
     was, now, size, place = _sources(parent.config), _sources(config), parent.config.train.batch_size, parent.data_place
-    if (config.seed, stock(config.data, "order")) != (parent.config.seed, stock(parent.config.data, "order")):
+    if (config.seed, config.data.order) != (parent.config.seed, parent.config.data.order):
         return {"place": {"step": step}}  # another order altogether
     drawn = drawn_by(step, list(was.values()), size, place).tolist()
     moved = same_files and len(was) == len(now)

@@ -10,7 +10,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from jaxformer.config import Config, ModelConfig
-from jaxformer.config.checks import stock
 from jaxformer.config.sources import with_fields
 from jaxformer.data.orders import Place
 from jaxformer.data.splits import NothingHeldOut
@@ -127,14 +126,14 @@ def define(
 
     stored = run.record(like=asked)
     pins().update(stored.hub_commits if stored else {})
-    asked = migrations.with_old_defaults(asked, stored)
+    asked = migrations.with_old_defaults(asked, stored, task=parts.task)
     refusals.require_honoured(asked, task, is_new=stored is None)
     fingerprint = migrations.fingerprint_as_stored(stored, task, asked)
     if stored is not None:
-        stored = dataclasses.replace(stored, config=migrations.with_old_defaults(stored.config, stored))
+        stored = dataclasses.replace(
+            stored, config=migrations.with_old_defaults(stored.config, stored, task=parts.task)
+        )
         refusals.refuse_other_settings(run, stored, asked, fingerprint)
-        if parts.task is not None:
-            migrations.keep_reading_as_before(stored, task)
         tokenizer = run.tokenizer()
     source = _source(asked, run, stored, parts.model, own_task, planned)
     generation = _generation(source, stored)
@@ -151,7 +150,7 @@ def define(
         whole, validates = migrations.without_held_out(counted), False
         resolved = dataclasses.replace(_read_data(whole, task, tokenizer, generation, stored), data=counted.data)
     resolved = with_fields(resolved, {"train.accumulation": asked.train.accumulation})
-    if stored and not validates and stock(asked.train, "epochs") and resolved.train.steps < stored.config.train.steps:
+    if stored and not validates and asked.train.epochs and resolved.train.steps < stored.config.train.steps:
         # It counted its epochs on more data than is read today.
         resolved = with_fields(resolved, {"train.steps": stored.config.train.steps})
         task.config = with_fields(task.config, {"train.steps": stored.config.train.steps})
@@ -222,8 +221,8 @@ def task_instance(task: Any) -> Task:
 
 def _kept(run: RunFolder, stored: Record, config: Config) -> list[int]:
     """What was kept on purpose stays, when `train.keep_every` changes."""
-    every = stock(stored.config.train, "keep_every")
-    if every in (None, stock(config.train, "keep_every")):
+    every = stored.config.train.keep_every
+    if every in (None, config.train.keep_every):
         return stored.kept_steps
     return sorted(
         {*stored.kept_steps, *(step for step in checkpoint.saved_steps(run.checkpoints) if step % every == 0)}
@@ -291,9 +290,9 @@ def _read_data(
 def _in_steps(config: Config, task: Task, stored: Record | None) -> Config:
     """With a length that was given in epochs or tokens as `train.steps`."""
     train, per_example = config.train, task.tokens_per_example
-    if epochs := stock(train, "epochs"):
+    if epochs := train.epochs:
         field, steps = "epochs", task.steps_for_epochs(epochs)
-    elif tokens := stock(train, "tokens"):
+    elif tokens := train.tokens:
         origin = stored.origin if stored else {}
         left = tokens - origin.get("tokens", 0)
         field, steps = "tokens", None

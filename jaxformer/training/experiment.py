@@ -12,7 +12,6 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxformer import checking
 from jaxformer.config import Config, derived
-from jaxformer.config.checks import stock
 from jaxformer.distributed import memory
 from jaxformer.distributed.layout import Layout
 from jaxformer.errors import InputError
@@ -103,8 +102,8 @@ def _require_sound(definition: Definition) -> None:
     config, model = definition.record.config, definition.model
     is_known = isinstance(model, Transformer) or isinstance(definition.task, LanguageModeling | Preference | GRPO)
     has_finished = definition.stored and config.train.steps in checkpoint.saved_steps(definition.run.checkpoints)
-    if stock(config.train, "check") and is_known and not has_finished:
-        way_out, packed = "set train.check=false", stock(config.data, "packing")
+    if config.train.check and is_known and not has_finished:
+        way_out, packed = "set train.check=false", config.data.packing
         checking.require_sound(model, config.sequence_length, way_out, packed)
 
 
@@ -123,7 +122,7 @@ def _objective(definition: Definition) -> Objective:
     record, task = definition.record, definition.task
     frozen_models = {name: model for name, (model, _) in definition.frozen.items()}
     stock_parts = "model" not in record.custom and ("task" not in record.custom or type(task) is GRPO)
-    return Objective(definition.model, task, frozen_models, stock_parts, trains_on_sown=record.revision > 0)
+    return Objective(definition.model, task, frozen_models, stock_parts)
 
 
 def _kernel_uses(experiment: Experiment) -> list[Use]:
@@ -155,7 +154,7 @@ def _traced(definition: Definition) -> Experiment:
     layout, device = _layout(definition.layout, inventory), definition.fast_paths.compute.target
     steps = Steps(objective, inventory, frozen_shapes, optimizer, config, layout, device, Dials.of(config))
     shapes = once(("state", definition.shape), lambda: jax.eval_shape(steps.begin, inventory.shapes))
-    if stock(config.data, "packing") and not objective.stock and not _reads_segments(steps, shapes.params, example):
+    if config.data.packing and not objective.stock and not _reads_segments(steps, shapes.params, example):
         raise InputError(
             'data.packing needs a loss that hands batch["segments"] to the model, and a model that reads them.'
         )

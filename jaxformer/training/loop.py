@@ -16,7 +16,6 @@ import numpy as np
 import optax
 
 from jaxformer.config import Config
-from jaxformer.config.checks import stock
 from jaxformer.distributed import gpus, hosts, memory
 from jaxformer.errors import Diverged, InputError, Interrupted, RewardFailed, RunError
 from jaxformer.nn.layers import Layer
@@ -168,7 +167,7 @@ class _Loop:
     ) -> None:
         self.experiment, self.callbacks, self.profile, self.watcher = experiment, callbacks, profile, watcher
         self.config, self.gauges = experiment.record.config.train, Gauges(experiment)
-        self.save_periods = list(filter(None, (self.config.checkpoint_every, stock(self.config, "keep_every"))))
+        self.save_periods = list(filter(None, (self.config.checkpoint_every, self.config.keep_every)))
         self.sampler = Sampler(experiment)
         # A choice of micro-batches is recorded with the first checkpoint that it has reached.
         self.recorded = dataclasses.replace(experiment.record, accumulations=experiment.definition.record.accumulations)
@@ -200,7 +199,7 @@ class _Loop:
                             run, self.progress.step, self.experiment.record.config, bar=not self.watcher
                         )
                         stack.callback(self.reporter.close)
-                kept = config.keep_checkpoints, stock(config, "keep_every"), self.experiment.record.kept_steps
+                kept = config.keep_checkpoints, config.keep_every, self.experiment.record.kept_steps
                 self.saver = checkpoint.Saver(run.checkpoints, *kept)
                 stack.callback(self.saver.close)
                 stack.callback(self.devices.close)

@@ -13,9 +13,8 @@ import logging
 from typing import Any
 
 from jaxformer.config import Config, DataConfig, ModelConfig, flatten
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import source_configs
-from jaxformer.config.sources import redeclared_fields, with_fields
+from jaxformer.config.sources import with_fields
 from jaxformer.data import datasets
 from jaxformer.data.columns import column_names
 from jaxformer.data.fingerprints import data_fingerprint, without_counts
@@ -32,7 +31,7 @@ from jaxformer.nn.parts import Role
 from jaxformer.params import weights
 from jaxformer.params.roles import Inventory
 from jaxformer.storage.run_folder import Record
-from jaxformer.tasks import LanguageModeling, Task
+from jaxformer.tasks import Task
 from jaxformer.tasks.base import FileTask
 
 log = logging.getLogger(__name__)
@@ -40,12 +39,12 @@ log = logging.getLogger(__name__)
 REVISION = 3
 
 
-def with_old_defaults(config: Config, stored: Record | None, of_its_data: bool = True) -> Config:
+def with_old_defaults(config: Config, stored: Record | None, of_its_data: bool = True, task: Any = None) -> Config:
     """`config`, with the values that the stored run began under where it has today's defaults."""
     if stored is None or stored.revision >= REVISION:
         return config
     began = stored.config
-    old: dict[str, Any] = {"data.order": stock(began.data, "order"), "data.copies": "train"}
+    old: dict[str, Any] = {"data.order": began.data.order, "data.copies": "train"}
     old |= {"data.skip": "any", "data.truncate": True, "data.parse_special": began.data.parse_special}
     if config.init_from and config.model.max_length == ModelConfig.max_length:
         old["train.sequence_length"] = began.train.sequence_length
@@ -55,11 +54,11 @@ def with_old_defaults(config: Config, stored: Record | None, of_its_data: bool =
         old["data.split"] = "all"
     if of_its_data and stored.revision < 2:
         old |= {"data.pair_column": ""} if began.task == "classification" else {}
-        old |= {"data.text_column": "text"} if began.task == "lm" and _was_running_text(config.data) else {}
+        was_text = _was_running_text(config.data, took_no_chats=stored.revision == 0 and task is not None)
+        old |= {"data.text_column": "text"} if began.task == "lm" and was_text else {}
         old |= {"data.encoding": "cp1252"} if _was_read_as_cp1252(config.data) else {}
     now, defaults = flatten(config), flatten(Config())
-    theirs = redeclared_fields(config)
-    old = {name: x for name, x in old.items() if now[name] == defaults[name] and name not in theirs}
+    old = {name: x for name, x in old.items() if now[name] == defaults[name]}
     if of_its_data and began.task in ("lm", "masked_lm", "distillation") and "task" not in stored.custom:
         old |= {f"data.{role}_column": "" for role in ("pair", "label", "target")} | {"data.target_path": None}
     return with_fields(config, old)
@@ -68,7 +67,7 @@ def with_old_defaults(config: Config, stored: Record | None, of_its_data: bool =
 def without_held_out(config: Config) -> Config:
     """For a run whose held-out records are all copies of its training records, and which so is not validated."""
     data = datasets.expand(config.data)
-    if stock(data, "mixture"):
+    if data.mixture:
         return with_fields(config, {"data.copies": "together"})
     return with_fields(config, {"data.valid_path": data.path, "data.valid_target_path": data.target_path})
 
@@ -96,12 +95,13 @@ def _was_read_as_cp1252(data: DataConfig) -> bool:
     return False
 
 
-def _was_running_text(data: DataConfig) -> bool:
+def _was_running_text(data: DataConfig, took_no_chats: bool) -> bool:
     """Whether the records are instructions today, but were not then."""
     with contextlib.suppress(InputError):
         if holds_instructions(data):
             names = set(column_names(Reader(data.path, data, quiet=True).kept[0], "text"))
-            return "messages" not in names and not ("prompt" in names and names & {"completion", "response"})
+            was_chat = "messages" in names or ("prompt" in names and bool(names & {"completion", "response"}))
+            return took_no_chats or not was_chat
     return False
 
 
@@ -128,7 +128,7 @@ def has_unseen_validation(stored: Record | None, task: Task, config: Config) -> 
     if stored is None or stored.revision >= REVISION or not isinstance(task, FileTask):
         return True
     data = datasets.expand(config.data)
-    if data.valid_path and not stock(data, "mixture"):
+    if data.valid_path and not data.mixture:
         trained, valid = ({file.resolve() for file in files_at(name)} for name in (data.path, data.valid_path))
         return stored.revision == 2 or trained.isdisjoint(valid)
     for source in map(datasets.expand, source_configs(data).values()):
@@ -189,9 +189,3 @@ def inventory_as_before(inventory: Inventory, stored: Record) -> Inventory:
             f"{roles[name]}, and would be a {inventory.roles[name]} in a new --workdir."
         )
     return dataclasses.replace(inventory, roles={name: roles[name] for name in inventory.roles})
-
-
-def keep_reading_as_before(stored: Record, given: Task) -> None:
-    """A `LanguageModeling` that was passed in, and so began by reading chats as running text, goes on doing so."""
-    if isinstance(given, LanguageModeling) and stored.revision == 0:
-        given.detects_chats = False

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,14 +28,12 @@ class Objective:
     Attributes:
         frozen_models: the modules of the task's other models, under their names.
         stock: the model and the task are ours, and so read parameters only through their layers.
-        trains_on_sown: False for a run that began under a release that dropped sown losses.
     """
 
     model: Any
     task: Task
     frozen_models: Mapping[str, Any]
     stock: bool
-    trains_on_sown: bool = True
 
     def init(self, key: PRNGKeyArray, frozen_shapes: Any, batch: Any) -> Any:
         """Fresh parameters for a model that takes batches like this one. They do not depend on the frozen weights."""
@@ -63,9 +60,6 @@ class Objective:
             raise InputError("a task's loss must return a dict of scalar sums, with the keys loss and weight.")
         if dropped := sorted(set(sown) - {"losses", LOADS}):
             raise InputError(f"the trainer would drop the variables {dropped}; sow into 'losses' or 'intermediates'.")
-        if not self.trains_on_sown and sown.get("losses"):
-            warnings.warn("this run began without its sown losses, and goes on so; use a new --workdir.", stacklevel=1)
-            sown = {}
         sums = {name: jnp.asarray(value, jnp.float32) for name, value in sums.items()}
         # A sown loss is a mean. Times the weight it is a sum like the others, and is divided with them.
         weight = jax.lax.stop_gradient(sums["weight"])

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config import Config, ModelConfig, derived
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import scored_metrics, source_weights
 from jaxformer.config.sources import require_storable, undeclared_fields
 from jaxformer.data.columns import require_read
@@ -52,7 +51,7 @@ def checked_config(config: Config, model: Any) -> Config:
     windows = (derived.window_at(config.model, layer) for layer in range(config.model.num_layers))
     if model is None and config.model.window and not any(windows):
         log.info("no layer takes model.window: each is a global one, or a subclass has declared the field its own.")
-    if model is None and config.model.num_experts and not derived.has_experts(config.model):
+    if model is None and config.model.num_experts and not config.model.num_experts:
         raise InputError("a subclass declares model.num_experts, so the stock model does not read it; pass model=.")
     require_storable(config)
     return config
@@ -68,7 +67,7 @@ def require_apart(config: Config, run: RunFolder) -> None:
 
 def require_outside(config: Config, run: RunFolder) -> None:
     """Before a restart moves the run away."""
-    named = {"init_from": config.init_from, "train.teacher": stock(config.train, "teacher")}
+    named = {"init_from": config.init_from, "train.teacher": config.train.teacher}
     for field, name in (named | {"data.tokenizer": config.data.tokenizer}).items():
         if name and user_path(name).resolve() in (run.path.resolve(), run.path.resolve() / "tokenizer"):
             raise InputError(f"--restart would move {field}={name} away; choose a new --workdir instead.")
@@ -79,14 +78,14 @@ def require_honoured(config: Config, task: Task, is_new: bool) -> None:
     if is_new:
         _require_effect(config, task)
     for field in "mixture", "packing":
-        if stock(config.data, field) and not task.mixes_and_packs:
+        if getattr(config.data, field) and not task.mixes_and_packs:
             raise InputError(f"the task {type(task).__name__} does not read data.{field}; lm and masked_lm do.")
     for field in "chat_template", "chat_template_kwargs":
-        if stock(config.data, field) and not (isinstance(task, FileTask) and task.model_class is GPT):
+        if getattr(config.data, field) and not (isinstance(task, FileTask) and task.model_class is GPT):
             raise InputError(f"the task {type(task).__name__} does not read data.{field}.")
     if isinstance(task, OnPolicy):
         for field in "steps", "eval_every", "checkpoint_every", "keep_every":
-            if (stock(config.train, field) or 0) % task.steps_per_rollout:
+            if (getattr(config.train, field) or 0) % task.steps_per_rollout:
                 raise InputError(
                     f"a run can be saved only between rollouts; make train.{field} a multiple of "
                     f"steps_per_rollout={task.steps_per_rollout}."
@@ -96,7 +95,7 @@ def require_honoured(config: Config, task: Task, is_new: bool) -> None:
         if metric != "harness":
             files_at(QUESTION_SETS.get(data, data))
     require_client(config)
-    if stock(config.data, "mixture") and config.data.path != STDLIB:
+    if config.data.mixture and config.data.path != STDLIB:
         log.info(f"data.mixture stands in for data.path={config.data.path}.")
 
 
@@ -106,15 +105,15 @@ def _require_effect(config: Config, task: Task) -> None:
         require_read(config.data, ["text_column", *read], f"the task {type(task).__name__}")
     if loose := undeclared_fields(config):
         raise InputError(f"{loose[0]} is no field, so the run would not save it; make its class a frozen dataclass.")
-    if stock(config.train, "metric_examples") and not stock(config.train, "metrics"):
+    if config.train.metric_examples and not config.train.metrics:
         raise InputError("train.metric_examples does nothing without train.metrics; unset it, or name some.")
-    if stock(config.train, "epochs") and stock(config.data, "order") == "random" and isinstance(task, WindowTask):
+    if config.train.epochs and config.data.order == "random" and isinstance(task, WindowTask):
         raise InputError("under data.order=random, an epoch leaves a third of the text unseen; set data.order=epochs.")
 
 
 def require_teacher_read(config: Config, run: RunFolder) -> None:
     """Of a new run with its stock task. A sweep's arms may share a teacher that only some of them read."""
-    if stock(config.train, "teacher") and config.task != "distillation" and run.record() is None:
+    if config.train.teacher and config.task != "distillation" and run.record() is None:
         raise InputError(f"train.teacher does nothing under task={config.task}; unset it, or set task=distillation.")
 
 
@@ -124,7 +123,7 @@ def _same_folder(name: str, folder: Path) -> bool:
 
 def refuse_other_settings(run: RunFolder, stored: Record, config: Config, fingerprint: str) -> None:
     """Before the data is read. The model's fields are compared later, since the data and init_from decide some."""
-    counted = stock(config.train, "epochs") or stock(config.train, "tokens")
+    counted = config.train.epochs or config.train.tokens
     later = "model.", "train.sequence_length", *["train.steps"] * bool(counted)
     found = [text for name, text in differences(stored.config, config).items() if not name.startswith(later)]
     changed = ["the data's content differs"] if stored.data_fingerprint != fingerprint else []

@@ -12,7 +12,6 @@ import rich.console
 import rich.progress
 
 from jaxformer.config import Config
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import scored_metrics
 from jaxformer.report import write_report
 from jaxformer.storage.run_folder import RunFolder
@@ -46,7 +45,7 @@ class Reporter:
         self._open = contextlib.ExitStack()
         self._file = self._open.enter_context(run.metrics.open("a", encoding="utf-8"))
         self._events = self._open.enter_context(contextlib.closing(_Events(run, start)))
-        self._tracker = Tracker(run, config) if stock(config.train, "tracker") else None
+        self._tracker = Tracker(run, config) if config.train.tracker else None
         self._scored = scored_metrics(config.train)
         self._bar = None
         if bar and sys.stderr.isatty():

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxformer.config import DataConfig
-from jaxformer.config.checks import stock
 from jaxformer.config.lists import scored_metrics
 from jaxformer.data.datasets import expand
 from jaxformer.errors import InputError
@@ -46,7 +45,7 @@ def scores(experiment: Experiment, params: Any, trial: bool = False) -> dict[str
         )
     model, variables = plain_model(experiment, for_device=True), {"params": lora.merge(whole)}
     loaded = Loaded("the model", model, variables, experiment.task.tokenizer, Provenance.of_run(record))
-    limit, own = stock(record.config.train, "metric_examples"), expand(record.config.data)
+    limit, own = record.config.train.metric_examples, expand(record.config.data)
     references = {own.path: own.target_path, own.valid_path: own.valid_target_path}
     for name, (metric, data) in wanted.items():
         try:

@@ -10,7 +10,6 @@ import uuid
 from typing import Any
 
 from jaxformer.config import Config, flatten
-from jaxformer.config.checks import stock
 from jaxformer.errors import InputError
 from jaxformer.storage.run_folder import RunFolder
 
@@ -85,7 +84,7 @@ def _title(run: RunFolder) -> str:
 
 def require_client(config: Config) -> None:
     """Refuse a tracker whose package is missing."""
-    if (name := stock(config.train, "tracker")) and importlib.util.find_spec(name) is None:
+    if (name := config.train.tracker) and importlib.util.find_spec(name) is None:
         raise InputError(f"train.tracker={name} needs that package; install jaxformer's `{name}` extra.")
 
 

@@ -26,7 +26,7 @@ def adopt_architecture(own: ModelConfig, source: ModelConfig) -> ModelConfig:
     lost = [
         f"model.{field.name}={value}"
         for field in dataclasses.fields(ModelConfig)
-        if field.name not in (*names, "max_length", "own_switches")
+        if field.name not in (*names, "max_length")
         and (value := getattr(own, field.name)) not in (field.default, getattr(source, field.name))
     ]
     if lost:

@@ -118,7 +118,10 @@ def test_commands_read_the_hub_and_never_write_there(hub, cli, trained, files, t
     )
     assert local == remote and jf.load_tokenizer(f"{REPO}/run/tokenizer").name == "bpe"
     task = define(tiny_config("lm", files, data__path=f"{REPO}/tokens/train.bin"), RunFolder("run")).task
-    assert task.data.valid.tolist() == np.fromfile(f"{OLD}/tokens/val.bin", "<u2").tolist()
+    assert (
+        next(iter(task.mixed_feeds.feeds.values())).data.valid.tolist()
+        == np.fromfile(f"{OLD}/tokens/val.bin", "<u2").tolist()
+    )
     for command in ("prepare", "a.txt", "--tokenizer=byte", "--out"), ("train", "--config=debug", "--workdir"):
         assert "can only be read" in cli(*command, f"{REPO}/new")[2] and not (tmp_path / "hf:").exists()
 
@@ -149,7 +152,7 @@ def test_gpt2_124m_is_validated_on_the_start_of_its_first_shard(hub, tmp_path):
     task = define(changed(config, **small), RunFolder(tmp_path / "run")).task
     (batch,) = task.valid_batches()
     assert batch["targets"].ravel().tolist() == np.random.default_rng(0).integers(257, size=4100)[1:2049].tolist()
-    assert len(task.data.train) == 8200
+    assert len(next(iter(task.mixed_feeds.feeds.values())).data.train) == 8200
 
 
 @pytest.mark.slow

@@ -179,19 +179,19 @@ def test_a_fused_kernel_is_told_the_changed_mask_or_is_not_used(monkeypatch):
     assert [(mask.causal, mask.pattern) for mask in told] == [(False, None)] * 2
 
 
-def test_the_released_names_of_a_context_all_read_the_one_mask():
+def test_a_context_has_one_mask_and_knows_its_tokens():
     seen = []
     model = jf.GPT(small(num_layers=1), attention=with_mask(lambda context: seen.append(context) or context.mask))
     model.apply(random_variables(jf.GPT(model.config), TOKENS), TOKENS, REAL)
     (context,) = seen
-    assert context.causal and context.rules.causal and context.made_of[1].real_keys is context.rules.real_keys
-    assert_same_bits([context.mask, context.made_of[0]], [(CAUSAL & REAL[:, None])[:, None]] * 2)
+    assert_same_bits([context.mask, context.token_mask], [(CAUSAL & REAL[:, None])[:, None], REAL])
     assert_same_bits(context.key_positions[1], np.maximum(PLACES - 3, 0))
+    assert np.argwhere(context.document_starts).tolist() == [[0, 0], [1, 3]]
     assert dataclasses.replace(context, train=True).visibility is context.visibility
-    with pytest.raises(jf.InputError, match="to change that, give mask="):
-        assert dataclasses.replace(context, causal=False).causal
-    for changed in dataclasses.replace(context, mask=NEAR), Context(NEAR, True, made_of=context.made_of):
-        assert (changed.causal, changed.rules, changed.made_of) == (False, None, None) and changed.mask is NEAR
+    for changed in dataclasses.replace(context, mask=NEAR), Context(NEAR):
+        assert not changed.visibility.causal and changed.mask is NEAR
+    with pytest.raises(TypeError, match="has no causal"):
+        dataclasses.replace(context, causal=False)
 
 
 class Distance(jf.nn.Attention):

@@ -1,6 +1,5 @@
 """Sliding-window attention: which keys it sees, on each path, and what that costs."""
 
-import dataclasses
 import functools
 
 import jax
@@ -90,17 +89,3 @@ def test_scanned_layers_keep_their_own_windows():
     model, tokens = jf.GPT(small(num_layers=4, window=2, global_every=3, first_norm=False)), random_tokens(9)
     variables, scanned = random_variables(model, tokens), model.clone(compute=Compute(scan_layers=True))
     assert_close(jax.jit(scanned.apply)(variables, tokens), jax.jit(model.apply)(variables, tokens))
-
-
-def test_a_subclass_keeps_fields_that_it_had_declared_for_its_own_layers(tmp_path):
-    @dataclasses.dataclass(frozen=True, kw_only=True)
-    class Mine(jf.ModelConfig):
-        window: int = 2
-        num_experts: int = 3
-
-    stock, tokens = jf.GPT(small()), random_tokens(6)
-    own = jf.GPT(Mine(vocab_size=11, d_model=8, num_heads=2, num_layers=2, max_length=12))
-    variables = random_variables(stock, tokens)
-    jf.export(own, variables, None, tmp_path / "out", format="jaxformer")
-    for model in own, jf.load(tmp_path / "out")[0]:
-        assert_close(jax.jit(model.apply)(variables, tokens), jax.jit(stock.apply)(variables, tokens))

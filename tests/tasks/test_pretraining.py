@@ -71,6 +71,13 @@ def test_epochs_give_every_token_once_before_any_twice_in_a_new_order(config, tm
     )
 
 
+def unmasked(batch):
+    rows = batch["inputs"].copy()
+    for row, place in np.argwhere(batch["weights"]) if "at" in batch else ():
+        rows[row, batch["at"][row, place]] = batch["targets"][row, place]
+    return rows
+
+
 @pytest.mark.parametrize("kind", ["lm", "masked_lm"])
 @pytest.mark.parametrize("order", ["random", "epochs"])
 def test_a_mixture_is_in_exact_proportion_and_a_process_reads_only_its_rows(config, tmp_path, kind, order):
@@ -78,7 +85,7 @@ def test_a_mixture_is_in_exact_proportion_and_a_process_reads_only_its_rows(conf
     task = set_up(dataclasses.replace(changed(config, data__mixture=sources, data__order=order), task=kind))
     for step in range(9):
         batch = task.train_batch(step)
-        assert sum(np.median(row[row > 0]) >= 100 for row in batch["inputs"]) == 1 or kind == "masked_lm"
+        assert sum(row.max() >= 100 for row in unmasked(batch)) == 1
         for rows in slice(0, 2), slice(2, 3):
             assert_close(task.train_rows(step, rows), {name: x[rows] for name, x in batch.items()}, 0)
     if order == "epochs" and kind == "lm":
@@ -152,54 +159,12 @@ def test_a_length_in_epochs_or_tokens(cli, config, chats, tmp_path, messages):
     assert "runs to train" not in err
 
 
-def test_a_subclass_keeps_fields_whose_names_we_have_taken_since(config, tmp_path):
-    @dataclasses.dataclass(frozen=True, kw_only=True)
-    class Data(jf.DataConfig):
-        order: str = "zigzag"
-        packing: int = 3
-
-    @dataclasses.dataclass(frozen=True, kw_only=True)
-    class Train(jf.TrainConfig):
-        epochs: int = 7
-
-    own = dataclasses.replace(
-        config, data=Data(path=config.data.path, tokenizer="byte"), train=Train(steps=2, sample_tokens=0)
-    )
-    assert jf.train(own, tmp_path).metrics["step"] == 2 and jf.load(tmp_path)[0].config.d_model == 32
-    assert jf.train(changed(own, train__steps=3), tmp_path).metrics["step"] == 3
-    with pytest.raises(jf.InputError, match=r"train.epochs is 7 there and 8 here"):
-        jf.train(changed(own, train__steps=3, train__epochs=8), tmp_path)
-
-
 def test_a_subclass_whose_token_loss_knows_no_segments_still_trains(config, tmp_path):
     class Doubled(jf.LanguageModeling):
         def token_loss(self, model, inputs, targets, weights, train, at=None):
             return super().token_loss(model, inputs, targets, 2 * weights, train, at)
 
     assert jf.train(config, tmp_path, task=Doubled()).metrics["tokens"] == 2 * 4 * 4 * 12
-
-
-def test_a_subclass_may_replace_the_tokens(config):
-    class Reversed(jf.LanguageModeling):
-        def setup(self, config, tokenizer):
-            model = super().setup(config, tokenizer)
-            self.data = dataclasses.replace(self.data, train=np.arange(100, 0, -1))
-            return model
-
-    assert (np.diff(set_up(config, Reversed()).train_batch(0)["inputs"]) == -1).all()
-
-
-def test_a_subclass_may_choose_the_windows_of_validation_and_their_length(config):
-    class Chosen(jf.LanguageModeling):
-        def setup(self, config, tokenizer):
-            model = super().setup(config, tokenizer)
-            self.valid_starts, self.length = np.array([3, 1]), 5
-            return model
-
-    task = set_up(config, Chosen())
-    (batch,) = task.valid_batches()
-    assert batch["inputs"][batch["weights"]].tolist() == [*task.data.valid[3:8], *task.data.valid[1:6]]
-    assert task.train_batch(0)["inputs"].shape[1] == 5
 
 
 @pytest.mark.parametrize(
@@ -254,7 +219,7 @@ def test_a_packed_document_does_not_depend_on_the_one_before(config, tmp_path):
     assert loss(other | {"segments": batch["segments"] * 0}) != pytest.approx(loss(batch), rel=1e-3)
 
 
-def test_own_parts_that_would_ignore_packing_or_a_mixture_are_refused(config, chats, tmp_path):
+def test_own_parts_that_would_ignore_packing_are_refused(config, chats, tmp_path):
     class Swallows(nn.Module):
         @nn.compact
         def __call__(self, tokens, **_):
@@ -268,17 +233,11 @@ def test_own_parts_that_would_ignore_packing_or_a_mixture_are_refused(config, ch
         def loss(self, model, batch, train):
             return super().loss(model, batch | {"segments": None}, train)
 
-    class OneText(jf.LanguageModeling):
-        def train_batch(self, step):
-            return {"inputs": self.data.train[:48].reshape(4, 12)}
-
     packed = changed(config, data__path=chats, data__packing=True)
     for parts in {"model": Swallows()}, {"model": Narrow}, {"task": Forgets()}:
         with pytest.raises(jf.InputError, match="segments"):
             jf.train(packed, tmp_path / "run", **parts)
     assert jf.train(packed, tmp_path / "run", task=type("Own", (jf.LanguageModeling,), {})).metrics["step"] == 4
-    with pytest.raises(jf.InputError, match="one text"):
-        jf.train(changed(config, data__mixture=f"{config.data.path}=0,{chats}=1"), tmp_path / "mixed", task=OneText())
 
 
 def test_a_mixtures_sources_may_move_but_keep_their_weights(config, tmp_path):
