@@ -17,7 +17,7 @@ class Convolving(jf.nn.Block):
 
 for name in "gpt_small", "gpt2_124m", "llama_1b":
     model, start = jf.GPT(jf.load_config(name).model, block=Convolving), time.perf_counter()
-    require_sound(model, None, "")
+    require_sound(model, None, in_training=True)
     middle = time.perf_counter()
     jf.check(model)
     print(f"{name}: the trainer's check {middle - start:.1f} s, jf.check {time.perf_counter() - middle:.1f} s")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer.checking.subject import OUTPUT, Call, Subject, Way
+from jaxformer.checking.subject import OUTPUT, SMALL, Call, Subject, Way
 from jaxformer.nn.models import EncoderDecoder
 
 TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2  # of the largest output; the second is for parts that compute in 16 bits
@@ -26,7 +26,9 @@ Probes = Callable[[Subject, np.random.Generator], Iterator[Probe]]
 
 
 def _tokens(subject: Subject, rng: np.random.Generator, *shape: int) -> np.ndarray:
-    return rng.integers(subject.vocab_size, size=shape, dtype=np.int32)
+    """A tenth are ids that end tokens usually have."""
+    tokens, special = rng.integers(subject.vocab_size, size=shape), rng.integers(-1, 3, size=shape) % subject.vocab_size
+    return np.where(rng.random(shape) < 0.1, special, tokens).astype(np.int32)
 
 
 def _changed(subject: Subject, rng: np.random.Generator, call: Call, where: np.ndarray, change: str) -> Probe:
@@ -38,6 +40,8 @@ def _changed(subject: Subject, rng: np.random.Generator, call: Call, where: np.n
 
 def _spots(subject: Subject, width: int, spots: range, passes: int) -> list[int]:
     """All of them if the work allows. Else the first four and the last, and then the roundest, as chunks' edges are."""
+    if passes == 1 and width <= WIDEST and subject.size < 5 * SMALL:
+        return list(spots)
     config = getattr(subject.model, "config", None)
     attention = 64 * width * getattr(config, "num_heads", 2) * getattr(config, "num_layers", 2)
     count = max(int(WORK / passes / width / (2 * subject.size + attention)), 8)
@@ -89,16 +93,28 @@ def packing(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
 def length(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
     """A causal model needs no mask for what follows, unless the mere length of a row bears on its outputs."""
     tokens = _tokens(subject, rng, 1, subject.length)
-    start = slice(min(subject.length // 2 + 1, 64))
+    start = slice(_odd_length(subject))
     yield Probe(Call(tokens[:, start]), Call(tokens, start), "further tokens")
 
 
+def any_length(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
+    """It runs on a row that is not full, nor whole chunks."""
+    call = Call(_tokens(subject, rng, 1, _odd_length(subject)))
+    yield Probe(call, call, "")
+
+
+def _odd_length(subject: Subject) -> int:
+    return min(subject.length // 2 | 1, 63)
+
+
 def cache(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
-    """Against the full pass, without padding and with some."""
+    """Against the full pass, without padding and with some. The cache has another number of slots than that."""
     tokens = _tokens(subject, rng, 1, min(subject.length, WIDEST))
     for padded in 0, 1:
-        whole = Call(tokens, slice(padded, None), mask=np.arange(tokens.shape[1])[None] >= padded)
-        yield Probe(whole if padded else Call(tokens), whole._replace(way="cached"), "cached steps")
+        mask = np.arange(tokens.shape[1])[None] >= padded
+        whole = Call(tokens, slice(padded, tokens.shape[1] - 1), mask)
+        steps = Call(tokens[:, :-1], whole.places, mask[:, :-1], way="cached")
+        yield Probe(whole if padded else whole._replace(mask=None), steps, "cached steps")
 
 
 def batch(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
@@ -127,6 +143,7 @@ PROPERTIES: dict[str, tuple[Probes, str, str]] = {
         "a layer that mixes tokens does not start afresh at context.document_starts",
     ),
     "length": (length, "depends on the length of its row", "a scale is taken from an array's shape"),
+    "any_length": (any_length, "needs full rows", ""),
     "cache": (
         cache,
         "does not work with the cache",
@@ -136,14 +153,18 @@ PROPERTIES: dict[str, tuple[Probes, str, str]] = {
 }
 
 
-def fault(subject: Subject, name: str) -> str | None:
-    """A sentence on how `subject` breaks the property, if it does."""
+def fault(subject: Subject, name: str, in_training: bool) -> str | None:
+    """A sentence on how `subject` breaks the property, if it does. `in_training` tries that mode too."""
     probes, broken, cause = PROPERTIES[name]
     try:
         found = _first_failure(subject, probes(subject, np.random.default_rng(0)))
         # Between two programs, a rounding can tip a choice of experts. It would not do so for other tokens too.
         if found and found.second.nudges is None:
             found = _first_failure(subject, probes(subject, np.random.default_rng(1)))
+        if not found and in_training and subject.trains_otherwise:  # two calls of one program draw the same noise
+            same = (x for x in probes(subject, np.random.default_rng(0)) if x.second.nudges is not None)
+            trained = (Probe(a._replace(train=True), b._replace(train=True), f"{x} in training") for a, b, x in same)
+            found = _first_failure(subject, trained)
     except Exception as error:  # of the researcher's code
         return f"the model {broken}, or cannot be called that way: {type(error).__name__}: {error}".rstrip(".") + "."
     if found is None:
@@ -173,7 +194,7 @@ def _has_slope(subject: Subject, call: Call) -> bool:
     """Tells a faint leak from the rounding of an FFT or a rescaling: only the leak's gradient is linear."""
     with contextlib.suppress(Exception):  # not all code has a gradient
         once, thrice = (subject.slopes(call, scale)[call.nudges != 0] for scale in (1.0, 3.0))
-        is_linear = np.abs(once - thrice) < 1e-3 * np.abs(once)
+        is_linear = np.abs(once - thrice) < (COARSE_TOLERANCE if subject.rounds_coarsely else 1e-3) * np.abs(once)
         return bool(is_linear.any() and is_linear[np.abs(once) > np.abs(once).max() / 2].all())
     return False
 

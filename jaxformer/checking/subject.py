@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import inspect
 import math
 import re
 from collections.abc import Iterator
@@ -21,13 +20,14 @@ from jax.extend.core import Literal as Constant
 from jaxformer.config import ModelConfig, derived
 from jaxformer.nn.cache import Cache
 from jaxformer.nn.layers import Layer
-from jaxformer.nn.models import Classifier, Decoder, EncoderDecoder, Transformer
+from jaxformer.nn.models import Classifier, Decoder, EncoderDecoder, Transformer, not_training
 from jaxformer.ops.compute import Compute
 
 Way = Literal["whole", "source", "cached"]  # in "source", the tokens are an encoder-decoder's source
 Activations = dict[tuple[str, int], Any]  # in order, each under the layer that has made it and a count
 OUTPUT = "the model's own code", 0
 SMALL = 200_000  # parameters; a larger model gets a twin
+_NO_DROPOUT: dict[str, Any] = {x.name: 0.0 for x in dataclasses.fields(ModelConfig) if x.name.endswith("dropout")}
 MOST_TOKENS, USUAL_TOKENS = 2048, 64  # of a row; the second is for a module that does not say
 PREFILL, OTHER_SIDE = 3, 2  # tokens; the second are of the side of an encoder-decoder that is not probed
 
@@ -46,6 +46,7 @@ class Call(NamedTuple):
     row: int = 0
     nudges: Any = None
     way: Way = "whole"
+    train: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,6 +66,7 @@ class Subject:
         if isinstance(model, Layer):
             config = model.config
             if isinstance(model, Transformer):
+                config = dataclasses.replace(config, **_NO_DROPOUT)
                 config = dataclasses.replace(
                     config, vocab_size=config.vocab_size or 64, num_classes=config.num_classes or 2
                 )
@@ -72,13 +74,18 @@ class Subject:
         return cls(model, length)
 
     def twin(self) -> "Subject":
-        """Narrow, and no deeper than its last new kind of block. Itself if it is small, or cannot be resized."""
-        if isinstance(self.model, Transformer):
-            with contextlib.suppress(Exception):
-                narrow = Subject(self.model.clone(config=_narrowed(self.model.config)), self.length)
-                if self.model.config.d_model > 128 or self.size > SMALL:
-                    shallow = narrow.model.clone(config=_cut(narrow.model.config, narrow.blocks_needed()))
-                    return twin if (twin := Subject(shallow, self.length)).size else self
+        """No deeper than its last new kind of block, and narrow if its parts allow that. Itself if it is small."""
+        if not isinstance(self.model, Transformer):
+            return self
+        config = self.model.config
+        for resize in _narrowed, functools.partial(dataclasses.replace, vocab_size=64, start_id=0):
+            with contextlib.suppress(Exception):  # a researcher's part may fix its sizes
+                if config.d_model <= 128 and self.size <= SMALL:
+                    return self
+                deep = Subject(self.model.clone(config=resize(config)), self.length)
+                depth = max(*map(deep.blocks.index, deep.blocks), 1) + 1
+                shallow = Subject(deep.model.clone(config=_cut(deep.model.config, depth)), self.length)
+                return shallow if shallow.blocks == deep.blocks[:depth] else deep
         return self
 
     def _init(self) -> Any:
@@ -89,12 +96,22 @@ class Subject:
     def _traced(self) -> tuple[Any, Any, Any]:
         """(the parameters' shapes, the forward pass's jaxpr, its result's shape)"""
         shapes = jax.eval_shape(self._init) if self.params is None else self.params
-        call = Call(np.zeros((1, self.length), np.int32))
+        return shapes, *self._jaxpr(shapes, train=False)
 
-        def forward(params: Any) -> Any:
-            return self.model.apply({"params": params}, method=lambda model: _forward(model, call))
+    def _jaxpr(self, shapes: Any, train: bool) -> tuple[Any, Any]:
+        call = Call(np.zeros((1, self.length), np.int32), train=train)
+        return jax.make_jaxpr(functools.partial(self._apply, call=call), return_shape=True)(shapes)
 
-        return shapes, *jax.make_jaxpr(forward, return_shape=True)(shapes)
+    def _apply(self, params: Any, call: Call, cache: Cache | None = None) -> Any:
+        keys = {"dropout": jax.random.key(0)} if call.train else {}
+        return self.model.apply({"params": params}, rngs=keys, method=lambda model: _forward(model, call, cache))
+
+    @functools.cached_property
+    def trains_otherwise(self) -> bool:
+        """Whether `train=True` changes what it computes, apart from the config's dropout."""
+        with contextlib.suppress(Exception):  # it may not take that
+            return _described(self._jaxpr(self.params, train=True)[0]) != _described(self._traced[1])
+        return False
 
     @property
     def size(self) -> int:
@@ -104,22 +121,20 @@ class Subject:
     @property
     def vocab_size(self) -> int:
         """Of a module that does not say, as many as it has logits."""
-        return getattr(getattr(self.model, "config", None), "vocab_size", None) or self._traced[2].shape[-1]
+        return (
+            getattr(getattr(self.model, "config", None), "vocab_size", None)
+            or jax.tree.leaves(self._traced[2])[0].shape[-1]
+        )
 
     @functools.cached_property
     def rounds_coarsely(self) -> bool:
         """Whether some part computes in 16 bits of its own accord."""
         return bool(re.search(r"\bb?f16\[", str(self._traced[1])))
 
-    def blocks_needed(self) -> int:
-        """Up to the last that does other operations than all before it, and at least two."""
-        blocks = collections.defaultdict(list)
-        for step in self._traced[1].eqns:
-            if number := re.search(r"\bblock_(\d+)", str(step.source_info.name_stack)):
-                zeros = [not np.any(x.val) for x in step.invars if isinstance(x, Constant)]
-                blocks[int(number[1])].append((step.primitive.name, [x.aval.shape for x in step.outvars], zeros))
-        first_of_kind = {str(blocks[number]): number for number in sorted(blocks, reverse=True)}
-        return max(*first_of_kind.values(), 1) + 1
+    @functools.cached_property
+    def blocks(self) -> list[str]:
+        """What each layer computes, as a text that is equal for layers that are alike."""
+        return [text for number, text in sorted(_described(self._traced[1]).items()) if number >= 0]
 
     def enlivened(self, given: Any = None) -> "Subject":
         """With no parameter at zero, where it would hide a path. Without `given` ones, gates are opened too."""
@@ -131,8 +146,11 @@ class Subject:
                 return rng.normal(0, spread, x.shape).astype(np.float32)
             if not jnp.issubdtype(x.dtype, jnp.floating) or (given is not None and x.any()):
                 return x
-            # A value may have to stay within a range, as a decay does.
-            return np.float32(x * rng.uniform(0.3, 1, x.shape) if x.any() else rng.normal(0, 0.3, x.shape))
+            if not (largest := float(abs(x).max())):
+                return rng.normal(0, 0.3, x.shape).astype(np.float32)
+            # Its sign stays, and so does a decay's range. A tiny scale grows, and a shut gate opens.
+            size = np.clip(largest, 0.3, 3) if largest < 100 else largest
+            return np.asarray(x * (size / largest) * rng.uniform(0.3, 1, x.shape), np.float32)
 
         def all_but_matrices() -> Any:  # which are drawn here, since their initialisers are slow to compile
             params = flatten_dict(self._init()).items()
@@ -145,46 +163,67 @@ class Subject:
         params = unflatten_dict({path: jnp.asarray(lively(path[-1], x)) for path, x in params.items()})
         return Subject(self.model, self.length, params)
 
+    def as_initialised(self) -> "Subject":
+        """For a model that cannot bear other weights than its own first ones."""
+        return self.enlivened(jax.jit(self._init)())
+
     def seen(self, call: Call, by_layer: bool = False) -> Activations:
         """The output at the call's places; and `by_layer`, all that the layers have for each token too."""
-        inputs = tuple(None if x is None else x.tobytes() for x in _arrays(call)), call.tokens.shape, call.way, by_layer
+        inputs = (
+            tuple(None if x is None else x.tobytes() for x in _arrays(call)),
+            call.tokens.shape,
+            call.way,
+            call.train,
+            by_layer,
+        )
         if inputs not in self._latest:
             self._latest = dict(list(self._latest.items())[-1:])
         found = self._latest.pop(inputs, None) or self._program(
-            self.params, *_arrays(call), way=call.way, by_layer=by_layer
+            self.params, *_arrays(call), way=call.way, by_layer=by_layer, train=call.train
         )
         self._latest[inputs] = found
         return {key: _at(call, np.asarray(x)) for key, x in found.items()}
 
     def slopes(self, call: Call, scale: float) -> np.ndarray:
         """The gradient of a fixed mixture of the output at the call's places, with respect to each token's nudge."""
-        shape = self._program(self.params, *_arrays(call), way=call.way, by_layer=False)[OUTPUT].shape
+        shape = self._program(self.params, *_arrays(call), way=call.way, by_layer=False, train=call.train)[OUTPUT].shape
         looked_at = _at(call, weights := np.zeros(shape, np.float32))
         looked_at[:] = scale * np.random.default_rng(0).normal(size=looked_at.shape)
-        return np.asarray(self._gradient(self.params, *_arrays(call), weights, way=call.way)) / scale
+        return np.asarray(self._gradient(self.params, *_arrays(call), weights, way=call.way, train=call.train)) / scale
 
     @functools.cached_property
     def _program(self) -> Any:
-        return jax.jit(self._activations, static_argnames=("way", "by_layer"))
+        return jax.jit(self._activations, static_argnames=("way", "by_layer", "train"))
 
     @functools.cached_property
     def _gradient(self) -> Any:
-        def mixture(*arrays: Any, way: Way) -> Any:
-            return jnp.vdot(self._activations(*arrays[:-1], way=way, by_layer=False)[OUTPUT], arrays[-1])
+        def mixture(*arrays: Any, **options: Any) -> Any:
+            return jnp.vdot(self._activations(*arrays[:-1], by_layer=False, **options)[OUTPUT], arrays[-1])
 
-        return jax.jit(jax.grad(mixture, argnums=4), static_argnames="way")
+        return jax.jit(jax.grad(mixture, argnums=4), static_argnames=("way", "train"))
 
     def _activations(
-        self, params: Any, tokens: Any, mask: Any, segments: Any, nudges: Any, *, way: Way, by_layer: bool
+        self,
+        params: Any,
+        tokens: Any,
+        mask: Any,
+        segments: Any,
+        nudges: Any,
+        *,
+        way: Way,
+        by_layer: bool,
+        train: bool = False,
     ) -> Activations:
         def run(call: Call, cache: Cache | None = None) -> tuple[Activations, Cache | None]:
             with _watching(call) as found:
-                output = self.model.apply({"params": params}, method=lambda model: _forward(model, call, cache))
-            output, cache = (output, None) if cache is None else output
+                output = self._apply(params, call, cache)
+            output, cache = (jax.tree.leaves(output)[0], None) if cache is None else output
+            if output.shape == call.tokens.shape and not isinstance(self.model, Classifier):  # a number for each token
+                output = output[..., None]
             return collections.OrderedDict([*(found.items() if by_layer else ()), (OUTPUT, output)]), cache
 
         if way != "cached":
-            return run(Call(tokens, mask=mask, segments=segments, nudges=nudges, way=way))[0]
+            return run(Call(tokens, mask=mask, segments=segments, nudges=nudges, way=way, train=train))[0]
 
         def step(cache: Any, token: Any) -> tuple[Any, Activations]:
             return run(Call(token[:, None], mask=np.ones((1, 1), bool), way=way), cache)[::-1]
@@ -216,23 +255,26 @@ def _forward(model: Any, call: Call, cache: Cache | None = None) -> Any:
         name: x for name, x in {"segments": call.segments, "cache": cache}.items() if x is not None
     }
     other = jnp.tile(jnp.arange(OTHER_SIDE), (len(tokens), 1))
+    options |= {"train": True} if call.train else not_training(model)
     if isinstance(model, EncoderDecoder):
         if cache is not None:
             hidden, cache = model.decode(tokens, model.encode(other), *mask, cache=cache)
             return jnp.stack([model.logits(x) for x in hidden.swapaxes(0, 1)], axis=1), cache
-        return model(tokens, other, *mask) if call.way == "source" else model(other, tokens, *[None] * len(mask), *mask)
+        return model(
+            *((tokens, other) if call.way == "source" else (other, tokens, *[None] * len(mask))), *mask, **options
+        )
     if isinstance(model, Decoder):
         return model(tokens, jnp.sin(other[..., None] + jnp.arange(model.config.d_model)), *mask, **options)
     if isinstance(model, Classifier) and model.config.siamese and not model.is_initializing():
         return model.hidden_states(tokens, *mask)[0]
-    train = inspect.signature(model.__call__).parameters.get("train")
-    return model(tokens, *mask, **options | ({"train": False} if train else {}))
+    return model(tokens, *mask, **options)
 
 
 @contextlib.contextmanager
 def _watching(call: Call) -> Iterator[Activations]:
     """Yields what goes into and out of each module for each token. The first, the embedding, gets the nudges."""
     found: Activations = {}
+    callers: list[tuple[str, ...]] = [()]
     trace, (rows, width), nudges = flax.core.tracers.current_trace(), call.tokens.shape, call.nudges
 
     def note(path: tuple[str, ...], x: Any) -> bool:
@@ -249,8 +291,10 @@ def _watching(call: Call) -> Iterator[Activations]:
         nonlocal nudges
         if context.method_name != "__call__":
             return method(*arguments, **keywords)
-        note(context.module.path[:-1], arguments[0] if arguments else None)
+        note(callers[-1], arguments[0] if arguments else None)
+        callers.append(context.module.path)
         y = method(*arguments, **keywords)
+        callers.pop()
         if note(context.module.path, y[0] if isinstance(y, tuple) else y) and nudges is not None:
             if isinstance(y, jax.Array) and y.shape[:-1] == (rows, width):
                 y = y + (nudges[..., None] * jnp.cos(jnp.arange(y.shape[-1]))).astype(y.dtype)
@@ -260,6 +304,17 @@ def _watching(call: Call) -> Iterator[Activations]:
 
     with nn.intercept_methods(watch):
         yield found
+
+
+def _described(program: Any) -> dict[int, str]:
+    """The operations of a jaxpr with their constants, under the number of their block, or -1."""
+    blocks, values = collections.defaultdict(list), dict(zip(program.jaxpr.constvars, program.consts, strict=True))
+    for step in program.eqns:
+        number = re.search(r"\bblock_(\d+)", str(step.source_info.name_stack))
+        inputs = (x.val if isinstance(x, Constant) else values.get(x) for x in step.invars)
+        constants = [hash(np.asarray(x).tobytes()) for x in inputs if x is not None]
+        blocks[int(number[1]) if number else -1].append((step.primitive, step.params, constants))
+    return {number: re.sub(r"0x\w+|block_\d+", "", str(steps)) for number, steps in blocks.items()}
 
 
 def _narrowed(config: ModelConfig) -> ModelConfig:

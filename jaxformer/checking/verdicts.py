@@ -39,7 +39,7 @@ def check(model: Any, variables: Any = None) -> dict[str, str | None]:
             length = min(whole.length, WIDEST_AT_FULL_SIZE) if subjects else whole.length
             subjects.append(_runnable(Subject(whole.model, length), variables["params"]))
         return {
-            name: next(filter(None, (properties.fault(subject, name) for subject in subjects)), None)
+            name: next(filter(None, (properties.fault(subject, name, True) for subject in subjects)), None)
             for name in _applying(model)
         }
 
@@ -65,14 +65,18 @@ class Uncheckable(InputError):
 
 
 def _runnable(subject: Subject, params: Any) -> Subject:
-    try:
-        subject = subject.enlivened(params)
-        output = subject.seen(Call(np.arange(subject.length, dtype=np.int32)[None] % subject.vocab_size))[OUTPUT]
-    except Exception as error:  # of the researcher's code
-        raise Uncheckable(f"the model cannot be checked, since it fails on a row of ids: {error!r}") from error
-    if np.isnan(output).any():
-        raise Uncheckable("the model cannot be checked, since its output for a row of ids is not a number.")
-    return subject
+    makers: list[Any] = [functools.partial(subject.enlivened, params), *[subject.as_initialised] * (params is None)]
+    for make in makers:
+        try:
+            lively = make()
+            output = lively.seen(Call(np.arange(subject.length, dtype=np.int32)[None] % subject.vocab_size))[OUTPUT]
+        except Exception as error:  # of the researcher's code
+            raise Uncheckable(f"the model cannot be checked, since it fails on a row of ids: {error!r}") from error
+        if "causal" in _applying(subject.model) and (output.ndim < 2 or len(output) != subject.length):
+            raise Uncheckable("the model cannot be checked, since it has no output for each token.")
+        if not np.isnan(output).any():
+            return lively
+    raise Uncheckable("the model cannot be checked, since its output for a row of ids is not a number.")
 
 
 def _apart(work: Callable[[], T]) -> T:
@@ -91,7 +95,7 @@ def is_stock(model: Any) -> bool:
     return type(model) in MODELS.values() and not model.custom_parts()
 
 
-def first_fault(model: Any, names: Iterable[str], length: int | None = None) -> str | None:
+def first_fault(model: Any, names: Iterable[str], length: int | None = None, in_training: bool = False) -> str | None:
     """That of the first of these properties which a researcher's model breaks. Each verdict is remembered.
 
     Raises:
@@ -103,24 +107,28 @@ def first_fault(model: Any, names: Iterable[str], length: int | None = None) -> 
     remembered: Any = _judge.__wrapped__
     with contextlib.suppress(TypeError):
         remembered = hash(plain.model) and _judge
-    return next(filter(None, map(remembered(plain.model, plain.length), names)), None)
+    judge = remembered(plain.model, plain.length)
+    return next(filter(None, (judge(name, in_training) for name in names)), None)
 
 
 @functools.lru_cache(maxsize=16)
-def _judge(model: Hashable, length: int) -> Callable[[str], str | None]:
+def _judge(model: Hashable, length: int) -> Callable[[str, bool], str | None]:
     subject = _apart(lambda: _runnable(Subject(model, length).twin(), None))
-    return functools.cache(lambda name: _apart(lambda: properties.fault(subject, name)))
+    return functools.cache(lambda *asked: _apart(lambda: properties.fault(subject, *asked)))
 
 
-def require_sound(model: Any, length: int | None, way_out: str, packed: bool = False, batched: bool = True) -> None:
+def require_sound(
+    model: Any, length: int | None, *, in_training: bool, packed: bool = False, batched: bool = True
+) -> None:
     """Refuse a model whose loss or scores would be wrong. Padding after a causal stack's tokens is harmless."""
     applying = _applying(model)
     names = [name for name in applying if name == "causal" or (name == "batch" and batched)]
     names += ["right_padding"] * ("causal" not in applying or isinstance(model, EncoderDecoder))
     try:
-        found = first_fault(model, names + ["packing"] * packed, length)
+        found = first_fault(model, names + ["packing"] * packed, length, in_training)
     except Uncheckable as why:
-        log.info(why)
+        log.warning(why)
         return
     if found:
+        way_out = "set train.check=false" if in_training else "pass check=False"
         raise InputError(f"{found} If that is meant, {way_out}.")

@@ -47,7 +47,13 @@ class UsesModel:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadsText:
     parse_special: tyro.conf.DisallowNone[bool | None] = None
-    """Whether text that spells a special token becomes that token. By default not, and text full of them is refused."""
+    """Let text that spells a special token become that token."""
+    no_parse_special: bool = False
+    """Keep it as text, as by default, even where there is so much of it that it would be refused."""
+
+    def __post_init__(self) -> None:
+        if self.no_parse_special:
+            object.__setattr__(self, "parse_special", False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

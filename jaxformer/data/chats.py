@@ -3,6 +3,7 @@
 A reply is trained in the context that generation would give it, up to and including a token at which generation stops.
 """
 
+import collections
 import functools
 import os
 import re
@@ -11,7 +12,7 @@ from typing import Any
 
 from jaxformer.data.instructions import Instruction
 from jaxformer.data.messages import REASONING, Message, is_trained
-from jaxformer.data.templates import any_of, endings, fitted, render
+from jaxformer.data.templates import any_of, endings, fitted, render, stopping_at
 from jaxformer.errors import InputError
 from jaxformer.tokenization.tokenizers import NEAR, Tokenizer
 
@@ -31,6 +32,7 @@ def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message], tools: Any = 
 
 def encode_prompt(tokenizer: Tokenizer, row: Instruction) -> list[int]:
     """The tokens before a record's last reply."""
+    row = _unless_templated(tokenizer, row)
     if row.messages and (tokenizer.chat_template or not row.plain):
         return chat_prompt(tokenizer, row.messages[:-1], row.tools, row.options)
     assert row.plain
@@ -39,11 +41,32 @@ def encode_prompt(tokenizer: Tokenizer, row: Instruction) -> list[int]:
     return tokenizer.encode_prompt(row.plain[0])
 
 
-def encode_instruction(tokenizer: Tokenizer, row: Instruction, may_cut: bool = False) -> list[Example]:
+def _unless_templated(tokenizer: Tokenizer, row: Instruction) -> Instruction:
+    """A prompt that opens with a special token has been through its template, and is taken as it is."""
+    if not (tokenizer.parses_special and row.plain and row.messages):
+        return row
+    *earlier, prompt, reply = (message["content"] for message in row.messages)
+    if not prompt.lstrip().startswith(tuple(tokenizer.special_tokens.keys() - {tokenizer.mask_token})):
+        return row
+    if any(text.strip() not in prompt for text in earlier):
+        raise InputError(f"{row.where}, has a prompt in a template's form, and further turns; write them into it.")
+    return row._replace(messages=None, plain=(prompt, reply))
+
+
+def stopping_at_closers(tokenizer: Tokenizer, rows: Sequence[Instruction]) -> Tokenizer:
+    """With the special token that most completions end in, after their text, as one of its end tokens."""
+    last = re.compile(rf"(?s).{any_of(tokenizer.special_tokens).pattern}\Z")
+    ends = (last.search(row.plain[1].rstrip()[-NEAR:]) for row in rows if row.plain and tokenizer.parses_special)
+    counts = collections.Counter(end[1] for end in ends if end)
+    return stopping_at(tokenizer, [token for token, count in counts.items() if 2 * count > len(rows)])
+
+
+def encode_instruction(tokenizer: Tokenizer, row: Instruction, lost: list[str] | None = None) -> list[Example]:
     """A record as one example; or as several, where a reply's context does not go on from the reply before it.
 
-    With `may_cut`, the template may leave out some of the record's text.
+    What the template leaves out is refused, or added to `lost` if that is given.
     """
+    row = _unless_templated(tokenizer, row)
     if row.plain and not (row.messages and tokenizer.chat_template):
         prompt, completion = row.plain
         if not completion.rstrip().endswith(endings(tokenizer).tokens) or not tokenizer.parses_special:
@@ -56,7 +79,7 @@ def encode_instruction(tokenizer: Tokenizer, row: Instruction, may_cut: bool = F
         return [[(encode_prompt(tokenizer, row), False), (reply, True)]]
     examples, done = list[Example](), ""
     try:
-        for context, text in _exchanges(tokenizer, row, may_cut):
+        for context, text in _exchanges(tokenizer, row, lost):
             if not (examples and context.startswith(done)):
                 examples, done = [*examples, []], ""
             examples[-1].append((_encode(tokenizer, done, context[len(done) :]), False))
@@ -67,7 +90,7 @@ def encode_instruction(tokenizer: Tokenizer, row: Instruction, may_cut: bool = F
     return examples
 
 
-def _exchanges(tokenizer: Tokenizer, row: Instruction, may_cut: bool) -> Iterator[tuple[str, str]]:
+def _exchanges(tokenizer: Tokenizer, row: Instruction, lost: list[str] | None) -> Iterator[tuple[str, str]]:
     """The text of each trained reply's context, and its own."""
     assert row.messages
     if len(row.messages) > MOST_TURNS:
@@ -78,11 +101,13 @@ def _exchanges(tokenizer: Tokenizer, row: Instruction, may_cut: bool) -> Iterato
         earlier, message = messages[:turn], messages[turn]
         context = rendered(earlier, True)
         reply = _with_thought(context, *_added(rendered, earlier, message, context), message)
-        lost = _lost_from_context(rendered, earlier, checked, tools, context) or _lost_from_reply(message, reply)
-        if lost and not may_cut:
+        part = _lost_from_context(rendered, earlier, checked, tools, context) or _lost_from_reply(message, reply)
+        if part and lost is not None:
+            lost.append(part)
+        elif part:
             raise InputError(
-                f"the chat template of {tokenizer.name} leaves out {lost}. Write that into the text of a turn that it "
-                "shows, or set data.truncate=true (--truncate) to go without it."
+                f"the chat template of {tokenizer.name} leaves out {part}. Write that into the text of a turn that it "
+                "shows, or set data.skip=any (--skip=any) to go without it."
             )
         checked = turn
         yield context, _closed(tokenizer, reply, message)

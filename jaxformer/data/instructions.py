@@ -29,6 +29,7 @@ from jaxformer.errors import InputError
 _FIELDS = {"response": "completion", "output": "completion", "context": "input", "functions": "tools"}
 _FIELDS |= {"conversations": "messages", "conversation": "messages", "system_prompt": "system"}
 _USUAL_FIELDS = {*_FIELDS, *_FIELDS.values(), "prompt", "instruction", "history"}
+_MAY_BE_BAD = "0", "0.0", "-1", "bad", "rejected"
 _LABELS = "label", "kto_tag"  # TRL's and LLaMA-Factory's
 
 
@@ -73,7 +74,7 @@ def _fields(record: dict[str, Any], data: DataConfig) -> dict[str, Any]:
     """`named_fields`, or the two columns that the config names. GSM8K's two are an instruction and its reply."""
     by_key = {column_key(name): value for name, value in record.items()}
     asked, answer = column_key(data.text_column or ""), column_key(data.target_column or "")
-    if by_key.keys() == {"question", "answer"}:
+    if by_key.keys() - {"id", "idx", "index"} == {"question", "answer"}:
         asked, answer = asked or "question", answer or "answer"
     named = {"completion": by_key.pop(answer, None)} if answer else {}
     if asked:
@@ -135,6 +136,9 @@ def _instructions(source: Source) -> Iterator[Instruction | Skipped]:
             yield record[OVERFLOW]
             continue
         _note_unread(fields, source, where)
+        turns = from_json(fields.get("messages") or fields.get("prompt")) if data.target_column else None
+        if isinstance(turns, list) and any(map(is_reply, turns[-1:])):
+            raise InputError(f"{where}, ends with a reply already, so data.target_column has no place; remove one.")
         if _is_bad(fields, data.label_column, where):
             yield Skipped(number, "labelled as bad", empty=True)
         elif instruction := instruction_from(fields, source, number):
@@ -155,14 +159,14 @@ def _is_bad(fields: dict[str, Any], column: str | None, where: str) -> bool:
     """As KTO's files say, with false. A 0 may be a class's number, so it counts only in a column that is named."""
     names = _LABELS if column is None else [column_key(column)]
     label = next((str(fields[name]).strip().lower() for name in names if name in fields), "")
-    if label in ("0", "0.0") and not column:
+    if label in _MAY_BE_BAD and not column:
         raise InputError(
-            f"{where}, is labelled 0. If that marks a bad reply, name its column in data.label_column to leave those "
-            "out; if not, set data.label_column=''."
+            f"{where}, is labelled {label}. If that marks a bad reply, name its column in data.label_column to leave "
+            "those out; if not, set data.label_column=''."
         )
-    if column and label not in ("true", "1", "1.0", "false", "0", "0.0"):
+    if column and label not in ("true", "1", "1.0", "good", "chosen", "false", *_MAY_BE_BAD):
         raise InputError(f"{where}, has the {column} {label!r}; for chats, data.label_column holds true or false.")
-    return label in ("false", "0", "0.0")
+    return label in ("false", *_MAY_BE_BAD)
 
 
 def _note_unread(fields: dict[str, Any], source: Source, where: str) -> None:
@@ -171,7 +175,9 @@ def _note_unread(fields: dict[str, Any], source: Source, where: str) -> None:
         raise InputError(f"{where}: {nested[0].partition('.')[0]} holds an object, where text or a list is needed.")
     outranked = {"prompt"} if fields.get("instruction") else set()
     outranked |= {"prompt", "instruction", "input", "context", "history"} if fields.get("messages") else set()
-    for name in fields.keys() - (_USUAL_FIELDS - outranked) - {*_LABELS, "chat_template_kwargs", "enable_thinking"}:
+    read = {column_key(source.data.label_column or ""), "chat_template_kwargs", "enable_thinking"}
+    read |= {name for name in _LABELS if str(fields.get(name)).lower() in ("true", "false")}
+    for name in fields.keys() - (_USUAL_FIELDS - outranked) - read:
         source.note(f"the field {name} is not read.")
 
 

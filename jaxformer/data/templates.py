@@ -90,10 +90,10 @@ def _compiled(template: str) -> Any:
 def render(
     tokenizer: Tokenizer, messages: Sequence[Message], invite_reply: bool, tools: Any = None, options: Any = None
 ) -> str:
-    """The text of a conversation. Of a record's `options`, only a switch or a blank one may be unknown."""
+    """The text of a conversation. Of a record's `options`, only thinking or a blank one may be unknown."""
     source = _source(tokenizer, bool(tools))
     for name, value in (options or {}).items():
-        if name in _RESERVED or (value and value is not True and not _has_option(source, name)):
+        if name in _RESERVED or not (name == "enable_thinking" or value in ("", []) or _has_option(source, name)):
             raise InputError(f"the chat template of {tokenizer.name} has no option {name}; leave it out.")
     given = {"messages": messages, "add_generation_prompt": invite_reply, "tools": tools, "documents": None}
     try:
@@ -188,7 +188,12 @@ def endings(tokenizer: Tokenizer) -> Endings:
 def for_training(tokenizer: Tokenizer, data: DataConfig) -> Tokenizer:
     """`as_configured`, and stopping at the tokens that close its template's replies."""
     tokenizer = as_configured(tokenizer, data)
-    closing = (tokenizer.special_tokens.get(token) for token in endings(tokenizer).tokens)
+    return stopping_at(tokenizer, endings(tokenizer).tokens)
+
+
+def stopping_at(tokenizer: Tokenizer, tokens: Sequence[str]) -> Tokenizer:
+    """With these special tokens among its end tokens."""
+    closing = map(tokenizer.special_tokens.get, tokens)
     added = [token for token in closing if token is not None and token not in tokenizer.stop_ids]
     if not added:
         return tokenizer

@@ -91,7 +91,7 @@ def encode_documents(
         parts, lasts = [start[:0]], []
         for before, text in job:
             if text is None:
-                parts.append(end[:0] if parse_special and before.endswith(tokenizer.decode(end)) else end)
+                parts.append(end[:0] if parse_special and before.rstrip().endswith(tokenizer.decode(end)) else end)
             else:
                 ids = tokenizer.encode_after(before, text)
                 parts += [start, ids] if text and not before and not np.array_equal(ids[:1], start) else [ids]

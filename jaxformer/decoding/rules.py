@@ -27,15 +27,19 @@ def generation_rules(model: Any, tokenizer: Tokenizer, **given: Any) -> dict[str
     rules["banned_ids"] += [*theirs.get("suppress_tokens", []), *(x[0] for x in words if x[0] not in rules["eos_id"])]
     rules |= {"repetition_penalty": tokenizer.repetition_penalty, "min_new_tokens": theirs.get("min_new_tokens")}
 
-    asks_to_sample = any(name in given for name in _SAMPLING)
+    asks_to_sample = any(given.get(name) for name in _SAMPLING)
     if beams := given.get("beams", theirs["num_beams"] if theirs.get("num_beams", 1) > 1 and not asks_to_sample else 0):
         rules |= {"beams": beams, "length_penalty": theirs.get("length_penalty", 1.0), "early_stopping": True}
     elif theirs.get("do_sample"):
-        rules |= {name: theirs[name] for name in _SAMPLING if theirs.get(name)}
+        rules |= {
+            name: x for name in _SAMPLING if (x := theirs.get(name, 50 * (name == "top_k")))
+        }  # 50 is their default
     elif "do_sample" in theirs and not asks_to_sample:
         rules["temperature"] = 0.0
 
     lacking = _LACKING | (_LACKING_IN_SAMPLING if not beams and (rules | given).get("temperature", 1) else {})
+    if beams and "beams" not in given and "temperature" not in given:
+        lacking |= {"do_sample": False}  # among beams
     if isinstance(model, EncoderDecoder):
         rules |= {"first_id": theirs.get("forced_bos_token_id"), "no_repeat_ngram": theirs.get("no_repeat_ngram_size")}
         # Their min_length counts the decoder's start token.

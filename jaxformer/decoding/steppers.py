@@ -11,29 +11,36 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxformer import checking
 from jaxformer.nn.cache import Cache
-from jaxformer.nn.models import EncoderDecoder, has_stock_call, has_stock_head
+from jaxformer.nn.models import EncoderDecoder, has_stock_head, not_training
 
 log = logging.getLogger(__name__)
 
-# From the fastest: with a KV cache; each step anew, on rows with room at their end; each row alone, at its own length.
-Method = Literal["cached", "recomputed", "exact"]
+# With a KV cache. Or each step anew: on rows with room at their end; on rows of the model's whole length; with a mask
+# over that room; or each row alone, at its own length.
+Method = Literal["cached", "recomputed", "whole", "masked", "exact"]
+
+_ONE_BY_ONE = "each row is decoded alone, and each length is compiled."
 
 
 def sound_method(model: Any, cache: bool, padded: bool) -> Method:
     """The fastest that gives the forward pass's logits. `padded` says whether any prompt of a GPT may have padding."""
+
+    def fault(*names: str) -> str | None:
+        return checking.first_fault(model, names)
+
     try:
-        fault = checking.first_fault(model, ["batch", "causal"])
-    except checking.Uncheckable as why:
-        say_slower(f"each row is decoded alone, and each length is compiled, since {why}")
+        why = fault("batch", "causal")
+    except checking.Uncheckable as error:
+        say_slower(f"{_ONE_BY_ONE} {str(error).capitalize()}")
         return "exact"
-    if cache and not fault and not (fault := checking.first_fault(model, ["cache", *["padding"] * padded])):
+    if cache and not why and not (why := fault("cache", *["padding"] * padded)):
         return "cached"
-    if inexact := checking.first_fault(model, ["batch", "causal", "length"]):
-        say_slower(f"each row is decoded alone, and each length is compiled. {inexact}")
-        return "exact"
-    if fault:
-        say_slower(f"each step is computed anew. {fault}")
-    return "recomputed"
+    method: Method = "whole" if fault("any_length") else "recomputed"
+    if inexact := fault("batch", "causal", *["length"] * (method == "recomputed")):
+        method, why = "exact" if fault("batch", "right_padding") else "masked", inexact
+    if why:
+        say_slower(f"{_ONE_BY_ONE if method == 'exact' else 'each step is computed anew.'} {why}")
+    return method
 
 
 @functools.lru_cache(maxsize=16)
@@ -48,7 +55,7 @@ class State(NamedTuple):
     Attributes:
         cache: keys and values, unless each step is recomputed.
         window: the latest tokens from the left, and how many each row has, if any step is recomputed.
-        source: an encoder's output, or for a model with a call of its own the source's ids; and their mask.
+        source: an encoder's output, or for a researcher's model without a cache the source's ids; and their mask.
     """
 
     cache: Cache | None
@@ -72,12 +79,12 @@ class Stepper:
         source: Any = None
         is_cached = self.method == "cached"
         if isinstance(self.model, EncoderDecoder):
-            encodes = is_cached or (has_stock_call(self.model) and self.method != "exact")
+            encodes = is_cached or checking.is_stock(self.model)
             source = self.model.apply(self.variables, prompts, mask, method="encode") if encodes else prompts, mask
             prompts, mask = jnp.full_like(prompts[:, :1], self.model.config.start_id), jnp.ones_like(mask[:, :1])
         limit = self.model.config.max_length
         needed = prompts.shape[1] + self.new_tokens - 1
-        capacity = min(needed, limit)
+        capacity = limit if self.method == "whole" else min(needed, limit)
         prompts, mask = prompts[:, -limit:], mask[:, -limit:]
         window = None
         if needed > limit or not is_cached:
@@ -118,7 +125,7 @@ class Stepper:
             elif has_stock_head(model):
                 hidden, extended = model.hidden_states(tokens, mask, cache=cache)
             else:
-                logits, extended = model(tokens, mask, cache=cache)
+                logits, extended = model(tokens, mask, cache=cache, **not_training(model))
                 return extended, logits[:, -1]
             return extended, model.logits(hidden[:, -1])
 
@@ -129,12 +136,14 @@ class Stepper:
 
         def logits_at(tokens: Array, counts: Array, source: Any) -> Array:
             def of(model: Any) -> Array:
-                last = jnp.arange(len(tokens)), counts - 1
+                last, own = (jnp.arange(len(tokens)), counts - 1), not_training(model)
+                mask = [jnp.arange(tokens.shape[1]) < counts[:, None]] if self.method == "masked" else []
+                if source is None and has_stock_head(model):
+                    return model.logits(model.hidden_states(tokens, *mask)[0][last])
                 if source is None:
-                    apart = has_stock_head(model)
-                    return model.logits(model.hidden_states(tokens)[0][last]) if apart else model(tokens)[last]
+                    return model(tokens, *mask, **own)[last]
                 if jnp.issubdtype(source[0].dtype, jnp.integer):
-                    return model(source[0], tokens, source[1])[last]
+                    return model(source[0], tokens, source[1], *mask, **own)[last]
                 return model.logits(model.decode(tokens, source[0], None, source[1])[0][last])
 
             return self.model.apply(self.variables, method=of)

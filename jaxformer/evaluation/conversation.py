@@ -45,7 +45,9 @@ class Conversation:
         require_finite(loaded)
         options = generation_rules(loaded.model, loaded.tokenizer, **options)
         if "beams" in options:
-            raise InputError(f"{loaded.name} is set to search with beams, which chat cannot; give --temperature.")
+            raise InputError(
+                f"{loaded.name} is set to search with beams, which chat cannot; give --ignore-generation-config."
+            )
         self._stop = options.pop("stop")
         window = min(context_window(loaded.model, window), window or USUAL_WINDOW)
         self._session = Session(loaded.model, loaded.variables, window, jax.random.key(seed), **options)

@@ -1,6 +1,7 @@
 """A model of ours as lm-evaluation-harness wants it. It needs the `harness` extra."""
 
 import collections
+import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +30,7 @@ class HarnessModel(LM):
     def __init__(self, loaded: Loaded, window: int | None, batch_size: int | None, seed: int) -> None:
         super().__init__()
         loaded.require("the harness", GPT)
+        loaded = dataclasses.replace(loaded, tokenizer=loaded.tokenizer.parsing(True))  # as in its own back end
         self.loaded, self.batch_size, self._key = loaded, batch_size, jax.random.key(seed)
         self.max_length = likelihood.context_window(loaded.model, window)
 

@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 
 
 def with_flags(loaded: Loaded, data: DataConfig, ignore_generation_config: bool = False) -> Loaded:
-    """With a tokenizer that reads as `data` says. Where that leaves special tokens open, a run's own choice holds."""
+    """With a tokenizer that reads as `data` says. Unless that says otherwise, a run parses special tokens if it did."""
     if loaded.tokenizer is None:
         return loaded
-    if data.parse_special is None and loaded.config:
-        data = dataclasses.replace(data, parse_special=loaded.config.data.parse_special)
+    if data.parse_special is None and loaded.config and loaded.config.data.parse_special:
+        data = dataclasses.replace(data, parse_special=True)
     tokenizer = as_configured(loaded.tokenizer, data)
     return dataclasses.replace(loaded, tokenizer=without_rules(tokenizer) if ignore_generation_config else tokenizer)
 

@@ -115,7 +115,9 @@ def _score_texts(
     calls = []
     batches = _batches(row_lengths(rows), limit, budget, batch_size)
     with contextlib.suppress(checking.Uncheckable):
-        if fault := checking.first_fault(model, ["batch", "causal", "length"], limit):
+        if checking.first_fault(model, ["any_length"], limit):
+            batches = [(np.array([index]), limit) for index in range(len(texts))]
+        elif fault := checking.first_fault(model, ["batch", "causal", "length"], limit):
             log.info(f"each text is scored alone, at its own length, which is slower. {fault}")
             batches = [(np.array([index]), len(text) - 1) for index, text in enumerate(texts)]
     for indices, width in batches:

@@ -164,7 +164,7 @@ def preference(loaded: Loaded, request: Request) -> dict[str, Any]:
     loaded.require("--metric=preference", GPT)
     rows, record = read_preferences(request.data.path, request.data)[: request.limit], loaded.provenance.record
     limit = Limit(likelihood.context_window(loaded.model, request.window), request.data.truncate)
-    pairs = ReplyPairs(rows, loaded.tokenizer, limit)
+    pairs = ReplyPairs(rows, loaded.tokenizer, limit, request.data.skip)
     show_example(loaded.tokenizer, *pairs.sides[0].pieces(0))
 
     def margins(scored: Loaded) -> np.ndarray:

@@ -40,7 +40,7 @@ def perplexity(loaded: Loaded, request: Request) -> dict[str, Any]:
     if (request.stride or 0) > length:
         raise InputError(f"--stride={request.stride} would skip tokens; use at most the window, {length}.")
     if not isinstance(model, MaskedLM | EncoderDecoder) and holds_instructions(data):
-        examples = Instructions(read_instructions(data.path, data)[: request.limit], loaded.tokenizer, limit)
+        examples = Instructions(read_instructions(data.path, data)[: request.limit], loaded.tokenizer, limit, data.skip)
         show_example(loaded.tokenizer, *examples.pieces(0))
         return _score(loaded, InstructionTuning(), each_once(examples, request.batch_size or 4, 3))
     if isinstance(model, EncoderDecoder):

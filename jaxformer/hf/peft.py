@@ -80,7 +80,8 @@ class Adapter:
         """The base's `tensors` with the adapter's. `tied` names the token table and the head, if they are one."""
         if (path := self.files.find(WEIGHTS)) is None:
             raise InputError(f"{self.files.name} has no {WEIGHTS}; pickled weights (.bin) are not read.")
-        renamed = [(tensor.name.removeprefix(PREFIX).replace(".base_layer.", "."), tensor) for tensor in header(path)]
+        tuned = (tensor for tensor in header(path) if ".original_module." not in tensor.name)
+        renamed = [(re.sub(r"\.(base_layer|modules_to_save)\.", ".", x.name.removeprefix(PREFIX)), x) for x in tuned]
         whole = by_table_names({name: x for name, x in renamed if not _FACTOR.fullmatch(name)}, family)
         factors: dict[tuple[str, bool], dict[str, Any]] = collections.defaultdict(dict)
         for name, tensor in renamed:

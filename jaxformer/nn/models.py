@@ -1,6 +1,7 @@
 """The models besides GPT, and the table of all of them."""
 
 import dataclasses
+import inspect
 from types import EllipsisType
 from typing import Any, ClassVar
 
@@ -203,3 +204,8 @@ def has_stock_call(model: Any) -> bool:
 def has_stock_head(model: Any) -> bool:
     """Whether its logits are also no more than `head_terms` says."""
     return has_stock_call(model) and type(model).logits is Transformer.logits
+
+
+def not_training(model: Any) -> dict[str, bool]:
+    """The keyword for a researcher's own `__call__` that names `train`, and so may need it."""
+    return {"train": False} if "train" in inspect.signature(model.__call__).parameters else {}

@@ -100,3 +100,5 @@ def _write_for_peft(folder: Path, loaded: Loaded, kind: str, base: str) -> None:
         raise InputError(f"PEFT cannot hold these adapters: {error} Use --format=jaxformer.") from error
     if loaded.tokenizer is not None:
         write_tokenizer_for(loaded.model.config, loaded.tokenizer, folder)
+        if len(ends := loaded.tokenizer.stop_ids) > 1:
+            log.info(f"Transformers takes its end tokens from the base model; give its generate eos_token_id={ends}.")

@@ -98,7 +98,7 @@ class Loaded:
     def require_sound(self, window: int | None, batched: bool = True) -> None:
         """Refuse a researcher's model whose scores would be wrong, unless its run was told not to check."""
         if not self.config or self.config.train.check:
-            checking.require_sound(self.model, window, "pass check=False", batched=batched)
+            checking.require_sound(self.model, window, in_training=False, batched=batched)
 
     def require_tokenizer(self, role: str, tokenizer: Tokenizer, refusal: str) -> None:
         """Refuse a model that would misread the ids of `tokenizer`."""

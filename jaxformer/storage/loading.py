@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxformer.config import Config, ModelConfig
 from jaxformer.config.sources import extended, own_fields
+from jaxformer.data.templates import endings, stopping_at
 from jaxformer.data.vocabularies import load_tokenizer
 from jaxformer.errors import InputError
 from jaxformer.hf import peft
@@ -239,7 +240,9 @@ def _from_run(run: RunFolder, checkpoint: str | int, model: Any, compute: Comput
     params = checkpoints.restore(run.checkpoints, _choose_step(run, checkpoint), "params")
     if "task" not in record.custom:
         check_fit(run.path, params, model)
-    return Loaded(str(run.path), model, {"params": params}, run.tokenizer(), Provenance.of_run(record))
+    tokenizer = run.tokenizer()
+    tokenizer = tokenizer and stopping_at(tokenizer, endings(tokenizer).tokens)  # not every release stored them
+    return Loaded(str(run.path), model, {"params": params}, tokenizer, Provenance.of_run(record))
 
 
 def _choose_step(run: RunFolder, checkpoint: str | int) -> int:

@@ -59,7 +59,7 @@ class ExampleTask(FileTask):
         """Of an example's tokens."""
         return Limit(self.config.sequence_length, self.config.data.truncate)
 
-    def read_splits(self, config: Config, tokenizer: Tokenizer | None) -> tuple[Rows, Rows]:
+    def read_splits(self, config: Config, tokenizer: Tokenizer | None) -> tuple[list[Any], list[Any]]:
         """Both splits' rows. Sets `config`, and `tokenizer` from the rows' texts unless one is given."""
         self.config, data = config, datasets.expand(config.data)
         train, valid = read_both(self.read, data, self.content)

@@ -1,5 +1,6 @@
 """Instruction tuning: next-token loss on the replies only."""
 
+import collections
 import logging
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
 from jaxformer.data.batching import Limit, Sequences
-from jaxformer.data.chats import encode_instruction
+from jaxformer.data.chats import encode_instruction, stopping_at_closers
 from jaxformer.data.instructions import Instruction, read_instructions
 from jaxformer.data.preview import show_example, stretches
 from jaxformer.errors import InputError
@@ -26,16 +27,19 @@ class Instructions:
         rows: the record that each is from. A chat may give several.
     """
 
-    def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: Limit) -> None:
+    def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: Limit, skip: str) -> None:
         tokenizer.require_plain(["\n".join(row.texts) for row in rows])
         tokens, marks, width = [], [], limit.tokens + 1  # the last token is only a target
         self.rows: list[Instruction] = []
+        lost: list[str] = []
         for row in rows:
-            for example in encode_instruction(tokenizer, row, may_cut=limit.truncate):
+            for example in encode_instruction(tokenizer, row, lost if skip == "any" else None):
                 ids, is_reply = zip(*example, strict=True)
                 tokens.append(np.concatenate(ids).astype(np.int32))
                 marks.append(np.repeat(is_reply, list(map(len, ids)))[:width])
                 self.rows.append(row)
+        for part, count in collections.Counter(lost).items():
+            log.info(f"under data.skip=any, {count:,} replies go without {part}, which the chat template leaves out.")
         limit.check((len(ids) - 1 for ids in tokens), self.rows)
         self.tokens, self.replies = Sequences(tokens, width), Sequences(marks, width)
         self.lengths = self.tokens.lengths - 1
@@ -76,7 +80,10 @@ class InstructionTuning(ExampleTask):
     def read_examples(self, config: Config, tokenizer: Tokenizer | None) -> None:
         """Sets `examples` and `held_out`."""
         train, valid = self.read_splits(config, tokenizer)
-        self.examples, self.held_out = (Instructions(rows, self.tokenizer, self.limit) for rows in (train, valid))
+        self.tokenizer = stopping_at_closers(self.tokenizer, train)
+        self.examples, self.held_out = (
+            Instructions(rows, self.tokenizer, self.limit, config.data.skip) for rows in (train, valid)
+        )
         self.bucket(self.examples, self.held_out)
 
     def announce(self, bucketed: bool = True) -> None:

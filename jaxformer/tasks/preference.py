@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxformer.config import Config, DataConfig, ModelConfig
 from jaxformer.data.batching import Limit
+from jaxformer.data.chats import stopping_at_closers
 from jaxformer.data.preview import show_example
 from jaxformer.data.prompts import read_preferences
 from jaxformer.errors import InputError
@@ -24,8 +25,10 @@ from jaxformer.tokenization.tokenizers import Tokenizer
 class ReplyPairs:
     """Tokenised prompts, each with its chosen and with its rejected reply. One that is equal once cut has no weight."""
 
-    def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: Limit) -> None:
-        self.sides = chosen, rejected = [Instructions([row[side] for row in rows], tokenizer, limit) for side in (0, 1)]
+    def __init__(self, rows: list[Any], tokenizer: Tokenizer, limit: Limit, skip: str) -> None:
+        self.sides = chosen, rejected = [
+            Instructions([row[side] for row in rows], tokenizer, limit, skip) for side in (0, 1)
+        ]
         for side in self.sides:
             if split := [row for row, following in itertools.pairwise(side.rows) if row is following]:
                 raise InputError(
@@ -72,7 +75,10 @@ class Preference(ExampleTask):
         if config.init_from is None:
             raise InputError("the task preference needs init_from: the model to start from, which is its reference.")
         train, valid = self.read_splits(config, tokenizer)
-        pairs, self.held_out = (ReplyPairs(rows, self.tokenizer, self.limit) for rows in (train, valid))
+        self.tokenizer = stopping_at_closers(self.tokenizer, [chosen for chosen, _ in train])
+        pairs, self.held_out = (
+            ReplyPairs(rows, self.tokenizer, self.limit, config.data.skip) for rows in (train, valid)
+        )
         self.use(pairs, self.held_out)
         self.tokens_per_example = float(sum(side.lengths.mean() for side in pairs.sides))
         for side in pairs.sides:

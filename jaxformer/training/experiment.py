@@ -103,8 +103,7 @@ def _require_sound(definition: Definition) -> None:
     is_known = isinstance(model, Transformer) or isinstance(definition.task, LanguageModeling | Preference | GRPO)
     has_finished = definition.stored and config.train.steps in checkpoint.saved_steps(definition.run.checkpoints)
     if config.train.check and is_known and not has_finished:
-        way_out, packed = "set train.check=false", config.data.packing
-        checking.require_sound(model, config.sequence_length, way_out, packed)
+        checking.require_sound(model, config.sequence_length, in_training=True, packed=config.data.packing)
 
 
 def build_experiment(definition: Definition) -> Experiment:

@@ -52,6 +52,8 @@ def with_old_defaults(config: Config, stored: Record | None, of_its_data: bool =
         old["data.labels"] = stored.labels
     if of_its_data and stored.data_fingerprint and _has_unclear_splits(config.data):
         old["data.split"] = "all"
+    if of_its_data and began.task in ("lm", "distillation") and _has_questions(config.data):
+        old["data.text_column"] = "question"
     if of_its_data and stored.revision < 2:
         old |= {"data.pair_column": ""} if began.task == "classification" else {}
         was_text = _was_running_text(config.data, took_no_chats=stored.revision == 0 and task is not None)
@@ -92,6 +94,15 @@ def _was_read_as_cp1252(data: DataConfig) -> bool:
     """The first release took all that is not Unicode for that."""
     with contextlib.suppress(InputError):
         return not any(x.text.encoding.startswith("utf") for x in Reader(data.path, data, quiet=True).kept)
+    return False
+
+
+def _has_questions(data: DataConfig) -> bool:
+    """Whether the records are a question and its answer today. Then the question was running text."""
+    with contextlib.suppress(InputError):
+        if not data.target_column and holds_instructions(data):
+            names = set(column_names(Reader(data.path, data, quiet=True).kept[0], "question"))
+            return names - {"id", "idx", "index"} == {"question", "answer"}
     return False
 
 

@@ -52,6 +52,7 @@ def scores(experiment: Experiment, params: Any, trial: bool = False) -> dict[str
             with contextlib.nullcontext() if trial else recorded_messages():
                 source = DataConfig.for_scoring(path=data, target_path=references.get(data), truncate=own.truncate)
                 source = dataclasses.replace(source, skip="any") if own.skip == "any" else source
+                source = dataclasses.replace(source, parse_special=own.parse_special)
                 request = Request(source, limit, window=record.config.model.max_length)
                 values[name] = score(loaded, metric, request)["value"]
         except InputError as error:

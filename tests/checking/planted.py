@@ -82,6 +82,11 @@ BUGS = {
         "a gate that starts shut": lambda m, x, context: (
             jax.nn.sigmoid(m.param("gate", lambda _: -20.0 * jnp.ones(()))) * following(x)
         ),
+        "only in training": lambda m, x, context: chosen_by_expert(m, x, context) if context.train else x,
+        "in 16 bits": lambda _, x, context: 0.01 * following(x).astype(jnp.bfloat16),
+        "behind a root": lambda m, x, context: (
+            jnp.sqrt(m.param("kernel", nn.initializers.ones, (2, 8))[0]) * following(x)
+        ),
         "a mean over the length": lambda _, x, context: x.mean(axis=-2, keepdims=True) + 0 * x,
     },
     "padding": {
@@ -95,7 +100,11 @@ BUGS = {
             careful(m, x, context) + at(x, 16) * context.document_starts[..., None] * previous(x)
         ),
     },
-    "cache": {"a convolution that keeps nothing": convolution("CAUSAL"), "a shift": careful},
+    "cache": {
+        "a convolution that keeps nothing": convolution("CAUSAL"),
+        "a shift": careful,
+        "behind a tiny scale": lambda m, x, context: m.param("scale", lambda _: jnp.full(8, 1e-6)) * previous(x),
+    },
     "batch": {
         "a mean over the rows": lambda _, x, context: x - x.mean(axis=0),
         "a faint neighbour": lambda _, x, context: 1e-6 * jnp.roll(x, 1, axis=0),

@@ -1,5 +1,6 @@
 """`jf.check` finds each planted bug, raises no false alarm, and keeps training and decoding right."""
 
+import dataclasses
 import functools
 
 import flax.linen as nn
@@ -21,7 +22,7 @@ SAME, CAUSAL = (mixing(convolution(padding), layer=0) for padding in ("SAME", "C
 
 @pytest.mark.parametrize(("name", "bug"), [(name, bug) for name, bugs in BUGS.items() for bug in bugs])
 def test_a_planted_bug_is_found_in_its_layer(name, bug):
-    found = first_fault(jf.GPT(CONFIG, block=mixing(BUGS[name][bug])), [name])
+    found = first_fault(jf.GPT(CONFIG, block=mixing(BUGS[name][bug])), [name], in_training=True)
     assert found.startswith("stack/block_1/mixer") and "an output moves by" in found and "Usually" in found
 
 
@@ -104,13 +105,25 @@ def test_a_leak_is_refused_before_training_sweeping_or_scoring_unless_it_is_mean
 
 
 class Contrary(jf.GPT):
-    def __call__(self, tokens, train=False):
+    def __call__(self, tokens, *, train):
         return -super().__call__(tokens)
 
 
 class ContraryTranslator(jf.EncoderDecoder):
-    def __call__(self, *arguments, **options):
-        return -super().__call__(*arguments, **options)
+    def hidden_states(self, *arguments, **options):
+        return -super().hidden_states(*arguments, **options)[0], None
+
+
+class LooksAhead(jf.nn.Attention):
+    def attend(self, queries, keys, values, context):
+        return super().attend(
+            queries, keys, values, dataclasses.replace(context, mask=jf.nn.Mask(False, context.token_mask))
+        )
+
+
+class ByKeys(jf.nn.Attention):
+    def attend(self, queries, keys, values, context):
+        return super().attend(queries, keys, values, context) * jnp.cos(keys.shape[-2])
 
 
 BY_LENGTH = mixing(lambda _, x, context: x.cumsum(-2) * jnp.cos(x.shape[-2]), layer=0)
@@ -121,16 +134,20 @@ TINY = small(num_layers=1, max_length=8, tie_embeddings=False)
     ("model", "way"),
     [
         (jf.GPT(TINY, block=CAUSAL), "computed anew"),
-        (jf.GPT(TINY, block=BY_LENGTH), "each length is compiled"),
+        (jf.GPT(TINY, attention=ByKeys), "each length is compiled"),
+        (jf.GPT(TINY, attention=LooksAhead), "computed anew"),
         (Contrary(TINY), "computed anew"),
         (ContraryTranslator(TINY), "computed anew"),
-        (jf.EncoderDecoder(TINY, block=CAUSAL), "each source is read alone"),
+        pytest.param(jf.EncoderDecoder(TINY, block=CAUSAL), "each source is read alone", marks=pytest.mark.slow),
     ],
-    ids=["convolution", "length", "own call", "own call with a source", "padded sources"],
+    ids=["convolution", "length", "prefix", "own call", "own call with a source", "padded sources"],
 )
 def test_generation_gives_the_forward_passs_tokens_and_says_how(model, way, messages):
     has_source, prompts = isinstance(model, jf.EncoderDecoder), [[5, 6, 7, 1, 2], [3, 4]]
-    variables, forward = random_variables(model, *[random_tokens(3)] * (1 + has_source)), jax.jit(model.apply)
+    variables = random_variables(
+        jf.GPT(TINY) if type(model) is Contrary else model, *[random_tokens(3)] * (1 + has_source)
+    )
+    forward = jax.jit(functools.partial(model.apply, train=False))
 
     def greedy(prompt):
         source, ids = ([np.array(prompt)], [0]) if has_source else ([], list(prompt))
@@ -141,7 +158,7 @@ def test_generation_gives_the_forward_passs_tokens_and_says_how(model, way, mess
     expected = list(map(greedy, prompts))
     assert jf.generate(model, variables, prompts, max_new_tokens=6, temperature=0.0).tolist() == expected
     assert any(way in line for line in messages)
-    if way == "computed anew" and type(model) is jf.GPT:  # under jit, as in GRPO
+    if model.block is CAUSAL and not has_source:  # under jit, as in GRPO
         tokens, mask = np.array([prompts[0], [3, 4, 9, 9, 9]]), np.arange(5) < [[5], [2]]
         search = jax.jit(lambda *x: jf.generate(model, *x, max_new_tokens=6, beams=1))
         assert search(variables, tokens, mask).tolist() == expected
@@ -155,3 +172,26 @@ def test_log_likelihoods_are_the_forward_passs_where_a_rows_length_counts():
         jax.nn.log_softmax(model.apply(variables, np.array(list(x)))[-1])[y] for x, y in ((b"abc", 101), (b"d", 102))
     ]
     np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_layer_that_differs_only_in_a_constant_stays_in_the_twin():
+    class Late(jf.nn.Block):
+        def __call__(self, x, context):
+            return super().__call__(
+                x + jnp.roll(x, 1, -2) * (jnp.arange(12) >= 1 - (context.layer == 3))[:, None], context
+            )
+
+    assert first_fault(jf.GPT(small(d_model=256, num_layers=5), block=Late), ["causal"]).startswith("stack/block_3 is")
+
+
+def test_a_head_of_one_number_is_no_fault_and_whole_chunks_are_decoded_in_full_rows():
+    class Values(jf.GPT):
+        def __call__(self, tokens):
+            return super().__call__(tokens)[..., 0]
+
+    assert first_fault(Values(TINY), ["causal"]) is None
+    in_fours = mixing(lambda _, x, context: x.reshape(-1, 4, 8).cumsum(-2).reshape(x.shape), layer=0)
+    model = jf.GPT(TINY, block=in_fours)
+    variables = random_variables(model, tokens := random_tokens(8))
+    found = jf.generate(model, variables, tokens[:5], max_new_tokens=1, temperature=0.0)
+    assert found[0] == model.apply(variables, tokens)[4].argmax()

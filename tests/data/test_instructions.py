@@ -27,7 +27,7 @@ def seen(tmp_path, record, template=TEMPLATE, form="jsonl", **fields):
         assert not is_reply or ids[-1] in tokenizer.stop_ids
         return ("«{}»" if is_reply else "{}").format("".join(map(tokenizer._parsing.id_to_token, ids)))
 
-    examples = chats.encode_instruction(tokenizer, row, may_cut=data.truncate)
+    examples = chats.encode_instruction(tokenizer, row, [] if data.skip == "any" else None)
     return " / ".join("".join(spelt(*piece) for piece in example) for example in examples).replace("▁", " ")
 
 
@@ -129,6 +129,8 @@ def test_fields_that_are_not_read_are_named(tmp_path, messages):
 def test_named_columns_are_a_prompt_and_its_reply_or_are_refused(tmp_path):
     record, named = {"q": "a", "a": "b", "completion": "c"}, {"text_column": "Q", "target_column": "a"}
     assert seen(tmp_path, record, form="csv", **named) == "<s> a«b</s>»"
+    with pytest.raises(jf.InputError, match="ends with a reply already"):
+        seen(tmp_path, {"messages": chat(*"ab"), "better": "c"}, target_column="better")
     with pytest.raises(jf.InputError, match=r"has no reply for data\.target_column"):
         seen(tmp_path, record, **named | {"target_column": "reply"})
 
@@ -270,8 +272,8 @@ def test_a_templates_options_come_from_the_record_or_else_from_the_config(tmp_pa
 def test_what_would_be_lost_is_refused(tmp_path, record, template, message):
     with pytest.raises(jf.InputError, match=message) as refusal:
         seen(tmp_path, record, template)
-    if "truncate" in str(refusal.value):
-        assert "«" in seen(tmp_path, record, template, truncate=True)
+    if "skip=any" in str(refusal.value):
+        assert "«" in seen(tmp_path, record, template, skip="any")
 
 
 @pytest.mark.parametrize(
@@ -299,6 +301,21 @@ def test_records_that_have_been_through_a_template_need_parse_special(tmp_path, 
         first_batch()
     assert "<s>user" in (parsed := first_batch(data__parse_special=True)) and "</s></s>" not in parsed
     assert "<s><s>" not in parsed and "▁<s>user" not in parsed and "▁<s>user" in first_batch(data__parse_special=False)
+
+
+@pytest.mark.parametrize("template", [None, TEMPLATE])
+def test_a_templated_record_is_not_templated_again_and_its_closing_token_stops_generation(tmp_path, template):
+    records = [{"system": "hi", "prompt": f"<s>hi{n}<|end|>a:", "completion": "b<|end|>\n"} for n in range(9)]
+    fields = {"data__path": write(tmp_path / "a.jsonl", jsonl(records)), "data__parse_special": True}
+    config = tiny_config(
+        "lm", tmp_path, data__tokenizer=sentencepiece_like(tmp_path / "t", template=template), **fields
+    )
+    (task := jf.LanguageModeling()).setup(config, None)
+    assert task.tokenizer.stop_ids == [2, 3]
+    assert [task.tokenizer.decode(ids) for ids, _ in task.chat_task.examples.pieces(0)] == [
+        "<s>hi0<|end|>a:",
+        "b<|end|>",
+    ]
 
 
 def test_a_stray_token_stays_text_and_the_log_tells_the_two_apart(tmp_path, messages):

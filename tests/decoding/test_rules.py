@@ -41,6 +41,9 @@ def test_generate_and_chat_follow_the_same_rules_or_refuse(cli, tmp_path, monkey
     )
     assert "--truncate" in cli("generate", model, f"--prompt={'a' * 70}")[2]
     assert "--parse-special" in cli("generate", model, "--prompt=<s>user:a</s>\n<s>b")[2]
+    flags = "--prompt=<s>a\n<s>b", "--ignore-generation-config", "--max-new-tokens=12"
+    parsed, spelt = (cli("generate", model, flag, *flags)[:2] for flag in ("--parse-special", "--no-parse-special"))
+    assert parsed[0] == spelt[0] == 0 and parsed != spelt
 
 
 @pytest.mark.parametrize(
@@ -50,7 +53,8 @@ def test_generate_and_chat_follow_the_same_rules_or_refuse(cli, tmp_path, monkey
         ({"temperature": 0.6}, {}, {"temperature": None}),
         ({"do_sample": False}, {"top_p": 0.5}, {"temperature": None}),
         ({"num_beams": 3, "length_penalty": 2.0}, {}, {"beams": 3, "length_penalty": 2.0}),
-        ({"num_beams": 3, "typical_p": 0.5}, {"temperature": 0.0}, {"beams": None}),
+        ({"num_beams": 3, "typical_p": 0.5}, {"temperature": 0.0}, {"beams": 3}),
+        ({"num_beams": 3, "do_sample": True}, {"temperature": 0.5}, {"beams": None, "top_k": 50}),
         ({"bad_words_ids": [[5], [2]], "suppress_tokens": [7]}, {}, {"banned_ids": [7, 5]}),
     ],
 )

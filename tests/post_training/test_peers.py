@@ -123,11 +123,14 @@ def test_the_advantages_loss_and_gradient_of_grpo_are_trls(peers, base, config, 
         np.testing.assert_allclose(own.detach(), peer.grad, atol=1e-4)
 
 
-def test_an_adapter_that_has_added_a_token_loads(peers, tmp_path):
+@pytest.mark.parametrize("saved", [None, ["embed_tokens", "lm_head"]])
+def test_an_adapter_that_has_added_a_token_loads(peers, tmp_path, saved):
     torch, transformers, peft = peers
     theirs = transformers.AutoModelForCausalLM.from_pretrained(base := exported(tmp_path / "base", "llama"))
     theirs.resize_token_embeddings(260)
-    theirs = peft.get_peft_model(theirs, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    theirs = peft.get_peft_model(
+        theirs, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, modules_to_save=saved)
+    )
     theirs.save_pretrained(tmp_path / "adapter")
     assert_same_logits(torch, theirs, jf.load(tmp_path / "adapter", base=base))
 
