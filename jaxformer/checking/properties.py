@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer.checking.subject import OUTPUT, SMALL, Call, Subject, Way
+from jaxformer.checking.calls import OUTPUT, Call, Way
+from jaxformer.checking.subject import SMALL, Subject
 from jaxformer.nn.models import EncoderDecoder
 
 TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2  # of the largest output; the second is for parts that compute in 16 bits
@@ -99,8 +100,9 @@ def length(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
 
 def any_length(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
     """It runs on a row that is not full, nor whole chunks."""
-    call = Call(_tokens(subject, rng, 1, _odd_length(subject)))
-    yield Probe(call, call, "")
+    for width in _odd_length(subject), max(subject.length - 1, 1):
+        call = Call(_tokens(subject, rng, 1, width))
+        yield Probe(call, call, "")
 
 
 def _odd_length(subject: Subject) -> int:
@@ -108,13 +110,15 @@ def _odd_length(subject: Subject) -> int:
 
 
 def cache(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
-    """Against the full pass, without padding and with some. The cache has another number of slots than that."""
+    """Against the full pass, with padding and without; and against a pass much shorter than the cache."""
     tokens = _tokens(subject, rng, 1, min(subject.length, WIDEST))
-    for padded in 0, 1:
+    for padded in 1, 0:
         mask = np.arange(tokens.shape[1])[None] >= padded
         whole = Call(tokens, slice(padded, tokens.shape[1] - 1), mask)
         steps = Call(tokens[:, :-1], whole.places, mask[:, :-1], way="cached")
         yield Probe(whole if padded else whole._replace(mask=None), steps, "cached steps")
+    short = slice(min(_odd_length(subject), tokens.shape[1] - 1))
+    yield Probe(Call(tokens[:, short]), steps._replace(places=short), "cached steps")
 
 
 def batch(subject: Subject, rng: np.random.Generator) -> Iterator[Probe]:
@@ -193,9 +197,9 @@ def _first_failure(subject: Subject, probes: Iterator[Probe]) -> Probe | None:
 def _has_slope(subject: Subject, call: Call) -> bool:
     """Tells a faint leak from the rounding of an FFT or a rescaling: only the leak's gradient is linear."""
     with contextlib.suppress(Exception):  # not all code has a gradient
-        once, thrice = (subject.slopes(call, scale)[call.nudges != 0] for scale in (1.0, 3.0))
-        is_linear = np.abs(once - thrice) < (COARSE_TOLERANCE if subject.rounds_coarsely else 1e-3) * np.abs(once)
-        return bool(is_linear.any() and is_linear[np.abs(once) > np.abs(once).max() / 2].all())
+        once, thrice = (subject.slopes(call, scale)[:, call.nudges != 0] for scale in (1.0, 3.0))
+        bound = COARSE_TOLERANCE if subject.rounds_coarsely else 1e-3
+        return bool(np.abs(once - thrice).sum() < bound * np.abs(once).sum())
     return False
 
 

@@ -1,4 +1,4 @@
-"""A model under test: a small twin of it with lively weights, and the ways to call that."""
+"""A model under test: a small twin of it, with weights that hide no path."""
 
 import collections
 import contextlib
@@ -6,10 +6,8 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-import flax.core.tracers
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,36 +15,15 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.extend.core import Literal as Constant
 
+from jaxformer.checking.calls import OUTPUT, Activations, Call, activations, apply, forward, looked_at
 from jaxformer.config import ModelConfig, derived
-from jaxformer.nn.cache import Cache
 from jaxformer.nn.layers import Layer
-from jaxformer.nn.models import Classifier, Decoder, EncoderDecoder, Transformer, not_training
+from jaxformer.nn.models import Transformer
 from jaxformer.ops.compute import Compute
 
-Way = Literal["whole", "source", "cached"]  # in "source", the tokens are an encoder-decoder's source
-Activations = dict[tuple[str, int], Any]  # in order, each under the layer that has made it and a count
-OUTPUT = "the model's own code", 0
 SMALL = 200_000  # parameters; a larger model gets a twin
 _NO_DROPOUT: dict[str, Any] = {x.name: 0.0 for x in dataclasses.fields(ModelConfig) if x.name.endswith("dropout")}
 MOST_TOKENS, USUAL_TOKENS = 2048, 64  # of a row; the second is for a module that does not say
-PREFILL, OTHER_SIDE = 3, 2  # tokens; the second are of the side of an encoder-decoder that is not probed
-
-
-class Call(NamedTuple):
-    """One forward pass, and the `places` of its `row` that are looked at.
-
-    Attributes:
-        nudges: for each token, how much of a fixed vector is added to its embedding.
-    """
-
-    tokens: np.ndarray
-    places: slice = slice(None)
-    mask: np.ndarray | None = None
-    segments: np.ndarray | None = None
-    row: int = 0
-    nudges: Any = None
-    way: Way = "whole"
-    train: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,7 +33,6 @@ class Subject:
     model: Any
     length: int
     params: Any = None
-    _latest: dict[Any, Activations] = dataclasses.field(default_factory=dict)  # probes share one of their two calls
 
     @classmethod
     def of(cls, model: Any, length: int | None) -> "Subject":
@@ -66,7 +42,7 @@ class Subject:
         if isinstance(model, Layer):
             config = model.config
             if isinstance(model, Transformer):
-                config = dataclasses.replace(config, **_NO_DROPOUT)
+                config = dataclasses.replace(config, balance_weight=0.0, **_NO_DROPOUT)
                 config = dataclasses.replace(
                     config, vocab_size=config.vocab_size or 64, num_classes=config.num_classes or 2
                 )
@@ -90,7 +66,7 @@ class Subject:
 
     def _init(self) -> Any:
         call = Call(np.zeros((1, self.length), np.int32))
-        return nn.meta.unbox(self.model.init(jax.random.key(0), method=lambda model: _forward(model, call))["params"])
+        return nn.meta.unbox(self.model.init(jax.random.key(0), method=lambda model: forward(model, call))["params"])
 
     @functools.cached_property
     def _traced(self) -> tuple[Any, Any, Any]:
@@ -100,11 +76,7 @@ class Subject:
 
     def _jaxpr(self, shapes: Any, train: bool) -> tuple[Any, Any]:
         call = Call(np.zeros((1, self.length), np.int32), train=train)
-        return jax.make_jaxpr(functools.partial(self._apply, call=call), return_shape=True)(shapes)
-
-    def _apply(self, params: Any, call: Call, cache: Cache | None = None) -> Any:
-        keys = {"dropout": jax.random.key(0)} if call.train else {}
-        return self.model.apply({"params": params}, rngs=keys, method=lambda model: _forward(model, call, cache))
+        return jax.make_jaxpr(functools.partial(apply, self.model, call=call), return_shape=True)(shapes)
 
     @functools.cached_property
     def trains_otherwise(self) -> bool:
@@ -121,10 +93,8 @@ class Subject:
     @property
     def vocab_size(self) -> int:
         """Of a module that does not say, as many as it has logits."""
-        return (
-            getattr(getattr(self.model, "config", None), "vocab_size", None)
-            or jax.tree.leaves(self._traced[2])[0].shape[-1]
-        )
+        stated = getattr(getattr(self.model, "config", None), "vocab_size", None)
+        return stated or jax.tree.leaves(self._traced[2])[0].shape[-1]
 
     @functools.cached_property
     def rounds_coarsely(self) -> bool:
@@ -169,141 +139,28 @@ class Subject:
 
     def seen(self, call: Call, by_layer: bool = False) -> Activations:
         """The output at the call's places; and `by_layer`, all that the layers have for each token too."""
-        inputs = (
-            tuple(None if x is None else x.tobytes() for x in _arrays(call)),
-            call.tokens.shape,
-            call.way,
-            call.train,
-            by_layer,
-        )
-        if inputs not in self._latest:
-            self._latest = dict(list(self._latest.items())[-1:])
-        found = self._latest.pop(inputs, None) or self._program(
-            self.params, *_arrays(call), way=call.way, by_layer=by_layer, train=call.train
-        )
-        self._latest[inputs] = found
-        return {key: _at(call, np.asarray(x)) for key, x in found.items()}
+        found = self._program(self.params, *call.arrays, call.way, call.train, by_layer)
+        return {key: looked_at(call, np.asarray(x)) for key, x in found.items()}
 
     def slopes(self, call: Call, scale: float) -> np.ndarray:
-        """The gradient of a fixed mixture of the output at the call's places, with respect to each token's nudge."""
-        shape = self._program(self.params, *_arrays(call), way=call.way, by_layer=False, train=call.train)[OUTPUT].shape
-        looked_at = _at(call, weights := np.zeros(shape, np.float32))
-        looked_at[:] = scale * np.random.default_rng(0).normal(size=looked_at.shape)
-        return np.asarray(self._gradient(self.params, *_arrays(call), weights, way=call.way, train=call.train)) / scale
+        """The gradients of eight fixed mixtures of the output at the call's places, by each token's nudge."""
+        weights = np.zeros_like(self._program(self.params, *call.arrays, call.way, call.train, False)[OUTPUT])
+        chosen, rng, slopes = looked_at(call, weights), np.random.default_rng(0), []
+        for _ in range(8):
+            chosen[:] = scale * rng.normal(size=chosen.shape)
+            slopes.append(np.asarray(self._gradient(self.params, *call.arrays, call.way, call.train, weights)))
+        return np.stack(slopes) / scale
 
     @functools.cached_property
     def _program(self) -> Any:
-        return jax.jit(self._activations, static_argnames=("way", "by_layer", "train"))
+        return jax.jit(functools.partial(activations, self.model), static_argnums=(5, 6, 7))
 
     @functools.cached_property
     def _gradient(self) -> Any:
-        def mixture(*arrays: Any, **options: Any) -> Any:
-            return jnp.vdot(self._activations(*arrays[:-1], by_layer=False, **options)[OUTPUT], arrays[-1])
+        def mixture(*arguments: Any) -> Any:
+            return jnp.vdot(self._program(*arguments[:-1], False)[OUTPUT], arguments[-1])
 
-        return jax.jit(jax.grad(mixture, argnums=4), static_argnames=("way", "train"))
-
-    def _activations(
-        self,
-        params: Any,
-        tokens: Any,
-        mask: Any,
-        segments: Any,
-        nudges: Any,
-        *,
-        way: Way,
-        by_layer: bool,
-        train: bool = False,
-    ) -> Activations:
-        def run(call: Call, cache: Cache | None = None) -> tuple[Activations, Cache | None]:
-            with _watching(call) as found:
-                output = self._apply(params, call, cache)
-            output, cache = (jax.tree.leaves(output)[0], None) if cache is None else output
-            if output.shape == call.tokens.shape and not isinstance(self.model, Classifier):  # a number for each token
-                output = output[..., None]
-            return collections.OrderedDict([*(found.items() if by_layer else ()), (OUTPUT, output)]), cache
-
-        if way != "cached":
-            return run(Call(tokens, mask=mask, segments=segments, nudges=nudges, way=way, train=train))[0]
-
-        def step(cache: Any, token: Any) -> tuple[Any, Activations]:
-            return run(Call(token[:, None], mask=np.ones((1, 1), bool), way=way), cache)[::-1]
-
-        prompt = Call(tokens[:, :PREFILL], mask=mask[:, :PREFILL], way=way)
-        first, cache = run(prompt, Cache.empty((1,), tokens.shape[1]))
-        later = jax.lax.scan(step, cache, tokens[:, PREFILL:].T)[1]
-        joined = (
-            (key, [x[:, -PREFILL:], later[key][:, :, -1].swapaxes(0, 1)]) for key, x in first.items() if key in later
-        )
-        return collections.OrderedDict((key, jnp.concatenate(parts, axis=1)) for key, parts in joined)
-
-
-def _arrays(call: Call) -> tuple[Any, ...]:
-    nudges = np.zeros(call.tokens.shape) if call.nudges is None else call.nudges
-    return call.tokens, call.mask, call.segments, nudges.astype(np.float32)
-
-
-def _at(call: Call, x: np.ndarray) -> np.ndarray:
-    """A pooled output counts whole, as does a target's for its source. A soft prompt stands before the tokens."""
-    width = call.tokens.shape[1]
-    return x[call.row, -width:][call.places] if x.ndim > 2 and x.shape[1] >= width else x[call.row]
-
-
-def _forward(model: Any, call: Call, cache: Cache | None = None) -> Any:
-    """As the tasks call each kind of model, and with a cache as decoding does."""
-    tokens, mask = jnp.asarray(call.tokens), [] if call.mask is None else [jnp.asarray(call.mask)]
-    options: dict[str, Any] = {
-        name: x for name, x in {"segments": call.segments, "cache": cache}.items() if x is not None
-    }
-    other = jnp.tile(jnp.arange(OTHER_SIDE), (len(tokens), 1))
-    options |= {"train": True} if call.train else not_training(model)
-    if isinstance(model, EncoderDecoder):
-        if cache is not None:
-            hidden, cache = model.decode(tokens, model.encode(other), *mask, cache=cache)
-            return jnp.stack([model.logits(x) for x in hidden.swapaxes(0, 1)], axis=1), cache
-        return model(
-            *((tokens, other) if call.way == "source" else (other, tokens, *[None] * len(mask))), *mask, **options
-        )
-    if isinstance(model, Decoder):
-        return model(tokens, jnp.sin(other[..., None] + jnp.arange(model.config.d_model)), *mask, **options)
-    if isinstance(model, Classifier) and model.config.siamese and not model.is_initializing():
-        return model.hidden_states(tokens, *mask)[0]
-    return model(tokens, *mask, **options)
-
-
-@contextlib.contextmanager
-def _watching(call: Call) -> Iterator[Activations]:
-    """Yields what goes into and out of each module for each token. The first, the embedding, gets the nudges."""
-    found: Activations = {}
-    callers: list[tuple[str, ...]] = [()]
-    trace, (rows, width), nudges = flax.core.tracers.current_trace(), call.tokens.shape, call.nudges
-
-    def note(path: tuple[str, ...], x: Any) -> bool:
-        if not (isinstance(x, jax.Array) and x.ndim > 2 and jnp.issubdtype(x.dtype, jnp.floating)):
-            return False
-        is_of_tokens = x.shape[0] == rows and (x.shape[1] == width or x.shape[1] > max(width, OTHER_SIDE))
-        if not is_of_tokens or flax.core.tracers.current_trace() != trace:  # what nn.scan traces cannot leave it
-            return False
-        layer = "/".join(path) or OUTPUT[0]
-        found[layer, 1 + sum(name == layer for name, _ in found)] = x
-        return True
-
-    def watch(method: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], context: Any) -> Any:
-        nonlocal nudges
-        if context.method_name != "__call__":
-            return method(*arguments, **keywords)
-        note(callers[-1], arguments[0] if arguments else None)
-        callers.append(context.module.path)
-        y = method(*arguments, **keywords)
-        callers.pop()
-        if note(context.module.path, y[0] if isinstance(y, tuple) else y) and nudges is not None:
-            if isinstance(y, jax.Array) and y.shape[:-1] == (rows, width):
-                y = y + (nudges[..., None] * jnp.cos(jnp.arange(y.shape[-1]))).astype(y.dtype)
-                found.popitem()  # it is meant to differ
-            nudges = None
-        return y
-
-    with nn.intercept_methods(watch):
-        yield found
+        return jax.jit(jax.grad(mixture, argnums=4), static_argnums=(5, 6))
 
 
 def _described(program: Any) -> dict[int, str]:

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from jaxformer.checking import properties
-from jaxformer.checking.subject import OUTPUT, Call, Subject
+from jaxformer.checking.calls import OUTPUT, Call
+from jaxformer.checking.subject import Subject
 from jaxformer.errors import InputError
 from jaxformer.nn.models import GPT, MODELS, Classifier, Decoder, EncoderDecoder, SingleStack, Transformer
 

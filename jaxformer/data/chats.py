@@ -69,13 +69,9 @@ def encode_instruction(tokenizer: Tokenizer, row: Instruction, lost: list[str] |
     row = _unless_templated(tokenizer, row)
     if row.plain and not (row.messages and tokenizer.chat_template):
         prompt, completion = row.plain
-        if not completion.rstrip().endswith(endings(tokenizer).tokens) or not tokenizer.parses_special:
-            reply = [
-                *tokenizer.encode_after(prompt, completion),
-                *([] if tokenizer.eos_id is None else [tokenizer.eos_id]),
-            ]
-        else:
-            reply = [*tokenizer.encode_after(prompt, completion.rstrip())]
+        is_closed = tokenizer.parses_special and completion.rstrip().endswith(endings(tokenizer).tokens)
+        reply = tokenizer.encode_after(prompt, completion.rstrip() if is_closed else completion).tolist()
+        reply += [] if is_closed or tokenizer.eos_id is None else [tokenizer.eos_id]
         return [[(encode_prompt(tokenizer, row), False), (reply, True)]]
     examples, done = list[Example](), ""
     try:

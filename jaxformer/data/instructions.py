@@ -171,10 +171,11 @@ def _is_bad(fields: dict[str, Any], column: str | None, where: str) -> bool:
 
 def _note_unread(fields: dict[str, Any], source: Source, where: str) -> None:
     """Name the fields that the record's form does not have, or that others come before."""
-    if nested := [name for name in fields if "." in name and name.partition(".")[0] in _USUAL_FIELDS]:
-        raise InputError(f"{where}: {nested[0].partition('.')[0]} holds an object, where text or a list is needed.")
     outranked = {"prompt"} if fields.get("instruction") else set()
     outranked |= {"prompt", "instruction", "input", "context", "history"} if fields.get("messages") else set()
+    nested = {name.partition(".")[0] for name in fields if "." in name} & (_USUAL_FIELDS - outranked)
+    if nested and source.data.skip != "any":
+        raise InputError(f"{where}: {min(nested)} holds an object, where text or a list is needed.")
     read = {column_key(source.data.label_column or ""), "chat_template_kwargs", "enable_thinking"}
     read |= {name for name in _LABELS if str(fields.get(name)).lower() in ("true", "false")}
     for name in fields.keys() - (_USUAL_FIELDS - outranked) - read:

@@ -32,7 +32,7 @@ else:
 BLOCK = 1 << 18
 SAMPLE = 1 << 12
 MAX_LINE = 1 << 28
-MEMORY_PER_BYTE, BYTES_PER_LINE = 16, 32  # of a table as Python's rows, with room for what is made of them
+MEMORY_PER_BYTE, BYTES_PER_LINE = 32, 32  # short rows and their tokens take up to 27 times their size
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,

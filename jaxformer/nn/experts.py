@@ -80,7 +80,7 @@ class Experts(Layer):
             return jnp.sum(x, axis=-2, where=real[..., None]) / jnp.maximum(tokens, 1)[..., None]
 
         shares = mean(jax.nn.one_hot(chosen, count).mean(axis=-2))
-        balance = config.balance_weight * count * jnp.sum(shares * mean(probabilities), axis=-1) / config.num_layers
+        balance = config.balance_weight / config.num_layers * count * jnp.sum(shares * mean(probabilities), axis=-1)
         self.sow("losses", "balance", jnp.sum(balance * tokens) / jnp.maximum(tokens.sum(), 1))
         self.sow(LOADS, "balance", balance)
         self.sow(LOADS, "share", shares)

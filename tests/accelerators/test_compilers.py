@@ -340,9 +340,9 @@ def test_the_check_and_the_slower_ways_of_decoding_compile():
     subject = Subject.of(jf.GPT(config, block=mixing(careful, 0)), None).enlivened()
     arrays = subject.params, tokens, tokens > 0, None, np.float32(tokens), np.ones((1, 6, 11), np.float32)
     *inputs, weights = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), arrays)
-    lowered = [subject._program.lower(*inputs, way="whole", by_layer=True)]
-    lowered.append(subject._gradient.lower(*inputs, weights, way="whole"))
-    lowered.append(Subject.of(jf.GPT(config), None)._program.lower(*inputs, way="cached", by_layer=False))
+    lowered = [subject._program.lower(*inputs, "whole", False, True)]
+    lowered.append(subject._gradient.lower(*inputs, "whole", False, weights))
+    lowered.append(Subject.of(jf.GPT(config), None)._program.lower(*inputs, "cached", False, False))
     programs = [each.compile() for each in lowered]
     for mix in careful, lambda _, x, context: x / x.shape[-2]:
         model = jf.GPT(config, Compute(device=describe(device)), block=mixing(mix, 0))

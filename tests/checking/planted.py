@@ -83,7 +83,7 @@ BUGS = {
             jax.nn.sigmoid(m.param("gate", lambda _: -20.0 * jnp.ones(()))) * following(x)
         ),
         "only in training": lambda m, x, context: chosen_by_expert(m, x, context) if context.train else x,
-        "in 16 bits": lambda _, x, context: 0.01 * following(x).astype(jnp.bfloat16),
+        "in 16 bits": lambda _, x, context: 0.002 * nn.Dense(8, dtype=jnp.bfloat16)(following(x)),
         "behind a root": lambda m, x, context: (
             jnp.sqrt(m.param("kernel", nn.initializers.ones, (2, 8))[0]) * following(x)
         ),

@@ -13,7 +13,7 @@ import jaxformer as jf
 from jaxformer.checking import first_fault
 from jaxformer.checking.subject import Subject
 from jaxformer.config.presets import PRESETS
-from tests.checking.planted import BUGS, Unmasked, by_fft, careful, convolution, following, mixing, previous, rescaled
+from tests.checking.planted import BUGS, Unmasked, by_fft, careful, convolution, following, mixing, rescaled
 from tests.support import changed, random_tokens, random_variables, small, tiny_config
 
 CONFIG = small(max_length=48, positions="rotary", init="zero_output")
@@ -33,7 +33,7 @@ def test_each_property_is_judged_apart_also_with_given_weights():
     assert first_fault(jf.GPT(CONFIG, attention=Unmasked), ["batch", "causal"]).startswith("stack/block_1/attention is")
 
 
-@pytest.mark.parametrize("mix", [by_fft, rescaled, lambda _, x, context: previous(x.astype(jnp.bfloat16)) * 1.1])
+@pytest.mark.parametrize("mix", [by_fft, rescaled, lambda *given: by_fft(*given).astype(jnp.bfloat16)])
 def test_rounding_is_no_leak(mix):
     assert first_fault(jf.GPT(CONFIG, block=mixing(mix)), ["causal", "batch", "length"]) is None
 
@@ -69,6 +69,7 @@ def test_a_large_model_is_checked_as_a_twin_that_keeps_its_odd_layer():
     )
     twin = Subject.of(jf.GPT(config, block=CAUSAL), None).twin()
     assert twin.size < 100_000 and twin.model.config.num_layers == 2
+    assert Subject.of(jf.GPT(small(d_model=256, num_layers=4, num_experts=4)), None).twin().model.config.num_layers == 2
     assert "block_4/mixer" in first_fault(
         jf.GPT(config, block=mixing(lambda _, x, context: following(x), 4)), ["causal"]
     )
@@ -195,3 +196,14 @@ def test_a_head_of_one_number_is_no_fault_and_whole_chunks_are_decoded_in_full_r
     variables = random_variables(model, tokens := random_tokens(8))
     found = jf.generate(model, variables, tokens[:5], max_new_tokens=1, temperature=0.0)
     assert found[0] == model.apply(variables, tokens)[4].argmax()
+
+
+def test_long_rows_hide_neither_a_scale_by_the_keys_nor_a_need_for_whole_chunks():
+    class Logarithmic(jf.nn.Attention):
+        def attend(self, queries, keys, values, context):
+            return super().attend(queries * np.log(keys.shape[-2]), keys, values, context)
+
+    config = small(num_layers=1, max_length=512)
+    chunked = mixing(lambda _, x, context: x.reshape(-1, min(x.shape[-2], 64), 8).reshape(x.shape), layer=0)
+    assert first_fault(jf.GPT(config, attention=Logarithmic), ["cache"])
+    assert first_fault(jf.GPT(config, block=chunked), ["any_length"])
