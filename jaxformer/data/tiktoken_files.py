@@ -35,8 +35,9 @@ def tiktoken_vocabulary(name: str) -> PieceTokenizer:
 
 def _description(name: str) -> dict[str, Any]:
     """An encoding without its download: in place of the ranks, the `sha256` of their file."""
-    scope = vars(openai_public) | {"load_tiktoken_bpe": lambda url, expected_hash: expected_hash}
-    spec = types.FunctionType(openai_public.ENCODING_CONSTRUCTORS[name].__code__, scope)()
+    theirs = openai_public.ENCODING_CONSTRUCTORS[name]
+    scope = theirs.__globals__ | {"load_tiktoken_bpe": lambda url, expected_hash: expected_hash}
+    spec = types.FunctionType(theirs.__code__, scope, closure=theirs.__closure__)()
     return spec | {"sha256": spec["mergeable_ranks"]}
 
 

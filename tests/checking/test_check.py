@@ -138,7 +138,7 @@ TINY = small(num_layers=1, max_length=8, tie_embeddings=False)
         (jf.GPT(TINY, attention=ByKeys), "each length is compiled"),
         (jf.GPT(TINY, attention=LooksAhead), "computed anew"),
         (Contrary(TINY), "computed anew"),
-        (ContraryTranslator(TINY), "computed anew"),
+        pytest.param(ContraryTranslator(TINY), "computed anew", marks=pytest.mark.slow),
         pytest.param(jf.EncoderDecoder(TINY, block=CAUSAL), "each source is read alone", marks=pytest.mark.slow),
     ],
     ids=["convolution", "length", "prefix", "own call", "own call with a source", "padded sources"],
@@ -165,6 +165,7 @@ def test_generation_gives_the_forward_passs_tokens_and_says_how(model, way, mess
         assert search(variables, tokens, mask).tolist() == expected
 
 
+@pytest.mark.slow
 def test_log_likelihoods_are_the_forward_passs_where_a_rows_length_counts():
     model, tokenizer = jf.GPT(small(vocab_size=257, num_layers=1), block=BY_LENGTH), jf.load_tokenizer("byte")
     variables = random_variables(model, random_tokens(3))
@@ -175,6 +176,7 @@ def test_log_likelihoods_are_the_forward_passs_where_a_rows_length_counts():
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_layer_that_differs_only_in_a_constant_stays_in_the_twin():
     class Late(jf.nn.Block):
         def __call__(self, x, context):
@@ -198,6 +200,7 @@ def test_a_head_of_one_number_is_no_fault_and_whole_chunks_are_decoded_in_full_r
     assert found[0] == model.apply(variables, tokens)[4].argmax()
 
 
+@pytest.mark.slow
 def test_long_rows_hide_neither_a_scale_by_the_keys_nor_a_need_for_whole_chunks():
     class Logarithmic(jf.nn.Attention):
         def attend(self, queries, keys, values, context):

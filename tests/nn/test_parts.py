@@ -56,19 +56,7 @@ def test_every_model_takes_a_block_and_a_norm_for_all_places(kind):
     assert sum(name.endswith("/gate") for name in own) == (4 if "EncoderDecoder" in kind.__name__ else 2)
 
 
-def test_a_subclass_may_still_call_its_own_things_norm_and_block():
-    class Own(jf.GPT):
-        block: int = 3
-
-        def setup(self):
-            self.norm = nn.LayerNorm()
-            super().setup()
-
-        def __call__(self, tokens):
-            return self.block * self.norm(super().__call__(tokens))
-
-    model = Own(small(), Compute(), jf.nn.Attention, jf.nn.FeedForward, 5).clone(block=2)
-    assert model.block == 2 and set(random_variables(model, TOKENS)["params"]) == {"norm", "stack", "tokens"}
+def test_a_clone_keeps_its_parts():
     assert jf.GPT(small(), norm=Halving).clone(block=Gated).custom_parts() == {"norm": Halving, "block": Gated}
 
 

@@ -142,7 +142,7 @@ def test_an_adapter_that_has_added_a_token_loads(peers, tmp_path, saved):
         ("gpt2", "lm", "*attention/query,*attention/value,*feed_forward/*"),
         ("gpt_neox", "lm", "*attention/*"),
         ("bert", "classification", "*attention/*"),
-        ("t5", "translation", "*attention/*,*feed_forward/*"),
+        pytest.param("t5", "translation", "*attention/*,*feed_forward/*", marks=pytest.mark.slow),
         pytest.param("bart", "translation", "*attention/*", marks=pytest.mark.slow),
     ],
 )

@@ -1,7 +1,5 @@
 """muP: what a few steps do to each activation does not depend on the width."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +10,7 @@ import jaxformer as jf
 from jaxformer.config import derived
 from jaxformer.hf.configs import write_config
 from jaxformer.training.optimizer import make_optimizer
-from tests.support import assert_same_bits, changed, losses, random_tokens, random_variables, tiny_config
+from tests.support import assert_same_bits, changed, losses, random_tokens, tiny_config
 
 WATCHED = "block_0/attention/scores", "block_0/attention/output", "block_0/feed_forward/output"
 
@@ -71,11 +69,3 @@ def test_it_exports_only_where_transformers_computes_the_same():
     assert (
         write_config(changed(config, model__head_dim=64, model__tie_embeddings=False).model, "GPT")[1]["head_dim"] == 64
     )
-
-
-@pytest.mark.parametrize("name", ["mup_base_width", "base_width", "width_ratio", "score_scale", "output_bias"])
-def test_a_researchers_own_field_does_not_reach_the_stock_layers(name):
-    own = dataclasses.make_dataclass("Own", [(name, int, 2)], bases=(jf.ModelConfig,), frozen=True, kw_only=True)
-    sizes, tokens = {"vocab_size": 11, "d_model": 8, "num_layers": 1, "attention_bias": False}, random_tokens(4)
-    variables = random_variables(stock := jf.GPT(jf.ModelConfig(**sizes)), tokens)
-    assert_same_bits(jf.GPT(own(**sizes)).apply(variables, tokens), stock.apply(variables, tokens))

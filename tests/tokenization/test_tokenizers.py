@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tiktoken
 import tokenizers
+from tiktoken.load import load_tiktoken_bpe
 from tiktoken_ext import openai_public
 
 import jaxformer as jf
@@ -149,7 +150,7 @@ def test_a_tiktoken_file_is_known_by_its_content_and_any_other_is_announced(tmp_
     assert own.pieces == learned.pieces and own.eos_id == len(own.pieces) and "none of tiktoken's own" in messages[0]
 
     def published():
-        ranks = openai_public.load_tiktoken_bpe("a URL", expected_hash=hashlib.sha256(content).hexdigest())
+        ranks = load_tiktoken_bpe("a URL", expected_hash=hashlib.sha256(content).hexdigest())
         return {"name": "o200k_base", "mergeable_ranks": ranks, "special_tokens": {END: 300}, "pat_str": r"(?s)."}
 
     monkeypatch.setitem(openai_public.ENCODING_CONSTRUCTORS, "o200k_base", published)

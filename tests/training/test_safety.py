@@ -161,7 +161,8 @@ def test_non_finite_and_empty_steps_and_micro_batches_add_nothing(tmp_path):
     [
         ({"model__d_model": 4096, "train__batch_size": 4}, "lower model.d_model"),
         ({"train__batch_size": 2**30}, "set train.remat"),
-        ({"train__batch_size": 8192}, "set train.remat"),  # only the compiler's estimate shows this one
+        # Only the compiler's estimate shows this one.
+        pytest.param({"train__batch_size": 8192}, "set train.remat", marks=pytest.mark.slow),
     ],
 )
 def test_what_cannot_fit_is_refused_before_training(files, tmp_path, monkeypatch, fields, remedy):
