@@ -156,6 +156,7 @@ def test_a_hook_example_trains_resumes_and_generates_with_the_cache(tmp_path, mo
     prompts, key = [scope["prompt"], scope["prompt"][:2]], jax.random.key(0)
     run = functools.partial(jf.generate, scope["model"], scope["variables"], prompts, max_new_tokens=30, key=key)
     assert_same_bits(run(), run(cache=False))
+    assert not any(jf.check(scope["model"], scope["variables"]).values())
 
 
 def test_each_flag_and_field_in_the_docs_exists():

@@ -86,6 +86,15 @@ class Subject:
         return False
 
     @property
+    def takes_segments(self) -> bool:
+        """If it fails on them, it cannot be packed by mistake."""
+        zeros = np.zeros((1, self.length), np.int32)
+        with contextlib.suppress(Exception):
+            jax.eval_shape(functools.partial(apply, self.model, call=Call(zeros, segments=zeros)), self.params)
+            return True
+        return False
+
+    @property
     def size(self) -> int:
         """The number of its parameters."""
         return sum(x.size for x in jax.tree.leaves(self._traced[0]))

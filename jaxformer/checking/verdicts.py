@@ -39,10 +39,8 @@ def check(model: Any, variables: Any = None) -> dict[str, str | None]:
         if variables is not None:
             length = min(whole.length, WIDEST_AT_FULL_SIZE) if subjects else whole.length
             subjects.append(_runnable(Subject(whole.model, length), variables["params"]))
-        return {
-            name: next(filter(None, (properties.fault(subject, name, True) for subject in subjects)), None)
-            for name in _applying(model)
-        }
+        names = [name for name in _applying(model) if name != "packing" or subjects[0].takes_segments]
+        return {x: next(filter(None, (properties.fault(each, x, True) for each in subjects)), None) for x in names}
 
     return _apart(verdicts)
 
