@@ -66,10 +66,12 @@ def labelled_table(folder: Path, size: int) -> Fields:
 
 
 def long_chats(folder: Path, size: int) -> Fields:
-    """Ten chats, of 700 turns times `size`."""
+    """Chats of 100 turns, 70 times `size` of them."""
     turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(speeches(folder, 1))]
-    (folder / "chats.jsonl").write_text((json.dumps({"messages": turns[: 700 * size]}) + "\n") * 10)
-    return {"data.path": str(folder), "data.tokenizer": CHAT_MODEL}
+    (folder / "chats.jsonl").write_text(
+        "".join(json.dumps({"messages": turns[2 * n : 2 * n + 100]}) + "\n" for n in range(70 * size))
+    )
+    return {"data.path": str(folder), "data.tokenizer": CHAT_MODEL, "data.truncate": "true"}
 
 
 def report_page(folder: Path, size: int) -> Fields:
