@@ -63,11 +63,12 @@ class Objective:
         sums = {name: jnp.asarray(value, jnp.float32) for name, value in sums.items()}
         # A sown loss is a mean. Times the weight it is a sum like the others, and is divided with them.
         weight = jax.lax.stop_gradient(sums["weight"])
-        means = _sown_losses(sown.get("losses", {}), taken={*sums, *COUNTS})
-        if loads := flatten_dict(sown.get(LOADS, {})):
+        loads, losses = (flatten_dict(sown.get(collection, {})) for collection in (LOADS, "losses"))
+        means = _sown_losses({key: x for key, x in losses.items() if key not in loads}, taken={*sums, *COUNTS})
+        if loads:  # the experts' own balance losses count row by row
             rows = self.task.row_weights(batch)
             balances, shares = ([x for key in loads if key[-1] == name for x in loads[key]] for name in _OF_EXPERTS)
-            means["balance"] = jnp.stack([_mean_over_rows(x[..., None], rows) for x in balances]).sum()
+            means["balance"] += jnp.stack([_mean_over_rows(x[..., None], rows) for x in balances]).sum()
             sums |= {LOADS: weight * jnp.stack([_mean_over_rows(x, rows) for x in shares])} if train else {}
         auxiliary = {name: jnp.where(weight > 0, weight * mean, 0) for name, mean in means.items()}
         return sum(auxiliary.values(), sums["loss"]), sums | auxiliary
@@ -89,10 +90,10 @@ def _mean_over_rows(values: Array, weights: Array) -> Array:
     return jnp.sum(weights[:, None] * values, axis=0) / jnp.where(weights.sum() > 0, weights.sum(), 1)
 
 
-def _sown_losses(collection: Any, taken: set[str]) -> dict[str, Array]:
+def _sown_losses(losses: dict[Any, Any], taken: set[str]) -> dict[str, Array]:
     """The total of each name, over all the layers that have sown it."""
     totals: dict[str, Any] = collections.defaultdict(float)
-    for (*_, name), sown in flatten_dict(collection).items():
+    for (*_, name), sown in losses.items():
         if name in taken:
             raise InputError(f"a layer sows a loss named {name}, which the task or the trainer logs itself; rename it.")
         for value in jax.tree.leaves(sown):

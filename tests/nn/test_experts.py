@@ -118,3 +118,14 @@ def test_the_balance_loss_does_not_depend_on_how_a_batch_of_long_and_short_repli
     )
     for name in "train_balance", "grad_norm", "expert_load/0/1":
         assert split.history[0][name] == pytest.approx(whole.history[0][name], rel=1e-5)
+
+
+def test_a_researchers_own_balance_loss_adds_to_the_experts(files, tmp_path):
+    class Sowing(jf.nn.Attention):
+        def attend(self, *arguments):
+            self.sow("losses", "balance", 5.0)
+            return super().attend(*arguments)
+
+    config = tiny_config("lm", files, train__steps=1, **{f"model__{name}": x for name, x in EXPERTS.items()})
+    result = jf.train(config, tmp_path, model=functools.partial(jf.GPT, attention=Sowing))
+    assert 5.01 < result.metrics["train_balance"] < 5.1
