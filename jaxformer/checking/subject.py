@@ -184,7 +184,7 @@ def _described(program: Any) -> dict[int, str]:
 
 
 def _narrowed(config: ModelConfig) -> ModelConfig:
-    """With two heads for each key if there were several, and all else but the sizes the same."""
+    """With at most two heads, which share their keys if any did. All but the sizes stays."""
     heads = min(config.num_heads, 2)
     sizes: dict[str, Any] = {"d_model": 16 * heads, "num_heads": heads, "d_ff": 64, "vocab_size": 64}
     sizes |= {name: 16 for name in ("head_dim", "value_dim") if getattr(config, name)}

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxformer.config import DataConfig
@@ -70,11 +70,16 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
+def is_question_and_answer(names: Iterable[str]) -> bool:
+    """Whether these are GSM8K's two columns, perhaps with a row's number."""
+    return set(names) - {"id", "idx", "index"} == {"question", "answer"}
+
+
 def _fields(record: dict[str, Any], data: DataConfig) -> dict[str, Any]:
     """`named_fields`, or the two columns that the config names. GSM8K's two are an instruction and its reply."""
     by_key = {column_key(name): value for name, value in record.items()}
     asked, answer = column_key(data.text_column or ""), column_key(data.target_column or "")
-    if by_key.keys() - {"id", "idx", "index"} == {"question", "answer"}:
+    if is_question_and_answer(by_key):
         asked, answer = asked or "question", answer or "answer"
     named = {"completion": by_key.pop(answer, None)} if answer else {}
     if asked:

@@ -69,10 +69,7 @@ def encode_pairs(tokenizer: Tokenizer, contexts: Sequence[str], continuations: S
     def encode(context: str, continuation: str) -> Pair:
         if context.strip() and (ids := encode_context(context.rstrip())):
             return ids, encode_text(tokenizer, context + continuation)[len(ids) :]
-        ids, start = (
-            tokenizer.encode(context + continuation),
-            start_id(tokenizer),
-        )
+        ids, start = tokenizer.encode(context + continuation), start_id(tokenizer)
         return [start], ids[ids[:1] == [start] :]
 
     pairs = list(map(encode, contexts, continuations))

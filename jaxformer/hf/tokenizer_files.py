@@ -110,14 +110,8 @@ def _input_settings(kind: str, stored: Spec, as_saved: bool) -> Spec:
 def _generation(files: ModelFiles, model: Spec) -> Spec:
     """Without generation_config.json, config.json says how generation goes."""
     ends = {"eos_token_id": model["eos_token_id"]} if isinstance(model.get("eos_token_id"), int | list) else {}
-    keys: tuple[str, ...] = (
-        "forced_bos_token_id",
-        "no_repeat_ngram_size",
-        "min_length",
-        "repetition_penalty",
-        "num_beams",
-    )
-    keys += "length_penalty", "suppress_tokens", "bad_words_ids"
+    keys = ["forced_bos_token_id", "no_repeat_ngram_size", "min_length", "repetition_penalty", "num_beams"]
+    keys += ["length_penalty", "suppress_tokens", "bad_words_ids"]
     rules = {key: model[key] for key in keys if key in model}
     return files.json("generation_config.json") or ends | rules
 

@@ -19,7 +19,7 @@ from jaxformer.data import datasets
 from jaxformer.data.columns import column_names
 from jaxformer.data.fingerprints import data_fingerprint, without_counts
 from jaxformer.data.grids import workbook_sheets
-from jaxformer.data.instructions import holds_instructions
+from jaxformer.data.instructions import holds_instructions, is_question_and_answer
 from jaxformer.data.reader import Reader
 from jaxformer.data.reading import digest, suffix
 from jaxformer.data.records import SPLIT_COLUMNS, records
@@ -101,8 +101,7 @@ def _has_questions(data: DataConfig) -> bool:
     """Whether the records are a question and its answer today. Then the question was running text."""
     with contextlib.suppress(InputError):
         if not data.target_column and holds_instructions(data):
-            names = set(column_names(Reader(data.path, data, quiet=True).kept[0], "question"))
-            return names - {"id", "idx", "index"} == {"question", "answer"}
+            return is_question_and_answer(column_names(Reader(data.path, data, quiet=True).kept[0], "question"))
     return False
 
 

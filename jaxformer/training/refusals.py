@@ -50,9 +50,7 @@ def checked_config(config: Config, model: Any) -> Config:
         raise InputError("train.sequence_length is for init_from; from scratch, lower model.max_length instead.")
     windows = (derived.window_at(config.model, layer) for layer in range(config.model.num_layers))
     if model is None and config.model.window and not any(windows):
-        log.info("no layer takes model.window: each is a global one, or a subclass has declared the field its own.")
-    if model is None and config.model.num_experts and not config.model.num_experts:
-        raise InputError("a subclass declares model.num_experts, so the stock model does not read it; pass model=.")
+        log.info("no layer takes model.window: each is a global one.")
     require_storable(config)
     return config
 

@@ -32,7 +32,7 @@ from tests.accelerators.compiling import (
     plan_for,
     sampling_programs,
 )
-from tests.checking.planted import careful, mixing
+from tests.checking.planted import careful, following, mixing
 from tests.support import (
     ROOT,
     changed,
@@ -344,8 +344,9 @@ def test_the_check_and_the_slower_ways_of_decoding_compile():
     lowered.append(subject._gradient.lower(*inputs, "whole", False, weights))
     lowered.append(Subject.of(jf.GPT(config), None)._program.lower(*inputs, "cached", False, False))
     programs = [each.compile() for each in lowered]
-    for mix in careful, lambda _, x, context: x / x.shape[-2]:
+    by_length, ahead = lambda _, x, context: x / x.shape[-2], lambda _, x, c: following(x * c.token_mask[..., None])
+    for mix in careful, by_length, ahead:
         model = jf.GPT(config, Compute(device=describe(device)), block=mixing(mix, 0))
         decode = functools.partial(jf.generate, model, {"params": subject.params}, [1], max_new_tokens=2, temperature=0)
         programs += decoding_programs(device, decode)
-    assert len(programs) == 5 and all("fusion" in program.as_text() for program in programs)
+    assert len(programs) == 6 and all("fusion" in program.as_text() for program in programs)

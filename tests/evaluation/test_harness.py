@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
+from jaxformer.evaluation import likelihood
 from tests.decoding.test_rules import exported
 from tests.evaluation.test_likelihood import write
 from tests.support import changed, tiny_config
@@ -192,3 +193,12 @@ def test_chats_rules_and_special_stop_texts_are_as_in_the_harnesss_own_back_end(
     with mock.patch("jaxformer.decoding.generate", wraps=jf.generate) as generate:
         ours.generate_until([Instance("generate_until", {}, ("a", {"until": ["<|end|>"], "max_gen_toks": 20}), 0)])
     assert generate.call_args.kwargs["eos_id"] == [2, 3]
+
+
+def test_chat_puts_a_tasks_prompts_through_the_template(cli, task_file, tmp_path):
+    task = task_file(
+        "asked", [{"query": "a", "choices": ["x", "yy"], "gold": 0}], output_type="multiple_choice", **CHOICES
+    )
+    with mock.patch.object(likelihood, "encode_pairs", wraps=likelihood.encode_pairs) as encode:
+        assert cli("eval", exported(tmp_path), "--metric=harness", f"--data={task}", "--chat")[0] == 0
+    assert set(encode.call_args.args[1]) == {"<s>user:a</s>assistant:"}
